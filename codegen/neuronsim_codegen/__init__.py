@@ -1,0 +1,25 @@
+"""The built-in code generator. It enters the compiler through the hooks that a vendor's would."""
+
+from torch_neuronsim import ProgramPass, hookimpl
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.lowering import Lowering
+from torch_neuronsim.compiler.plan import Group, KernelCall
+
+from .allocate import allocate
+from .emit import emit_kernel
+from .lowerings import LOWERINGS
+
+
+@hookimpl
+def neuronsim_lowerings() -> list[Lowering]:
+    return LOWERINGS
+
+
+@hookimpl(trylast=True)
+def neuronsim_generate_kernel(group: Group, context: Context) -> KernelCall:
+    return emit_kernel(group, context)
+
+
+@hookimpl
+def neuronsim_program_passes() -> list[ProgramPass]:
+    return [ProgramPass("allocate", allocate)]

@@ -1,0 +1,91 @@
+"""Generates the kernel for a group: a call of its op's routine, or a loop that computes its expressions."""
+
+from typing import Any
+
+from torch.fx import Node
+
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.frames import Walk, find_walk
+from torch_neuronsim.compiler.lowering import Kind
+from torch_neuronsim.compiler.plan import Group, KernelCall
+from torch_neuronsim.compiler.sizes import size_of
+from torch_neuronsim.machine.dtypes import FROM_TORCH
+
+from .expression import Value, constant
+from .loops import Load, Store, write_loop
+from .lowerings.registry import Site, parameters
+from .source import Source, sequence
+
+
+def emit_kernel(group: Group, context: Context) -> KernelCall:
+    source = Source(group, context)
+    if context.lowering(group.nodes[0]).kind is Kind.KERNEL:
+        return _emit_routine(group, source, context)
+    walk = find_walk(group.nodes, context)
+    assert walk is not None, f"{group.nodes} cannot share a kernel"
+    values: dict[Node, Value] = {}
+    for node in group.nodes:
+        values.update(_lower(node, walk, values, context))
+    stores = [Store(result, walk.writing(result), values[result]) for result in group.stored]
+    write_loop(source, stores, walk.columns, context)
+    products = [node for node in group.nodes if context.lowering(node).kind is Kind.PRODUCT]
+    inputs = {graph.owner(each) for node in group.nodes for each in node.all_input_nodes}
+    return source.finish(
+        frozenset(inputs - {graph.owner(each) for node in products for each in node.all_input_nodes})
+    )
+
+
+def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
+    (node,), lowering = group.nodes, context.lowering(group.nodes[0])
+    positional, keywords = parameters(lowering.rule)
+    given = list(graph.arguments(node).values())
+    # A routine fills all the results that it is given, so one that nothing reads is passed as None.
+    results = [
+        source.literal(result if result in group.stored else None, "out") for result in graph.results(node)
+    ]
+    words = [sequence(results)] if isinstance(graph.value(node), list | tuple) else results
+    by_name = False
+    for name, argument in zip(positional[len(words) :], given, strict=False):
+        by_name = by_name or not (graph.is_tensor(argument) or isinstance(argument, list))
+        words.append(f"{name}=" * by_name + source.literal(argument, name))
+    if "dtype" in keywords and node in context.multiplied_as:
+        words.append(f"dtype={source.literal(context.multiplied_as[node])}")
+    source.lines.append(f"{source.function(lowering.rule)}({', '.join(words)})")
+    first, *others = (
+        (graph.owner(each) for each in graph.tensor_arguments(node)) if lowering.in_place else (None,)
+    )
+    return source.finish(frozenset([first] if first and first not in others else []))
+
+
+def _lower(node: Node, walk: Walk, values: dict[Node, Value], context: Context) -> dict[Node, Value]:
+    """The value of each of the node's results, rounded to its dtype as eager rounds it."""
+
+    def operand(argument: Any, hint: str) -> Any:
+        if not graph.is_tensor(argument):
+            if isinstance(argument, list | tuple):
+                return [operand(each, hint) for each in argument]
+            return size_of(graph.value(argument)) if isinstance(argument, Node) else argument
+        memory, dtype = graph.owner(argument), context.storage_dtype(argument)
+        if memory in values:
+            return values[memory]
+        if graph.is_fill(memory) and argument not in multiplied:
+            return constant(operand(memory.args[-1], hint), dtype)
+        return Value(
+            ".load", (Load(argument, walk.frames[node], hint),), dtype, walk.frames[node].repeat != 1
+        )
+
+    lowering = context.lowering(node)
+    multiplied = [node.args[position] for position in lowering.multiplied]
+    given = {name: operand(argument, name) for name, argument in graph.arguments(node).items()}
+    computed = lowering.rule(Site(node, walk.frames[node], walk.columns, context), given)
+    results = {}
+    for result, value in zip(
+        graph.results(node), computed if isinstance(computed, tuple) else (computed,), strict=True
+    ):
+        if result:
+            dtype = context.stored_as.get(result) or FROM_TORCH[graph.value(result).dtype]
+            results[result] = (
+                value.to(dtype) if any(value is each for each in given.values()) else value.rounded(dtype)
+            )
+    return results

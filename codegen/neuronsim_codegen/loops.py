@@ -1,0 +1,227 @@
+"""Writes a group's expressions as a loop over tiles.
+
+Rows that fit in SBUF are loaded once and finished in one pass. Longer ones are streamed: one pass over the
+row's parts for each level of reductions, and a last one for the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.frames import Frame
+from torch_neuronsim.compiler.graph import Layout
+from torch_neuronsim.compiler.sizes import Size
+from torch_neuronsim.machine.dtypes import DType, bool_
+
+from .expression import Value
+from .source import Source, sequence
+from .tiles.walks import resident_columns
+
+
+class Load(NamedTuple):
+    node: Node
+    frame: Frame
+    hint: str
+
+
+class Store(NamedTuple):
+    node: Node
+    layout: Layout
+    value: Value
+
+
+def write_loop(source: Source, stores: list[Store], columns: Size | None, context: Context) -> None:
+    values = list(_in_order([store.value for store in stores]))
+    product = next((value for value in values if value.op == "product"), None)
+    body = _Body(source, "tile", {})
+    if product is not None:
+        operands = [source.literal(each.args[0].node, each.args[0].hint) for each in product.args[1:]]
+    body.store(stores)
+    live, walked = body.live_tiles(), sequence(list(body.tensors))
+
+    if product is not None:
+        keywords = [
+            f"{name}={source.literal(item)}" for name, item in product.keywords.items() if item is not None
+        ]
+        words = ", ".join([*operands, walked, *keywords, f"live={live}"])
+        header = f"for tile, product in {source.function(product.args[0])}({words}):"
+    elif columns is None:
+        header = f"for tile in tiles.elements({walked}, live={live}):"
+    else:
+        header = f"for tile in tiles.rows({walked}, columns={source.literal(columns)}, live={live}):"
+        limit = resident_columns(context.target.sbuf_partition_bytes, live)
+        if not context.guard(
+            columns <= limit, f"rows of up to {limit} elements stay in SBUF; longer ones are streamed"
+        ):
+            body = _streamed(source, stores, values)
+    source.lines += [header, *(f"    {line}" for line in body.lines)]
+
+
+def _in_order(roots: Sequence[Value]) -> Iterator[Value]:
+    """Every value that the roots need, each after its operands."""
+    seen: set[Value] = set()
+
+    def visit(value: Value) -> Iterator[Value]:
+        if value not in seen:
+            seen.add(value)
+            for operand in _operands(value):
+                yield from visit(operand)
+            yield value
+
+    for root in roots:
+        yield from visit(root)
+
+
+def _operands(value: Value) -> list[Value]:
+    return [] if value.op == "product" else [arg for arg in value.args if isinstance(arg, Value)]
+
+
+def _streamed(source: Source, stores: list[Store], values: list[Value]) -> _Body:
+    depth: dict[Value, int] = {}
+    for value in values:
+        depth[value] = max((depth[each] for each in _operands(value)), default=0) + (value.op == ".reduce")
+    outer = _Body(source, "tile", {})
+    for level in range(1, max(depth.values()) + 1):
+        folds = [value for value in values if value.op == ".reduce" and depth[value] == level]
+        inner = _Body(source, "part", outer.names, outer)
+        totals = {fold: inner.carried(fold) for fold in folds}
+        outer.add_pass(inner)
+        outer.names.update(totals)
+    inner = _Body(source, "part", outer.names, outer)
+    inner.store([store for store in stores if not _is_per_row(store)])
+    outer.add_pass(inner)
+    outer.store([store for store in stores if _is_per_row(store)])
+    return outer
+
+
+def _is_per_row(store: Store) -> bool:
+    return bool(store.layout.strides) and store.layout.strides[-1] == 0 and store.layout.shape[-1] != 1
+
+
+class _Body:
+    """Straight-line statements on one tile. Inside a pass, values that are `per_row` go to the `outer` body."""
+
+    def __init__(
+        self, source: Source, tile: str, names: dict[Value, str], outer: _Body | None = None
+    ) -> None:
+        self._source, self._tile, self._outer = source, tile, outer
+        self.names = dict(names)
+        self.lines: list[str] = []
+        self.tensors: dict[str, None] = {}
+        self._known: dict[str, str] = {}
+        self._carries: list[str] = []
+        self._count: list[int] = outer._count if outer else [0]
+        # For each name: the room that it takes, and the lines of its birth and its last use.
+        self._spans: dict[str, list[int]] = {}
+
+    def store(self, stores: list[Store]) -> None:
+        # Stores come last, because a result may take the memory of an input that is still to be loaded.
+        names = [self._tile_of(store.value) for store in stores]
+        for store, name in zip(stores, names, strict=True):
+            self._use(name)
+            self.lines.append(f"{self._tile}.store({self._tensor(store.node, store.layout, 'out')}, {name})")
+
+    def add_pass(self, inner: _Body) -> None:
+        if inner.lines:
+            self.lines += [f"{name} = None" for name in inner._carries]
+            self.lines += ["for part in tile.parts():", *(f"    {line}" for line in inner.lines)]
+
+    def live_tiles(self) -> int:
+        """The most tiles of fp32 that are alive at once."""
+        spans = self._spans.values()
+        return max([1, *(sum(room for room, born, last in spans if born <= n <= last) for _, n, _ in spans)])
+
+    def carried(self, value: Value) -> str:
+        """A fold over this part, which goes on from the parts before."""
+        op, operand = value.args[0], self._tile_of(value.args[1])
+        carry = self._fresh()
+        self._carries.append(carry)
+        name = carry if value.op == ".reduce" else self._fresh()
+        self.lines.append(f"{name} = part{value.op}(nl.{op}, {operand}, {carry})")
+        if value.op == ".scan":
+            self.lines.append(f"{carry} = part.last({name})")
+        return name
+
+    def _tile_of(self, value: Value) -> str:
+        """The name of a tile that holds the value, even if it is a constant."""
+        if value.op == "constant":
+            return self._assign(f"{self._tile}.full({self._name(value)}, nl.{value.dtype})", value)
+        return self._name(value)
+
+    def _name(self, value: Value) -> str:
+        if value not in self.names:
+            if value.op in ("constant", "product"):
+                self.names[value] = (
+                    value.op if value.op == "product" else self._source.literal(value.constant)
+                )
+            elif self._outer and value.per_row:
+                self.names[value] = self._outer._name(value)
+            elif self._outer and value.op == ".scan":
+                self.names[value] = self.carried(value)
+            else:
+                self.names[value] = self._assign(self._call(value), value)
+        return self.names[value]
+
+    def _call(self, value: Value) -> str:
+        if value.op == ".load":
+            node, frame, hint = value.args[0]
+            return f"{self._tile}.load({self._tensor(node, frame.reading(graph.layout(node)), hint)})"
+        operands = _operands(value)
+        # Constants are written in place, but a call needs one tile to take its shape from.
+        first_tile = next(
+            (each for each in operands if each.op != "constant"), operands[0] if operands else None
+        )
+        if value.op == "nl.where":
+            first_tile = operands[0]
+        words = [self._word(value, arg, arg is first_tile) for arg in value.args]
+        for word in words:
+            self._use(word)
+        tiles = [each.dtype for each in operands if each.op != "constant" or each is first_tile]
+        if value.dtype is not _default_dtype(value, tiles):
+            words.append(f"dtype=nl.{value.dtype}")
+        return f"{self._tile * value.op.startswith('.')}{value.op}({', '.join(words)})"
+
+    def _word(self, value: Value, arg: Any, needs_tile: bool) -> str:
+        if isinstance(arg, Value):
+            return self._tile_of(arg) if needs_tile else self._name(arg)
+        return f"nl.{arg}" if value.op in (".reduce", ".scan") else self._source.literal(arg)
+
+    def _assign(self, text: str, value: Value) -> str:
+        if text not in self._known:
+            name = self._known[text] = self._fresh()
+            self._spans[name] = [
+                0 if value.per_row else -(-value.dtype.itemsize // 4),
+                len(self.lines),
+                len(self.lines),
+            ]
+            self.lines.append(f"{name} = {text}")
+        return self._known[text]
+
+    def _use(self, name: str) -> None:
+        if name in self._spans:
+            self._spans[name][2] = len(self.lines)
+
+    def _fresh(self) -> str:
+        self._count[0] += 1
+        return f"v{self._count[0] - 1}"
+
+    def _tensor(self, node: Node, layout: Layout, hint: str) -> str:
+        name = self._source.tensor(node, layout, hint)
+        self.tensors[name] = None
+        return name
+
+
+def _default_dtype(value: Value, tiles: list[DType]) -> DType | None:
+    """The dtype that the call gives if it is told none, where that is plain to see."""
+    if value.op in (".reduce", ".scan") or (
+        value.op.startswith("nl.") and value.dtype is bool_ and value.op != "nl.where"
+    ):
+        return value.dtype
+    if value.op == "nl.where":
+        tiles = tiles[1:]
+    return tiles[0] if len(set(tiles)) == 1 else None

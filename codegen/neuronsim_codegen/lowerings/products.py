@@ -1,0 +1,77 @@
+"""Ops on the Tensor engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.machine.dtypes import DType
+
+from .. import expression, tiles
+from ..expression import Value
+from ..tiles.matmul import PANEL
+from .registry import product, routine
+
+aten = torch.ops.aten
+
+
+def _as_right(rank: int) -> Sequence[int]:
+    return range(rank)
+
+
+def _as_left(rank: int) -> Sequence[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
+def _unfit_for_array(node: Node) -> str | None:
+    if not graph.value(node).is_floating_point():
+        return "the Tensor engine takes no integers"
+    return (
+        "it sums over nothing"
+        if any(graph.is_empty(graph.value(x)) for x in graph.tensor_arguments(node))
+        else None
+    )
+
+
+def _last(_: Node) -> Sequence[int]:
+    return [-1]
+
+
+@product(
+    aten.mm.default,
+    aten.bmm.default,
+    axes=_last,
+    refuse=_unfit_for_array,
+    multiplied={0: _as_left, 1: _as_right},
+)
+def mm(a: Value, b: Value, *, narrowed: DType | None) -> Value:
+    return expression.product(tiles.matmul, a, b, dtype=narrowed)
+
+
+@product(aten.addmm.default, axes=_last, refuse=_unfit_for_array, multiplied={1: _as_left, 2: _as_right})
+def addmm(bias: Value, a: Value, b: Value, beta: Any, alpha: Any, *, narrowed: DType | None) -> Value:
+    total = mm(a, b, narrowed=narrowed)
+    total = total if alpha == 1 else total * alpha
+    return total if beta == 0 else total + (bias if beta == 1 else bias * beta)
+
+
+def _unfit_for_attention(node: Node) -> str | None:
+    width = graph.layout(graph.first_input(node)).shape[-1]
+    if isinstance(width, int) and width > PANEL:
+        return f"a head is wider than {PANEL}"
+    return (
+        "it attends to nothing"
+        if any(graph.is_empty(graph.value(x)) for x in graph.tensor_arguments(node))
+        else None
+    )
+
+
+routine(
+    tiles.attention,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    refuse=_unfit_for_attention,
+    multiplied=dict.fromkeys(range(3)),
+    any_storage=True,
+)

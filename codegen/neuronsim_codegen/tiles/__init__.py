@@ -1,0 +1,26 @@
+"""The tile routines that generated kernels call. They are written in the kernel language themselves."""
+
+from .attention import attention
+from .copies import concatenate, copy, pad, repack, replace_slice
+from .indexing import embedding, index, index_put, index_select
+from .integers import bitcast, exact
+from .matmul import matmul
+from .walks import elements, rows
+
+__all__ = [
+    "attention",
+    "bitcast",
+    "concatenate",
+    "copy",
+    "elements",
+    "embedding",
+    "exact",
+    "index",
+    "index_put",
+    "index_select",
+    "matmul",
+    "pad",
+    "repack",
+    "replace_slice",
+    "rows",
+]

@@ -1,0 +1,34 @@
+"""Loops over tiles, and over steps that share a block."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar
+
+from torch_neuronsim.machine import builder
+from torch_neuronsim.machine.memory import View
+from torch_neuronsim.machine.targets import Target
+
+_Step = TypeVar("_Step")
+Starts = Sequence[tuple[View, int]]
+
+
+def target() -> Target:
+    return builder.current().target
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def pieces(span: range | int, size: int) -> list[range]:
+    """Cut a range, or the first so many numbers, into ranges of `size` and a shorter last one."""
+    span = range(span) if isinstance(span, int) else span
+    return [span[start : start + size] for start in range(0, len(span), size)]
+
+
+def as_slice(span: range) -> slice:
+    return slice(span.start, span.stop)
+
+
+def shared(steps: Sequence[_Step], locate: Callable[[_Step], tuple[Hashable, Starts]]) -> Iterator[_Step]:
+    """See `Builder.shared`."""
+    return builder.current().shared(steps, locate)

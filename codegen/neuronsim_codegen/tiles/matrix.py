@@ -1,0 +1,136 @@
+"""An HBM tensor of any strides, seen as a matrix whose windows can be loaded and stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+import torch_neuronsim.nki.isa as nisa
+import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine import patterns
+from torch_neuronsim.machine.dtypes import DType
+from torch_neuronsim.machine.memory import View
+from torch_neuronsim.machine.patterns import Dims
+
+from .loops import as_slice, ceil_div, pieces
+from .transpose import LANES, fold, panels, unfold
+
+# With fewer rows or columns than this, a DMA of single elements costs no more than transposing on chip.
+_LEAST_TRANSPOSED = 8
+
+
+class Matrix(NamedTuple):
+    """The tensor's elements in row-major order. Rows and columns may each span several of its axes."""
+
+    tensor: View
+    row_dims: Dims
+    column_dims: Dims
+
+    @classmethod
+    def of(cls, tensor: View, width: int) -> Matrix:
+        cut = patterns.split(patterns.coalesce(tensor.dims), width)
+        assert cut is not None, f"{tensor} cannot be cut into rows of {width}"
+        return cls(tensor, *cut)
+
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.tensor, self.column_dims, self.row_dims)
+
+    @property
+    def varies_by_row(self) -> bool:
+        return any(stride for _, stride in self.row_dims)
+
+    @property
+    def varies_by_column(self) -> bool:
+        return any(stride for _, stride in self.column_dims)
+
+    @property
+    def is_column_major(self) -> bool:
+        """Whether long runs of neighbours in memory lie down the columns, and not along the rows."""
+        if not (self.row_dims and self.column_dims):
+            return False
+        (height, down), (_, across) = self.row_dims[-1], self.column_dims[-1]
+        return down == 1 and height >= _LEAST_TRANSPOSED and across > 1
+
+    def locate(self, row: int, column: int) -> tuple[tuple[int, int], int]:
+        """Windows that start at places with equal phases differ only by their offsets: (phase, offset)."""
+        phase, offset = [], 0
+        for position, dims in ((row, self.row_dims), (column, self.column_dims)):
+            index, within = divmod(position, prod(size for size, _ in dims[1:]))
+            phase.append(within)
+            offset += index * dims[0][1] if dims else 0
+        return (phase[0], phase[1]), offset
+
+    def load(self, rows: range, columns: range, dtype: DType | None = None) -> View:
+        """tile[p, f] = self[rows[p], columns[f]]."""
+        tile = nl.ndarray((len(rows), len(columns)), dtype or self.tensor.dtype)
+        if self._transposes(rows, columns):
+            unfold(tile, self.transposed._load_straight(columns, rows, tile.dtype))
+        else:
+            for on_chip, in_hbm in self.boxes(tile, rows, columns):
+                nisa.dma_copy(on_chip, in_hbm)
+        return tile
+
+    def load_folded(self, rows: range, columns: range, dtype: DType, exact: bool = True) -> View:
+        """Any number of rows, as the Tensor engine takes them: tile[r % 128, r // 128, f]."""
+        if not self._transposes(rows, columns):
+            return self._load_straight(rows, columns, dtype)
+        tile = folded_tile(len(rows), len(columns), dtype)
+        for part in pieces(len(columns), LANES):
+            lying = self.transposed.load(columns[as_slice(part)], rows, dtype)
+            fold(tile[:, :, as_slice(part)], lying, exact)
+        return tile
+
+    def store(self, rows: range, columns: range, tile: View) -> None:
+        tile = nl.copy(tile, self.tensor.dtype) if tile.memory is nl.psum else tile
+        if self._transposes(rows, columns):
+            standing = folded_tile(len(columns), len(rows), tile.dtype)
+            fold(standing, tile if tile.is_contiguous else nl.copy(tile))
+            pairs = self.transposed._folded_boxes(standing, columns, rows)
+        else:
+            pairs = self.boxes(tile, rows, columns)
+        for on_chip, in_hbm in pairs:
+            nisa.dma_copy(in_hbm, on_chip)
+
+    def boxes(self, tile: View, rows: range, columns: range) -> Iterator[tuple[View, View]]:
+        """Parts of the tile, each with the strided pattern in HBM that holds the same elements."""
+        top = 0
+        for height, row_offset, down in patterns.boxes(self.row_dims, rows.start, rows.stop):
+            left = 0
+            for width, offset, across in patterns.boxes(self.column_dims, columns.start, columns.stop):
+                pattern = [(stride, size) for size, stride in (*down, *across)]
+                yield (
+                    tile[top : top + height, left : left + width],
+                    self.tensor.ap(pattern, row_offset + offset),
+                )
+                left += width
+            top += height
+
+    def _transposes(self, rows: range, columns: range) -> bool:
+        return (
+            self.is_column_major
+            and min(len(rows), len(columns)) >= _LEAST_TRANSPOSED
+            and self.tensor.dtype is not nl.int64
+        )
+
+    def _load_straight(self, rows: range, columns: range, dtype: DType) -> View:
+        tile = folded_tile(len(rows), len(columns), dtype)
+        for on_chip, in_hbm in self._folded_boxes(tile, rows, columns):
+            nisa.dma_copy(on_chip, in_hbm)
+        return tile
+
+    def _folded_boxes(self, tile: View, rows: range, columns: range) -> Iterator[tuple[View, View]]:
+        if len(self.row_dims) != 1 or len(self.column_dims) != 1:
+            for index, part in enumerate(pieces(rows, LANES)):
+                yield from self.boxes(tile[: len(part), index], part, columns)
+            return
+        down, across = self.row_dims[0][1], self.column_dims[0][1]
+        for span, height in panels(len(rows)):
+            pattern = [(down, height), (down * LANES, len(span)), (across, len(columns))]
+            start = (rows.start + span.start * LANES) * down + columns.start * across
+            yield tile[:height, as_slice(span)], self.tensor.ap(pattern, start)
+
+
+def folded_tile(rows: int, columns: int, dtype: DType) -> View:
+    return nl.ndarray((min(rows, LANES), ceil_div(rows, LANES), columns), dtype)

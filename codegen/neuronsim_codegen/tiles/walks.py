@@ -1,0 +1,117 @@
+"""The loops of pointwise and reduction kernels. `live` is how many fp32 tiles the loop's body holds at once."""
+
+from collections.abc import Iterator, Sequence
+from math import isqrt, prod
+
+import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine import patterns
+from torch_neuronsim.machine.memory import View
+
+from .loops import ceil_div, pieces, shared
+from .matrix import Matrix
+from .transpose import LANES
+from .window import Sweep, Window
+
+# Tiles that loads, stores and casts take beside the body's own.
+_SPARE_TILES = 3
+_WIDEST_TILE = 2048
+# A step is long enough for its loads to run ahead of its compute, and short enough to bind quickly.
+_TILES_PER_STEP = 16
+
+
+def resident_columns(sbuf_bytes: int, live: int) -> int:
+    """The longest row that SBUF holds whole. It is a power of two, so that kernels share their guards."""
+    return 1 << (sbuf_bytes // (4 * (live + _SPARE_TILES))).bit_length() - 1
+
+
+def _part_width(tensors: Sequence[View], live: int) -> int:
+    """Half of SBUF is left for the next tile's loads."""
+    return max(
+        1,
+        min(
+            _WIDEST_TILE,
+            resident_columns(nl.tile_size.total_available_sbuf_size // 2, live + len(tensors) // 2),
+        ),
+    )
+
+
+def rows(tensors: Sequence[View], columns: int, live: int) -> Iterator[Window]:
+    """Windows of whole rows."""
+    if not tensors[-1].size:
+        return
+    sweep, whole = Sweep(tensors, columns, _part_width(tensors, live)), range(columns)
+    tiles_per_step = max(1, _TILES_PER_STEP // ceil_div(columns, _WIDEST_TILE))
+    for step in shared(
+        pieces(tensors[-1].size // columns, LANES * tiles_per_step), lambda step: sweep.locate(step, whole)
+    ):
+        for span in pieces(step, LANES):
+            yield Window(sweep, span, whole)
+            if columns > sweep.part_width:
+                sweep.repeated.clear()
+
+
+def elements(tensors: Sequence[View], live: int) -> Iterator[Window]:
+    """Windows that cover the tensors, cut into rows wherever that serves the engines and the DMAs best."""
+    count, widest = tensors[-1].size, _part_width(tensors, live)
+    if not count:
+        return
+    sweep = Sweep(tensors, _best_width(tensors, count, widest))
+    height, rest = divmod(count, sweep.width)
+    across = min(ceil_div(sweep.width, widest), max(1, _TILES_PER_STEP // ceil_div(height, LANES)))
+    steps = [
+        (span, columns)
+        for span in pieces(height, LANES * _TILES_PER_STEP)
+        for columns in pieces(sweep.width, widest * across)
+    ]
+    for span, columns in shared(steps, lambda step: sweep.locate(*step)):
+        for part in pieces(columns, widest):
+            for lanes in pieces(span, LANES):
+                yield Window(sweep, lanes, part)
+    if rest:
+        sweep.repeated.clear()
+        for part in pieces(rest, widest):
+            yield Window(sweep, range(height, height + 1), part)
+
+
+def _best_width(tensors: Sequence[View], count: int, widest: int) -> int:
+    layouts = {patterns.coalesce(tensor.dims): tensor for tensor in tensors}
+    widths = {1}
+    for dims in layouts:
+        for axis, (size, _) in enumerate(dims):
+            inner = prod(n for n, _ in dims[axis + 1 :])
+            cuts = {size}
+            if inner < widest:
+                divisors = [n for n in range(2, min(isqrt(size), widest) + 1) if size % n == 0]
+                cuts.update(
+                    n for n in (*divisors, *(size // n for n in divisors)) if 64 <= n * inner <= widest
+                )
+                cuts.update(
+                    [min(size, widest // inner), min(ceil_div(size, LANES), widest // inner)]
+                    if axis == 0
+                    else []
+                )
+            widths.update(inner * cut for cut in cuts)
+
+    def cost(width: int) -> float:
+        """Roughly, in cycles of an engine."""
+        cuts = [(tensor, patterns.split(dims, width)) for dims, tensor in layouts.items()]
+        if any(cut is None for _, cut in cuts):
+            return float("inf")
+        bands = ceil_div(count // width, LANES) + bool(count % width)
+        per_band = 2 * width + 600 * ceil_div(width, widest)
+        return bands * (
+            per_band + sum(_dma_cycles(Matrix(tensor, *cut), width) for tensor, cut in cuts if cut)
+        )
+
+    return min(sorted(widths, reverse=True), key=cost)
+
+
+def _dma_cycles(matrix: Matrix, width: int) -> float:
+    """What a band of rows costs beyond its bytes: for its descriptors, and for being cut into boxes."""
+    boxes = 1200 if len(matrix.row_dims) > 1 else 0
+    if not matrix.varies_by_column:
+        return boxes
+    size, stride = matrix.column_dims[-1]
+    if matrix.is_column_major:
+        return boxes + 3 * width
+    return boxes + 64 * width / (size if stride == 1 else 1)

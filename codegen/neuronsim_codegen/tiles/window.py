@@ -1,0 +1,135 @@
+"""The part of a kernel's matrix that one turn of its loop works on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch_neuronsim.nki.isa as nisa
+import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine.dtypes import DType
+from torch_neuronsim.machine.memory import View
+
+from . import integers
+from .loops import Starts, pieces
+from .matrix import Matrix
+
+_IDENTITY = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
+
+
+class Sweep:
+    """The tensors that a kernel walks over together, each cut into rows of `width` elements."""
+
+    def __init__(self, tensors: Sequence[View], width: int, part_width: int = 0) -> None:
+        self.width, self.part_width = width, part_width
+        self.matrices = {id(tensor): Matrix.of(tensor, width) for tensor in tensors}
+        # The last tile loaded from each tensor that is the same in every row, such as a bias.
+        self.repeated: dict[int, tuple[range, View]] = {}
+        self.uses_positions = False
+
+    def locate(self, rows: range, columns: range) -> tuple[Hashable, Starts]:
+        """For `shared`. It also forgets the repeated tiles, which cannot outlive a step."""
+        self.repeated.clear()
+        places = [matrix.locate(rows.start, columns.start) for matrix in self.matrices.values()]
+        position = (rows.start, columns.start) if self.uses_positions else None
+        key = (len(rows), len(columns), position, tuple(phase for phase, _ in places))
+        return key, [
+            (matrix.tensor, offset)
+            for matrix, (_, offset) in zip(self.matrices.values(), places, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Up to 128 rows by some columns. A tile on it has that shape, or one column that holds for them all."""
+
+    sweep: Sweep
+    rows: range
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    def load(self, tensor: View) -> View:
+        matrix = self.sweep.matrices[id(tensor)]
+        columns = self.columns if matrix.varies_by_column else range(1)
+        if matrix.varies_by_row:
+            return matrix.load(self.rows, columns)
+        held = self.sweep.repeated.get(id(tensor))
+        if held is None or held[0] != columns or held[1].shape[0] < len(self.rows):
+            held = self.sweep.repeated[id(tensor)] = columns, matrix.load(self.rows, columns)
+        return held[1][: len(self.rows)]
+
+    def store(self, tensor: View, tile: View) -> None:
+        matrix = self.sweep.matrices[id(tensor)]
+        if matrix.varies_by_column:
+            matrix.store(self.rows, self.columns, self._spread(tile))
+        else:
+            matrix.store(self.rows, range(1), tile[:, :1])
+
+    def full(self, value: float, dtype: DType) -> View:
+        return nl.full((len(self.rows), 1), value, dtype)
+
+    def column_index(self, dtype: DType) -> View:
+        return self._iota(len(self.columns), 0, self.columns.start, dtype)
+
+    def row_index(self, dtype: DType) -> View:
+        self.sweep.uses_positions = True
+        return self._iota(1, 1, self.rows.start, dtype)
+
+    def flat_index(self, dtype: DType) -> View:
+        self.sweep.uses_positions = True
+        width = self.sweep.width
+        return self._iota(len(self.columns), width, self.rows.start * width + self.columns.start, dtype)
+
+    def parts(self) -> Iterator[Window]:
+        """The window in pieces that fit in SBUF."""
+        for columns in pieces(self.columns, self.sweep.part_width):
+            yield replace(self, columns=columns)
+        self.sweep.repeated.clear()
+
+    def reduce(self, op: Callable[..., View], tile: View, carry: View | None = None) -> View:
+        """Fold each row, and with it the fold of the parts before."""
+        tile = nl.broadcast_to(tile, self.shape)
+        if _is_integer(tile):
+            folded = integers.reduce(op.__name__, tile)
+            return folded if carry is None else integers.exact(op.__name__, carry, folded)
+        folded = nl.ndarray((len(self.rows), 1), nl.float32 if tile.dtype.is_float else tile.dtype)
+        nisa.tensor_reduce(folded, op, tile, 1)
+        return folded if carry is None else op(carry, folded)
+
+    def scan(self, op: Callable[..., View], tile: View, carry: View | None = None) -> View:
+        """The running fold along each row, going on from the parts before."""
+        tile = nl.broadcast_to(tile, self.shape)
+        if _is_integer(tile):
+            running = integers.scan(op.__name__, tile)
+            return running if carry is None else integers.exact(op.__name__, carry, running)
+        running = nl.ndarray(self.shape, nl.float32 if tile.dtype.is_float else tile.dtype)
+        ones = nl.broadcast_to(self.full(1.0, nl.float32), self.shape)
+        nisa.tensor_tensor_scan(
+            running, ones, tile, _IDENTITY[op.__name__] if carry is None else carry, nl.multiply, op
+        )
+        return running
+
+    def last(self, tile: View) -> View:
+        """A copy of the last column, so that the tile itself can die."""
+        return _copy(tile[:, tile.shape[1] - 1 :])
+
+    def _spread(self, tile: View) -> View:
+        """A DMA moves a broadcast one element at a time, so an engine writes it out first."""
+        return tile if tile.shape == self.shape else _copy(nl.broadcast_to(tile, self.shape))
+
+    def _iota(self, count: int, row_step: int, start: int, dtype: DType) -> View:
+        tile = nl.ndarray((len(self.rows), count), nl.int32 if dtype is nl.int64 else dtype)
+        nisa.iota(tile, [[1, count]], start, row_step)
+        return integers.exact("convert", tile, dtype=dtype) if dtype is nl.int64 else tile
+
+
+def _is_integer(tile: View) -> bool:
+    return not tile.dtype.is_float and tile.dtype is not nl.bool_
+
+
+def _copy(tile: View) -> View:
+    return integers.exact("convert", tile) if tile.dtype is nl.int64 else nl.copy(tile)

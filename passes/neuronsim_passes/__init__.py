@@ -1,0 +1,31 @@
+"""The built-in graph passes. They enter the compiler through the hooks that a vendor's would."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_neuronsim import GraphPass, hookimpl
+
+from . import decompositions
+from .auto_cast import auto_cast
+from .decompose import decompose
+from .fuse import fuse
+from .partition import partition
+from .prepare_weights import prepare_weights
+from .simplify import simplify
+
+
+@hookimpl
+def neuronsim_graph_passes() -> list[GraphPass]:
+    return [
+        GraphPass("decompose", decompose),
+        GraphPass("simplify", simplify, after=("decompose",)),
+        GraphPass("partition", partition, after=("simplify",)),
+        GraphPass("prepare_weights", prepare_weights, after=("partition",)),
+        GraphPass("auto_cast", auto_cast, after=("prepare_weights",)),
+        GraphPass("fuse", fuse, after=("auto_cast",)),
+    ]
+
+
+@hookimpl
+def neuronsim_decompositions() -> dict[Any, Callable[..., Any]]:
+    return decompositions.table()

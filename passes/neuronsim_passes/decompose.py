@@ -1,0 +1,81 @@
+"""Expands the nodes that the lowering table does not take, if they have a decomposition.
+
+Most ops are decomposed while AOTAutograd traces. This pass serves those that a lowering refuses, such as
+an integer matmul, and those that an earlier pass added.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from torch_neuronsim._torch import HigherOrderOperator, OpOverload, enable_python_dispatcher, is_composite
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.symbols import symbol_sources
+
+from .support import is_forced_to_host, refusal, unsupported_operands
+
+
+def decompose(module: GraphModule, context: Context) -> None:
+    known = symbol_sources(module.graph).keys()
+    pending = [node for node in module.graph.nodes if node.op == "call_function"]
+    for node in pending:
+        if not graph.results(node) or graph.is_item(node) or graph.is_view(node):
+            continue
+        rule = _rule(node, context)
+        if (
+            rule
+            and not is_forced_to_host(node, context)
+            and refusal(node, context)
+            and not unsupported_operands(node, known)
+        ):
+            pending += [new for new in _expand(module, node, rule, context) if new.op == "call_function"]
+
+
+def _rule(node: Node, context: Context) -> Callable[..., Any] | None:
+    op = node.target
+    if isinstance(op, OpOverload):
+        return context.toolchain.decompositions.get(op, op.decompose if is_composite(op) else None)
+    # A function such as torch.relu, which a pass put in, becomes ATen ops when it is traced.
+    return (
+        op
+        if callable(op) and "original_aten" not in node.meta and not isinstance(op, HigherOrderOperator)
+        else None
+    )
+
+
+def _expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: Context) -> list[Node]:
+    """Put the rule's ops in the node's place, and return them. A rule may decline with NotImplemented."""
+    inputs = node.all_input_nodes
+
+    def apply(*values: Any) -> Any:
+        given: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        result = rule(*given[0], **given[1])
+        return None if result is NotImplemented else result
+
+    with context.fake_mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        traced = make_fx(apply, context.toolchain.tracing_decompositions)(*map(graph.value, inputs))
+    returned = traced.graph.output_node().args[0]
+    if returned is None:
+        return []
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    with module.graph.inserting_before(node):
+        result = module.graph.graph_copy(traced.graph, copies)
+    added = [copy for original, copy in copies.items() if original.op != "placeholder"]
+    for new in added:
+        new.meta = node.meta | {"val": graph.value(new)}
+        if new.op == "get_attr":
+            setattr(module, f"_{new.name}_of_{node.name}", getattr(traced, str(new.target)))
+            new.target = f"_{new.name}_of_{node.name}"
+    for item, replacement in zip(
+        graph.results(node), [result] if isinstance(result, Node) else result, strict=True
+    ):  # type: ignore[arg-type]
+        if item:
+            item.replace_all_uses_with(replacement)
+    for stale in (*node.users, node):
+        module.graph.erase_node(stale)
+    return [new for new in added if new.target is not node.target or len(added) > 1]

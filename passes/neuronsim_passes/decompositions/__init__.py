@@ -1,0 +1,31 @@
+"""Ops written in terms of the few that have lowerings: PyTorch's rules for Core ATen, then our own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_neuronsim._torch import core_aten_decompositions, tree_leaves
+
+from ..support import unsupported_tensor
+from . import creation, indexing, linear_algebra, normalization, pointwise, reductions  # noqa: F401
+from .registry import RULES
+
+
+@functools.cache
+def table() -> dict[Any, Callable[..., Any]]:
+    return {op: _for_device_only(rule) for op, rule in (dict(core_aten_decompositions()) | RULES).items()}
+
+
+def _for_device_only(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """An op that must run on the host stays whole, so that it is reported by its name and gives eager's bits."""
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        # A float64 tensor with no axes may stand for a Python float.
+        if any(unsupported_tensor(x) and (x.dim() or x.dtype is not torch.float64) for x in tensors):
+            return NotImplemented
+        return rule(*args, **kwargs)
+
+    return decompose

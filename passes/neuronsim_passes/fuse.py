@@ -1,0 +1,103 @@
+"""Gathers ops into groups that share a kernel, so that the results between them stay on chip.
+
+Pointwise ops and reductions join first. A product then takes a purely pointwise group as its epilogue.
+The other order would let a matmul claim the square at the head of a norm, and store it for nothing.
+"""
+
+from dataclasses import dataclass
+
+from torch.fx import GraphModule, Node
+
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context, Place
+from torch_neuronsim.compiler.frames import find_walk
+from torch_neuronsim.compiler.lowering import Kind
+
+# Bounds the tiles that a kernel holds at once, and the time to find its walk.
+_MAX_GROUP_OPS = 40
+
+
+@dataclass(eq=False)
+class _Group:
+    """`bit` is the group's own in the masks. `ancestors` has those of all the groups that it waits for."""
+
+    nodes: list[Node]
+    bit: int
+    needs: set[Node]
+    ancestors: int = 0
+
+
+def fuse(module: GraphModule, context: Context) -> None:
+    fuser = _Fuser(module, context)
+    kinds = fuser.kinds
+    edges = [
+        (graph.producer(source), node)
+        for node in kinds
+        for source in node.all_input_nodes
+        if kinds[node] is not Kind.PRODUCT and graph.is_tensor(source) and graph.producer(source) in kinds
+    ]
+    for maker, reader in sorted(edges, key=lambda edge: kinds[edge[0]] is Kind.PRODUCT):
+        # A constant is written into each kernel that reads it, and needs no group.
+        if context.placements[maker] == context.placements[reader] and not graph.is_fill(maker):
+            fuser.join(maker, reader)
+    context.groups = {node: fuser.groups[node].bit.bit_length() for node in kinds}
+    context.declined_fusions += [
+        f"{graph.op_name(maker)} with {graph.op_name(reader)}: {reason}"
+        for (maker, reader), reason in fuser.declined.items()
+        if fuser.groups[maker] is not fuser.groups[reader]
+    ]
+
+
+class _Fuser:
+    def __init__(self, module: GraphModule, context: Context) -> None:
+        self.context = context
+        self.groups: dict[Node, _Group] = {}
+        self.kinds: dict[Node, Kind] = {}
+        self.declined: dict[tuple[Node, Node], str] = {}
+        for node, needs in graph.predecessors(module.graph).items():
+            if node not in context.placements:
+                continue
+            group = self.groups[node] = _Group([node], 1 << len(self.groups), needs & self.groups.keys())
+            for other in map(self.groups.__getitem__, group.needs):
+                group.ancestors |= other.bit | other.ancestors
+            on_device = context.placements[node].place in (Place.DEVICE, Place.LOAD)
+            if on_device and context.lowering(node).kind is not Kind.KERNEL:
+                self.kinds[node] = context.lowering(node).kind
+        self.position = {node: index for index, node in enumerate(self.groups)}
+        self.distinct = set(self.groups.values())
+
+    def join(self, maker: Node, reader: Node) -> None:
+        first, second = self.groups[maker], self.groups[reader]
+        if first is second:
+            return
+        nodes = sorted(first.nodes + second.nodes, key=self.position.__getitem__)
+        if reason := self._objection(first, second, nodes):
+            self.declined[maker, reader] = reason
+            return
+        both = first.bit | second.bit
+        first.nodes, first.needs = nodes, first.needs | second.needs
+        first.ancestors = (first.ancestors | second.ancestors) & ~both
+        self.groups.update(dict.fromkeys(second.nodes, first))
+        self.distinct.remove(second)
+        for group in self.distinct:
+            if group.ancestors & both:
+                group.ancestors |= first.bit | first.ancestors
+
+    def _objection(self, first: _Group, second: _Group, nodes: list[Node]) -> str | None:
+        kinds = [self.kinds[node] for node in nodes]
+        if Kind.PRODUCT in kinds:
+            product = nodes[kinds.index(Kind.PRODUCT)]
+            if kinds.count(Kind.POINTWISE) < len(kinds) - 1:
+                return "a product's tiles hold parts of rows, which only pointwise ops can finish"
+            if any(graph.producer(source) in nodes for source in product.all_input_nodes):
+                return "a product reads its operands from HBM"
+        if len(nodes) > _MAX_GROUP_OPS:
+            return f"a kernel takes at most {_MAX_GROUP_OPS} ops"
+        between = (self.groups[node] for node in second.needs)
+        if any(
+            group is not first and group is not second and group.ancestors & first.bit for group in between
+        ):
+            return "another kernel must run between them"
+        if find_walk(nodes, self.context) is None:
+            return "they visit the elements in different orders"
+        return None

@@ -1,0 +1,87 @@
+"""Moves work on weights alone to the load program, and packs weights as the Tensor engine reads them.
+
+    y = addmm(b, x, permute(w))   ->   load: p = pack(permute(w));   run: y = addmm(b, x, p)
+
+Only inference graphs have a load program. In training the weights change with every step.
+"""
+
+from collections.abc import Sequence
+
+from torch.fx import GraphModule, Node
+
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context, Place, Placement
+from torch_neuronsim.compiler.primitives import pack
+from torch_neuronsim.compiler.sizes import symbols_in
+
+_LOADED = Placement(Place.LOAD, stage=-1)
+
+
+def prepare_weights(module: GraphModule, context: Context) -> None:
+    if context.phase != "inference":
+        return
+    weights = {n for n in context.static_inputs - graph.mutated_inputs(module.graph) if graph.is_tensor(n)}
+    needs = graph.predecessors(module.graph)
+    fixed = weights | set(module.graph.find_nodes(op="get_attr"))
+    from_weights = set(weights)
+    for node, earlier in needs.items():
+        if earlier <= fixed and _can_run_early(node, context):
+            fixed.add(node)
+            from_weights.update([node] if earlier & from_weights else [])
+    pending = list(from_weights - weights)
+    while pending:
+        node = pending.pop()
+        if node.op == "call_function" and context.placements[node] != _LOADED:
+            context.placements[node] = _LOADED
+            pending += needs[node]
+    _pack_operands(from_weights, context)
+
+
+def _on_device(node: Node, context: Context) -> bool:
+    return node in context.placements and context.placements[node].place in (Place.DEVICE, Place.LOAD)
+
+
+def _has_fixed_layout(node: Node) -> bool:
+    shape, strides, offset = graph.layout(node)
+    return not symbols_in((*shape, *strides, offset))
+
+
+def _can_run_early(node: Node, context: Context) -> bool:
+    tensors = filter(graph.is_tensor, (*node.all_input_nodes, *graph.results(node)))
+    return (
+        _on_device(node, context)
+        and not node.is_impure()
+        and all(_has_fixed_layout(tensor) for tensor in tensors if tensor)
+        and all(_on_device(reader, context) for reader in graph.readers(node))
+    )
+
+
+def _pack_operands(from_weights: set[Node], context: Context) -> None:
+    packed: dict[tuple[Node, graph.Layout, tuple[int, ...]], Node] = {}
+    for node in [node for node, where in context.placements.items() if where.place is Place.DEVICE]:
+        for position, best_order in context.lowering(node).multiplied.items():
+            weight = node.args[position]
+            assert isinstance(weight, Node)
+            if (
+                best_order is None
+                or graph.producer(weight) not in from_weights
+                or not _has_fixed_layout(weight)
+            ):
+                continue
+            layout = graph.layout(weight)
+            order = tuple(best_order(len(layout.shape)))
+            is_broadcast = any(size > 1 and stride == 0 for size, stride in zip(*layout[:2], strict=True))
+            narrowed = context.options.auto_cast != "none"
+            if is_broadcast or 0 in layout.shape or (_lies_in_order(layout, order) and not narrowed):
+                continue
+            key = (graph.owner(weight), layout, order)
+            if key not in packed:
+                with node.graph.inserting_before(node):
+                    packed[key] = node.graph.call_function(pack, (weight, list(order)))
+                context.placements[packed[key]] = _LOADED
+            node.update_arg(position, packed[key])
+
+
+def _lies_in_order(layout: graph.Layout, order: Sequence[int]) -> bool:
+    strides = [layout.strides[axis] for axis in order if layout.shape[axis] > 1]
+    return strides == sorted(strides, reverse=True)

@@ -1,0 +1,55 @@
+"""Whether a node can run on the device, and if not, why."""
+
+from collections.abc import Set
+
+import sympy
+import torch
+from torch.fx import Node
+
+from torch_neuronsim._torch import OpOverload
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.sizes import size_of, symbols_in
+from torch_neuronsim.machine.dtypes import FROM_TORCH
+
+
+def unsupported_tensor(tensor: torch.Tensor) -> str | None:
+    if tensor.dtype not in FROM_TORCH:
+        kind = "complex" if tensor.is_complex() else str(tensor.dtype).removeprefix("torch.")
+        return f"the chip has no {kind} dtype"
+    if tensor.layout != torch.strided:
+        return f"the chip takes dense tensors, and this one is {tensor.layout}"
+    if tensor.device.type != "cpu":
+        return f"a tensor is on {tensor.device}, and the simulator takes tensors on the CPU"
+    if tensor.is_neg():
+        return "a tensor is a lazily negated view"
+    return None
+
+
+def unsupported_operands(node: Node, known: Set[sympy.Symbol]) -> str | None:
+    """What is wrong with the node's tensors and scalars, whatever its op. A call gives the `known` symbols."""
+    owners = [graph.owner(source) for source in node.all_input_nodes]
+    for each in (node, *node.all_input_nodes, *owners):
+        for tensor in graph.tensors_of(each):
+            if reason := unsupported_tensor(tensor):
+                return reason
+            shape, strides, _ = graph.layout_of(tensor)
+            if not symbols_in((*shape, *strides, size_of(tensor.storage_offset()))) <= known:
+                return "a size depends on values in a tensor"
+        if graph.is_scalar(each) and not symbols_in([size_of(graph.value(each))]) <= known:
+            return "a scalar depends on values in a tensor"
+    if any(isinstance(argument, complex) for argument in node.args):
+        return "the chip has no complex dtype"
+    return None
+
+
+def is_forced_to_host(node: Node, context: Context) -> bool:
+    return isinstance(node.target, OpOverload) and context.options.sends_to_host(node.target.name())
+
+
+def refusal(node: Node, context: Context) -> str | None:
+    """Why the lowering table does not take a node whose operands the chip supports."""
+    if node.target not in context.toolchain.lowerings:
+        return "it has no lowering"
+    refuse = context.lowering(node).refuse
+    return refuse(node) if refuse else None

@@ -1,0 +1,46 @@
+"""Runs PyTorch models on a simulated AWS NeuronCore: `torch.compile(model, backend="neuronsim")`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import nki as nki
+    from .compiler.passes import GraphPass as GraphPass
+    from .compiler.passes import ProgramPass as ProgramPass
+    from .errors import FallbackError as FallbackError
+    from .errors import FallbackWarning as FallbackWarning
+    from .errors import OptionError as OptionError
+    from .hookspecs import hookimpl as hookimpl
+    from .machine.errors import ProgramError as ProgramError
+    from .reports.dry_run import estimate as estimate
+    from .reports.explanation import explain as explain
+    from .reports.profile import profile as profile
+    from .runtime.counters import stats as stats
+
+# Names are imported on first use, so that importing the package does not import torch.
+_HOMES = {
+    "FallbackError": "errors",
+    "FallbackWarning": "errors",
+    "GraphPass": "compiler.passes",
+    "OptionError": "errors",
+    "ProgramError": "machine.errors",
+    "ProgramPass": "compiler.passes",
+    "estimate": "reports.dry_run",
+    "explain": "reports.explanation",
+    "hookimpl": "hookspecs",
+    "profile": "reports.profile",
+    "stats": "runtime.counters",
+}
+__all__ = [*_HOMES, "nki"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nki":
+        return importlib.import_module(".nki", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,150 @@
+"""Turns a graph, with the passes' decisions about it, into a plan."""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from . import graph
+from .context import Context, Place
+from .plan import Fallback, HostStep, LaunchSpec, Plan, Region, Role, Slot, TensorSpec
+from .schedule import schedule, write_in_place
+from .sizes import size_of, symbols_in
+from .symbols import symbol_sources
+
+
+def assemble(module: GraphModule, context: Context) -> Plan:
+    return _Assembler(module, context).plan()
+
+
+class _Assembler:
+    def __init__(self, module: GraphModule, context: Context) -> None:
+        self.module, self.context = module, context
+        self.needs = graph.predecessors(module.graph)
+        self.symbols = symbol_sources(module.graph)
+        self.mutated = graph.mutated_inputs(module.graph)
+        self.slots = {node: slot for slot, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+        self.constants: dict[int, Any] = {}
+        self.steps: list[Region | HostStep] = []
+        self.output = module.graph.output_node()
+        returned = list(self.output.args[0])[: context.returned_outputs]  # type: ignore[arg-type]
+        self.returned = {graph.owner(node) for node in returned if graph.is_tensor(node)}
+
+    def plan(self) -> Plan:
+        stages: dict[tuple[int, Place], list[Node]] = defaultdict(list)
+        for node in self.needs:
+            if node.op == "call_function":
+                place, stage, _ = self.context.placements[node]
+                # Other launch work is done when something asks for its result.
+                if place is not Place.LAUNCH or not node.users:
+                    stages[stage, place].append(node)
+        for (_, place), nodes in sorted(stages.items()):
+            if place in (Place.DEVICE, Place.LOAD):
+                self._add_region(place, nodes)
+            else:
+                for node in nodes:
+                    self._slot(node)
+        outputs = map_arg(self.output.args[0], self._reference)
+        symbols = {symbol.name: source for symbol, source in self.symbols.items()}
+        context = self.context
+        return Plan(
+            context.phase,
+            self.steps,
+            list(outputs),
+            symbols,
+            self.constants,
+            context.guards,
+            context.declined_fusions,
+        )  # type: ignore[arg-type]
+
+    def _reference(self, node: Node) -> Any:
+        """A size as its expression, so that asking for it keeps no tensor alive; anything else by slot."""
+        if graph.is_scalar(node) and symbols_in([size := size_of(graph.value(node))]) <= self.symbols.keys():
+            return size
+        return Slot(self._slot(node))
+
+    def _slot(self, node: Node) -> int:
+        """The slot that holds the node's value, after adding the host step that makes it, if need be."""
+        if node in self.slots:
+            return self.slots[node]
+        args, kwargs = map_arg((node.args, node.kwargs), self._reference)  # type: ignore[misc]
+        slot = self.slots[node] = len(self.slots)
+        if node.op == "get_attr":
+            self.constants[slot] = operator.attrgetter(str(node.target))(self.module)
+        else:
+            assert callable(node.target)
+            place, _, reason = self.context.placements.get(node, (None, 0, ""))
+            assert place not in (Place.DEVICE, Place.LOAD), f"{node} is needed before its region has run"
+            fallback = (
+                Fallback(graph.op_name(node), reason, graph.origin(node).line)
+                if place is Place.HOST
+                else None
+            )
+            self.steps.append(HostStep(node.target, args, kwargs, slot, fallback))
+        return slot
+
+    def _add_region(self, place: Place, nodes: list[Node]) -> None:
+        members = set(nodes)
+        made = {result for node in nodes for result in graph.results(node) if result}
+        live_after = {result for result in made if not members.issuperset(graph.readers(result))}
+        kernels = schedule(nodes, self.needs, live_after, self.context)
+        homes = write_in_place(kernels, live_after, self.context)
+        numbers: dict[Node, int] = {}
+
+        def number(memory: Node) -> int:
+            return numbers.setdefault(homes.get(memory, memory), len(numbers))
+
+        launches = []
+        for group, call in kernels:
+            tensors = tuple((number(memory), layout) for memory, layout in call.tensors)
+            lead = next((node for node in group.nodes if self.context.lowering(node).axes), group.nodes[-1])
+            ops = tuple(map(graph.op_name, group.nodes))
+            launches.append(
+                LaunchSpec(
+                    call.kernel, tensors, tuple(call.symbols), graph.origin(lead, call.kernel.name), ops
+                )
+            )
+        inputs = [index for memory, index in numbers.items() if memory not in made]
+        outputs = [
+            number(result)
+            for node in nodes
+            for result in graph.results(node)
+            if result and result in live_after
+        ]
+        specs = [self._spec(memory, memory not in made, memory in live_after) for memory in numbers]
+        self.steps.append(Region(place, specs, launches, inputs, outputs))
+
+    def _spec(self, node: Node, is_input: bool, is_output: bool) -> TensorSpec:
+        context = self.context
+        spec = TensorSpec(graph.layout(node), graph.value(node).dtype, context.storage_dtype(node))
+        if is_output:
+            self.slots[node] = len(self.slots)
+        elif not is_input:
+            return spec
+        spec = spec._replace(slot=self._slot(node))
+        maker = context.placements.get(graph.producer(node))
+        if node in self.mutated:
+            return spec._replace(role=Role.STATE)
+        if maker and maker.place is Place.LOAD:
+            return spec._replace(
+                role=Role.WEIGHT, made_from=tuple(sorted(map(self._slot, self._weights_of(node))))
+            )
+        if node in context.static_inputs or node.op == "get_attr":
+            return spec._replace(role=Role.WEIGHT)
+        if is_output:
+            places = (context.placements.get(reader, (None,))[0] for reader in graph.readers(node))
+            return spec._replace(transferred=node in self.returned or Place.HOST in places)
+        saved = (
+            context.phase == "backward" and node.op == "placeholder" and not node.name.startswith("tangents")
+        )
+        return spec._replace(transferred=not saved and (maker is None or maker.place is not Place.DEVICE))
+
+    def _weights_of(self, node: Node) -> set[Node]:
+        seen, pending = set(), [graph.producer(node)]
+        while pending:
+            if (each := pending.pop()) not in seen:
+                seen.add(each)
+                pending += self.needs[each]
+        return {each for each in seen if each.op != "call_function"}

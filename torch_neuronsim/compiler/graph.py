@@ -1,0 +1,207 @@
+"""Questions about ATen graphs that every stage asks: what a node holds, whose memory it is, what it needs."""
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from .._torch import OpOverload, schema, tree_leaves
+from ..machine.program import Origin
+from .sizes import SYMBOLIC, Size, normal, size_of
+
+aten = torch.ops.aten
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie, from the first element of the tensor that owns its memory."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+
+def value(node: Node) -> Any:
+    """The fake tensor, symbolic scalar or tuple of them that the node stands for."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    held = value(node)
+    return (
+        [held]
+        if isinstance(held, torch.Tensor)
+        else [x for x in tree_leaves(held) if isinstance(x, torch.Tensor)]
+    )
+
+
+def is_scalar(node: Node) -> bool:
+    return isinstance(value(node), (*SYMBOLIC, int, float, bool))
+
+
+def is_item(node: Node) -> bool:
+    """Whether the node picks one result of an op that has several."""
+    return node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node only gives other strides to the elements of its first argument."""
+    if is_item(node):
+        return is_view(first_input(node))
+    op = node.target
+    if not isinstance(op, OpOverload) or not (op.is_view or op is aten._unsafe_view.default):
+        return False
+    source = value(first_input(node))
+    return all(
+        (x.dtype, x.layout, x.is_conj(), x.is_neg())
+        == (source.dtype, torch.strided, source.is_conj(), source.is_neg())
+        for x in tensors_of(node)
+    )
+
+
+def first_input(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def owner(node: Node) -> Node:
+    """The node whose memory this one views: itself, if it is no view."""
+    while is_view(node):
+        node = first_input(node)
+    return node
+
+
+def producer(node: Node) -> Node:
+    """The op that computes the node's elements."""
+    node = owner(node)
+    while is_item(node):
+        node = first_input(node)
+    return node
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """The ops, and the graph's output, that read the node's elements through any view."""
+    for user in node.users:
+        if is_item(user) or is_view(user):
+            yield from readers(user)
+        elif not is_size_query(user):
+            yield user
+
+
+def is_size_query(node: Node) -> bool:
+    return node.target in (
+        aten.sym_size.int,
+        aten.sym_stride.int,
+        aten.sym_numel.default,
+        aten.sym_storage_offset.default,
+    )
+
+
+def results(node: Node) -> list[Node | None]:
+    """The node that holds each new result of an op, or None for one that nothing picks."""
+    if written_by(node):
+        return []
+    if not isinstance(value(node), list | tuple):
+        return [node] if is_tensor(node) else []
+    picked = {user.args[1]: user for user in node.users if is_item(user)}
+    return [picked.get(index) for index in range(len(value(node)))]
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(map(size_of, tensor.shape)), tuple(map(size_of, tensor.stride())))
+
+
+def layout(node: Node) -> Layout:
+    """The node's layout within its owner."""
+    held = value(node)
+    cached = node.meta.get("neuronsim_layout")
+    if cached is None or cached[0] is not held:
+        offset = normal(size_of(held.storage_offset()) - size_of(value(owner(node)).storage_offset()))
+        cached = node.meta["neuronsim_layout"] = held, layout_of(held)._replace(offset=offset)
+    return cached[1]
+
+
+def is_empty(tensor: torch.Tensor) -> bool:
+    return any(size_of(size) == 0 for size in tensor.shape)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """The op's arguments by name, in the schema's order and with its defaults."""
+    assert isinstance(node.target, OpOverload)
+    named = {}
+    for position, formal in enumerate(schema(node.target).arguments):
+        given = (
+            node.args[position]
+            if position < len(node.args)
+            else node.kwargs.get(formal.name, formal.default_value)
+        )
+        named[formal.name] = given
+    return named
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that the op changes in place."""
+    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
+        return []
+    formals = zip(schema(node.target).arguments, arguments(node).values(), strict=True)
+    changed = [given for formal, given in formals if formal.alias_info and formal.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, Node)]
+
+
+def mutated_inputs(graph: Graph) -> set[Node]:
+    return {owner(changed) for node in graph.nodes for changed in written_by(node)}
+
+
+def predecessors(graph: Graph) -> dict[Node, set[Node]]:
+    """For each op, those that must run before it: for their results, their writes or their side effects."""
+    needs: dict[Node, set[Node]] = {}
+    last_write: dict[Node, Node] = {}
+    reads: dict[Node, list[Node]] = defaultdict(list)
+    last_effect: set[Node] = set()
+    for node in graph.nodes:
+        if is_item(node) or is_view(node):
+            continue
+        needs[node] = set()
+        for source in () if is_size_query(node) else node.all_input_nodes:
+            memory = owner(source)
+            needs[node] |= {producer(source), last_write.get(memory, node)}
+            reads[memory].append(node)
+        for changed in map(owner, written_by(node)):
+            needs[node].update(reads.pop(changed, ()))
+            last_write[changed] = node
+        if node.op == "call_function" and node.is_impure() and not written_by(node):
+            needs[node] |= last_effect
+            last_effect = {node}
+        needs[node].discard(node)
+    return needs
+
+
+def op_name(node: Node) -> str:
+    """The name by which reports know the op, such as 'aten.sort'."""
+    op = node.target
+    return str(op.overloadpacket) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
+
+
+def origin(node: Node, kernel: str = "") -> Origin:
+    """The module and the line of the model that the node came from."""
+    modules = list((node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values())
+    path = re.sub(r"^[LG]\['\w+'\](\[\d+\])?\.?", "", modules[-1][0]) if modules else ""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
+    return Origin(kernel, path, ":".join((outside_torch or frames)[-1]) if frames else "")
+
+
+def is_fill(node: Node) -> bool:
+    """Whether every element of the node is the scalar that is its last argument."""
+    return node.target in (aten.full.default, aten.scalar_tensor.default)
+
+
+def tensor_arguments(node: Node) -> list[Node]:
+    """The op's tensors in the order of its arguments, with repeats."""
+    return [leaf for leaf in tree_leaves(list(arguments(node).values())) if is_tensor(leaf)]

@@ -1,0 +1,86 @@
+"""Keeps every node's fake value true after a pass has edited the graph."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from .._torch import FakeTensorMode, enable_python_dispatcher, tree_map
+from . import graph
+from .sizes import size_of
+
+_INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
+
+
+class Metadata:
+    """Remembers what each node was, and works out again the values of those that changed."""
+
+    def __init__(self, module: GraphModule, fake_mode: FakeTensorMode) -> None:
+        self._module, self._fake_mode = module, fake_mode
+        self._seen = {
+            node: _signature(node) for node in module.graph.nodes if "val" in node.meta or not node.users
+        }
+
+    def refresh(self) -> None:
+        changed: set[Node] = set()
+        seen = {}
+        for node in self._module.graph.nodes:
+            seen[node] = _signature(node)
+            before = self._seen.get(node)
+            if node.op in ("placeholder", "output") or (
+                before == seen[node] and changed.isdisjoint(node.all_input_nodes)
+            ):
+                continue
+            if before is None:
+                neighbour = next(
+                    (n for n in (*node.all_input_nodes, *node.users) if "stack_trace" in n.meta), node
+                )
+                node.meta = {
+                    key: neighbour.meta[key] for key in _INHERITED if key in neighbour.meta
+                } | node.meta
+            elif changed.isdisjoint(node.all_input_nodes) and _described(before) == _described(seen[node]):
+                node.meta.pop("neuronsim_layout", None)
+                continue
+            old, new = graph.value(node), self._evaluate(node)
+            if _described(old) != _described(new):
+                node.meta["val"] = new
+                changed.add(node)
+        self._seen = seen
+
+    def _evaluate(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            held = operator.attrgetter(str(node.target))(self._module)
+            return (
+                self._fake_mode.from_tensor(held, static_shapes=True)
+                if isinstance(held, torch.Tensor)
+                else held
+            )
+        if not callable(node.target):
+            raise TypeError(f"node {node.name} is a {node.op}; an ATen graph takes only call_function")
+        args, kwargs = map_arg((node.args, node.kwargs), graph.value)  # type: ignore[misc]
+        with (
+            self._fake_mode,
+            enable_python_dispatcher(),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            return node.target(*args, **kwargs)
+
+
+def _signature(node: Node) -> Any:
+    return node.target, node.args, node.kwargs
+
+
+def _described(held: Any) -> Any:
+    """Equal for values that no later node can tell apart, and free of guards."""
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, Node):
+            return _described(graph.value(leaf))
+        if isinstance(leaf, torch.Tensor):
+            return leaf.dtype, graph.layout_of(leaf), size_of(leaf.storage_offset())
+        return size_of(leaf)
+
+    return tree_map(describe, held)

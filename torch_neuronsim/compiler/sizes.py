@@ -1,0 +1,66 @@
+"""Sizes that stay symbolic until a call binds them."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from types import CodeType
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+
+from .._torch import PythonPrinter
+
+# An int where the size is fixed, which keeps static graphs clear of sympy's cost.
+Size: TypeAlias = Any
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def size_of(value: Any) -> Size:
+    """A SymInt as a sympy expression, or as an int if it is one. Other values pass through."""
+    if isinstance(value, SYMBOLIC):
+        value = value.node.expr
+    return int(value) if isinstance(value, sympy.Integer) else value
+
+
+def normal(size: Size) -> Size:
+    """A form in which equal polynomials compare equal."""
+    return size if isinstance(size, int) else _expanded(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _expanded(size: sympy.Expr) -> Size:
+    return size_of(sympy.expand(size))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return normal(math.prod(sizes))
+
+
+def symbols_in(sizes: Iterable[Size]) -> set[sympy.Symbol]:
+    return {symbol for size in sizes if isinstance(size, sympy.Basic) for symbol in size.free_symbols}
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def to_source(size: Size) -> str:
+    """Python source, which may use the modules `math` and `torch`."""
+    return PythonPrinter().doprint(size) if isinstance(size, sympy.Basic) else repr(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(size: sympy.Basic) -> CodeType:
+    return compile(to_source(size), "<size>", "eval")
+
+
+class Bindings(dict[Size, Any]):
+    """The values of symbols in one call. Indexing with any expression evaluates it, once."""
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        self._names = {"math": math, "torch": torch, **symbols}
+
+    def __missing__(self, size: Size) -> Any:
+        value = self[size] = eval(_compiled(size), self._names) if isinstance(size, sympy.Basic) else size
+        return value
+
+    def all(self, sizes: Iterable[Size]) -> tuple[int, ...]:
+        return tuple([size if type(size) is int else self[size] for size in sizes])

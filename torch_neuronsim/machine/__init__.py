@@ -1,0 +1,1 @@
+"""The NeuronCore as data: targets, dtypes, memories, instructions and programs."""

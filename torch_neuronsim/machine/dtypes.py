@@ -1,0 +1,94 @@
+"""The chip's element types, and the casts between them and its fp32 lanes."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. `storage` is the torch dtype that holds its bits in a simulated memory."""
+
+    name: str
+    storage: torch.dtype
+    itemsize: int
+    mantissa_bits: int = 0
+    min_exponent: int = 0
+    largest: float = 0.0
+
+    @property
+    def is_float(self) -> bool:
+        return self.mantissa_bits > 0
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+float32 = DType("float32", torch.float32, 4, 23, -126, torch.finfo(torch.float32).max)
+tfloat32 = DType("tfloat32", torch.float32, 4, 10, -126, (2 - 2**-10) * 2.0**127)
+bfloat16 = DType("bfloat16", torch.bfloat16, 2, 7, -126, torch.finfo(torch.bfloat16).max)
+float16 = DType("float16", torch.float16, 2, 10, -14, 65504.0)
+float8_e5m2 = DType("float8_e5m2", torch.float8_e5m2, 1, 2, -14, 57344.0)
+# Not torch's float8_e4m3fn: the patterns that mean 256 to 448 there are Inf and NaN here.
+float8_e4m3 = DType("float8_e4m3", torch.uint8, 1, 3, -6, 240.0)
+bool_ = DType("bool_", torch.uint8, 1)
+uint8 = DType("uint8", torch.uint8, 1)
+uint16 = DType("uint16", torch.uint16, 2)
+uint32 = DType("uint32", torch.uint32, 4)
+int8 = DType("int8", torch.int8, 1)
+int16 = DType("int16", torch.int16, 2)
+int32 = DType("int32", torch.int32, 4)
+# Our extension: only DMA and `gpsimd_function` take it.
+int64 = DType("int64", torch.int64, 8)
+
+FROM_TORCH = {
+    torch.bool: bool_,
+    **{t.storage: t for t in (float32, bfloat16, float16, uint8, int8, int16, int32, int64)},
+}
+
+
+@functools.cache
+def _e4m3_values() -> torch.Tensor:
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    values = torch.where(values.abs() > 256, torch.nan, values)
+    return torch.where(values.abs() == 256, values * torch.inf, values)
+
+
+def widen(stored: torch.Tensor, dtype: DType) -> torch.Tensor:
+    """The fp32 values of stored elements."""
+    return _e4m3_values()[stored.long()] if dtype is float8_e4m3 else stored.float()
+
+
+def narrow(
+    stored: torch.Tensor, values: torch.Tensor, dtype: DType, noise: torch.Generator | None = None
+) -> None:
+    """Write fp32 values as `dtype`: to nearest even, or stochastically if given a source of noise."""
+    if dtype is float32 or (noise is None and dtype in (bfloat16, float16)):
+        stored.copy_(values)
+    elif not dtype.is_float:
+        limits = torch.iinfo(dtype.storage)
+        exact = values.double() if dtype.itemsize > 2 else values
+        stored.copy_(exact.round().nan_to_num_(0).clamp_(limits.min, limits.max))
+    elif dtype is float8_e4m3:
+        rounded = _round_mantissa(values, dtype, noise).clamp_(-256, 256)
+        stored.copy_(rounded.to(torch.float8_e4m3fn).view(torch.uint8))
+    else:
+        stored.copy_(_round_mantissa(values, dtype, noise))
+
+
+def _round_mantissa(values: torch.Tensor, dtype: DType, noise: torch.Generator | None) -> torch.Tensor:
+    exponent_bits = values.view(torch.int32) & 0x7F800000
+    binade = exponent_bits.view(torch.float32).clamp(2.0**dtype.min_exponent, 2.0**127)
+    step = binade * 2.0**-dtype.mantissa_bits
+    steps = values / step
+    if noise is None:
+        rounded = steps.round()
+    else:
+        below = steps.floor()
+        rounded = below + (torch.rand(steps.shape, generator=noise, dtype=torch.float32) < steps - below)
+    rounded *= step
+    return torch.where(rounded.abs() > dtype.largest, rounded * torch.inf, rounded)

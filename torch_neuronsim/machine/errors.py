@@ -1,0 +1,13 @@
+"""What the machine refuses, before a run and during one."""
+
+
+class ProgramError(ValueError):
+    """A program breaks a rule of the machine, and cannot be run."""
+
+
+class IndexFault(IndexError):
+    """A running program met an index that is out of range."""
+
+
+class DivisionFault(RuntimeError):
+    """A running program divided an integer by zero."""

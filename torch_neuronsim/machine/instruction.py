@@ -1,0 +1,159 @@
+"""What every instruction declares: its engines, operand rules, meaning and cost."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from . import dtypes
+from .errors import ProgramError
+from .memory import Memory, View
+from .targets import Target
+
+# The least number of cycles between two instructions on one engine.
+MIN_INTERVAL = 64
+
+SBUF = (Memory.SBUF,)
+PSUM = (Memory.PSUM,)
+HBM = (Memory.HBM,)
+ON_CHIP = (Memory.SBUF, Memory.PSUM)
+DMA_REACH = (Memory.SBUF, Memory.HBM)
+
+
+class Engine(enum.StrEnum):
+    tensor = "tensor"
+    vector = "vector"
+    scalar = "scalar"
+    gpsimd = "gpsimd"
+    dma = "dma"
+    unknown = "unknown"
+
+
+class Role(NamedTuple):
+    name: str
+    memories: tuple[Memory, ...]
+    reads: bool
+    writes: bool
+
+
+def reads(memories: tuple[Memory, ...], default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"role": (memories, True, False)})
+
+
+def writes(memories: tuple[Memory, ...], default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"role": (memories, False, True)})
+
+
+def updates(memories: tuple[Memory, ...]) -> Any:
+    return field(metadata={"role": (memories, True, True)})
+
+
+@dataclass
+class Generators:
+    """A core's sources of randomness. `rounding` is None while it rounds to nearest."""
+
+    values: torch.Generator
+    rounding: torch.Generator | None = None
+
+
+# Takes one tensor for each of an instruction's operands, in the order of `Instruction.operands`.
+Meaning = Callable[..., object]
+
+
+@dataclass(eq=False, repr=False)
+class Instruction:
+    """One instruction. Subclasses have the fields of their `nki.isa` signature."""
+
+    name: ClassVar[str]
+    engines: ClassVar[tuple[Engine, ...]]  # the first is the default
+    takes_int64: ClassVar[bool] = False
+
+    engine: Engine = field(default=Engine.unknown, kw_only=True)
+    site: tuple[str, int] | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.engine is Engine.unknown:
+            self.engine = self.engines[0]
+
+    def operands(self) -> list[tuple[Role, View]]:
+        """The fields that hold tensors, the destination first."""
+        values = self.__dict__
+        return [(role, view) for role in _roles(type(self)) if type(view := values[role.name]) is View]
+
+    def check(self, target: Target) -> None:
+        """Raise ProgramError for a broken rule that the fields cannot state."""
+
+    def cycles(self, target: Target) -> float:
+        """Cycles of its engine from this instruction's issue to the next one's."""
+        raise NotImplementedError
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        raise NotImplementedError
+
+    def moved(self, target: Target) -> View | None:
+        """The view whose bits go to the destination unchanged, if the instruction does only that."""
+        return None
+
+    def in_lanes(self, compute: Meaning, generators: Generators) -> Meaning:
+        """Wrap a function of fp32 tensors with the casts that an engine applies on the way in and out."""
+        (_, dst), *sources = self.operands()
+        if dst.dtype is dtypes.float32 and all(view.dtype is dtypes.float32 for _, view in sources):
+            return compute
+        kinds, result = [view.dtype for _, view in sources], dst.dtype
+
+        def with_casts(out: torch.Tensor, *stored: torch.Tensor) -> None:
+            if result is dtypes.float32:
+                compute(out, *map(dtypes.widen, stored, kinds))
+            else:
+                values = torch.empty(out.shape, dtype=torch.float32)
+                compute(values, *map(dtypes.widen, stored, kinds))
+                dtypes.narrow(out, values, result, generators.rounding)
+
+        return with_casts
+
+    def copying(self, src: View, exact: bool, generators: Generators) -> Meaning:
+        """The meaning of a copy, which keeps the bits if it is `exact` and otherwise goes through fp32."""
+        dst = self.operands()[0][1]
+        if exact or (src.dtype.storage.is_floating_point and dst.dtype is dtypes.float32):
+            return copy if src.shape == dst.shape else copy_reshaped
+        source, result = src.dtype, dst.dtype
+        return lambda out, stored: dtypes.narrow(
+            out, dtypes.widen(stored, source).reshape(out.shape), result, generators.rounding
+        )
+
+    def __repr__(self) -> str:
+        shown = [f for f in fields(self) if not f.kw_only and getattr(self, f.name) is not f.default]
+        return f"{self.name}({', '.join(f'{f.name}={getattr(self, f.name)}' for f in shown)})"
+
+
+copy = torch.Tensor.copy_
+
+
+def copy_reshaped(out: torch.Tensor, src: torch.Tensor) -> None:
+    out.copy_(src.reshape(out.shape))
+
+
+@functools.cache
+def _roles(kind: type) -> tuple[Role, ...]:
+    return tuple(Role(f.name, *f.metadata["role"]) for f in fields(kind) if "role" in f.metadata)
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise ProgramError(message)
+
+
+def require_same_extent(dst: View, *sources: View) -> None:
+    for src in sources:
+        if src.shape != dst.shape and (src.shape[0] != dst.shape[0] or src.size != dst.size):
+            raise ProgramError(f"an operand of shape {src.shape} does not match dst of shape {dst.shape}")
+
+
+def require_scalar(operand: View | float | None, dst: View) -> None:
+    if isinstance(operand, View) and (operand.shape[0], operand.free_size) != (dst.shape[0], 1):
+        raise ProgramError(f"a scalar operand has shape {operand.shape}; it must be [{dst.shape[0]}, 1]")

@@ -1,0 +1,1 @@
+"""The instruction set, one module for each engine."""

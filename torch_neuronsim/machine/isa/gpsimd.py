@@ -1,0 +1,177 @@
+"""The GpSimd engine: eight programmable processors, which reach SBUF only."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from .. import dtypes
+from ..errors import IndexFault
+from ..instruction import (
+    SBUF,
+    Engine,
+    Generators,
+    Instruction,
+    Meaning,
+    reads,
+    require,
+    require_same_extent,
+    writes,
+)
+from ..memory import View
+from ..operators import ARITHMETIC, GPSIMD_FUNCTIONS
+from ..targets import Target
+
+GPSIMD_SETUP_CYCLES = 150
+
+Pattern = Sequence[Sequence[int]]
+
+
+def _affine(dst: View, pattern: Pattern, offset: int, channel_multiplier: int) -> torch.Tensor:
+    values = offset + channel_multiplier * torch.arange(dst.shape[0])
+    for step, count in pattern:
+        values = values[..., None] + step * torch.arange(count)
+    return values.int().reshape(dst.shape)
+
+
+def _require_pattern(dst: View, pattern: Pattern) -> None:
+    count = prod(count for _, count in pattern)
+    require(count == dst.free_size, f"the pattern makes {count} values and dst holds {dst.free_size}")
+    require(len(pattern) <= 4, f"the pattern has {len(pattern)} loops and the limit is 4")
+
+
+@dataclass(eq=False, repr=False)
+class Iota(Instruction):
+    """dst = offset + partition * channel_multiplier + the sum of index * step over [step, count] loops."""
+
+    name = "iota"
+    engines = (Engine.gpsimd,)
+
+    dst: View = writes(SBUF)
+    pattern: Pattern = ()
+    offset: int = 0
+    channel_multiplier: int = 0
+
+    def check(self, target: Target) -> None:
+        _require_pattern(self.dst, self.pattern)
+
+    def cycles(self, target: Target) -> float:
+        return GPSIMD_SETUP_CYCLES + self.dst.free_size
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        return lambda dst: dst.copy_(_affine(self.dst, self.pattern, self.offset, self.channel_multiplier))
+
+
+@dataclass(eq=False, repr=False)
+class AffineSelect(Instruction):
+    """dst = on_true_tile where the value that `iota` would give compares true with 0, else a constant."""
+
+    name = "affine_select"
+    engines = (Engine.gpsimd,)
+
+    dst: View = writes(SBUF)
+    pattern: Pattern = ()
+    channel_multiplier: int = 0
+    on_true_tile: View = reads(SBUF, None)
+    on_false_value: float = 0.0
+    cmp_op: str = "equal"
+    offset: int = 0
+
+    def check(self, target: Target) -> None:
+        _require_pattern(self.dst, self.pattern)
+        require_same_extent(self.dst, self.on_true_tile)
+
+    def cycles(self, target: Target) -> float:
+        return GPSIMD_SETUP_CYCLES + self.dst.free_size
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        def select(dst: torch.Tensor, tile: torch.Tensor) -> None:
+            position = _affine(self.dst, self.pattern, self.offset, self.channel_multiplier)
+            keep = ARITHMETIC[self.cmp_op](position, 0)
+            dst.copy_(torch.where(keep, tile.reshape(dst.shape), self.on_false_value))
+
+        return self.in_lanes(select, generators)
+
+
+def require_in_range(index: torch.Tensor, size: int) -> None:
+    least, most = index.aminmax()
+    if least < 0 or most >= size:
+        bad = int(least if least < 0 else most)
+        raise IndexFault(f"index {bad} is out of range for a dimension of size {size}")
+
+
+@dataclass(eq=False, repr=False)
+class NcNGather(Instruction):
+    """dst[p, j] = data[p, indices[p, j]], over flattened free axes."""
+
+    name = "nc_n_gather"
+    engines = (Engine.gpsimd,)
+
+    dst: View = writes(SBUF)
+    data: View = reads(SBUF)
+    indices: View = reads(SBUF)
+
+    def check(self, target: Target) -> None:
+        require_same_extent(self.dst, self.indices)
+        require(self.data.shape[0] == self.dst.shape[0], "data and dst must have the same partitions")
+        require(self.data.dtype is self.dst.dtype, "data must have dst's dtype")
+        require(self.indices.dtype in (dtypes.int32, dtypes.uint32), "indices must be 32-bit integers")
+
+    def cycles(self, target: Target) -> float:
+        count = self.dst.free_size
+        return GPSIMD_SETUP_CYCLES * -(-count // 512) + target.gpsimd_function_cycles * count
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        def gather(dst: torch.Tensor, data: torch.Tensor, indices: torch.Tensor) -> None:
+            data, indices = data.flatten(1), indices.flatten(1).long()
+            require_in_range(indices, data.shape[1])
+            dst.copy_(data.gather(1, indices).view(dst.shape))
+
+        return gather
+
+
+@dataclass(eq=False, repr=False)
+class GpsimdFunction(Instruction):
+    """Our extension, not an AWS instruction: dst = op(x, y, z), element by element and exactly.
+
+    `op` is from a closed list. Constants take the dtype of the first tile, and the result is converted
+    to dst's dtype as C converts: floats truncate and integers wrap.
+    """
+
+    name = "gpsimd_function"
+    engines = (Engine.gpsimd,)
+    takes_int64 = True
+
+    dst: View = writes(SBUF)
+    op: str = "convert"
+    x: View | float = reads(SBUF, 0)
+    y: View | float | None = reads(SBUF, None)
+    z: View | float | None = reads(SBUF, None)
+
+    def check(self, target: Target) -> None:
+        require(self.op in GPSIMD_FUNCTIONS, f"{self.op!r} is not one of {list(GPSIMD_FUNCTIONS)}")
+        for _, view in self.operands():
+            require(view.shape == self.dst.shape, f"shape {view.shape} is not dst's {self.dst.shape}")
+            require(view.dtype not in (dtypes.tfloat32, dtypes.float8_e4m3), f"{view.dtype} is not taken")
+
+    def cycles(self, target: Target) -> float:
+        return GPSIMD_SETUP_CYCLES + target.gpsimd_function_cycles * self.dst.free_size
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        function = GPSIMD_FUNCTIONS[self.op]
+        given = [operand for operand in (self.x, self.y, self.z) if operand is not None]
+        kind = next((view for view in given[:2] if isinstance(view, View)), self.dst).dtype
+        constants = [None if isinstance(x, View) else _constant(x, kind) for x in given]
+
+        def apply(dst: torch.Tensor, *tensors: torch.Tensor) -> None:
+            tiles = iter(tensors)
+            dst.copy_(function(*(next(tiles) if constant is None else constant for constant in constants)))
+
+        return apply
+
+
+def _constant(value: float, dtype: dtypes.DType) -> torch.Tensor:
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64).to(
+        dtype.storage
+    )

@@ -1,0 +1,134 @@
+"""The functions that engines apply to elements: ALU operators, activations and our GpSimd list."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from .errors import DivisionFault, IndexFault
+
+Function = Callable[..., torch.Tensor]
+
+# There is no divide, no modulo and no arithmetic right shift. AWS does not say what max and min do with
+# NaN; here they pass it on.
+ARITHMETIC: dict[str, Function] = {
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+    "equal": torch.eq,
+    "not_equal": torch.ne,
+    "greater": torch.gt,
+    "greater_equal": torch.ge,
+    "less": torch.lt,
+    "less_equal": torch.le,
+    "logical_and": torch.logical_and,
+    "logical_or": torch.logical_or,
+    "logical_xor": torch.logical_xor,
+}
+GPSIMD_ARITHMETIC: dict[str, Function] = {
+    "add": torch.add,
+    "multiply": torch.mul,
+    "power": torch.pow,
+    "rsqrt": lambda x, _, out: torch.rsqrt(x, out=out),
+}
+FOLDS: dict[str, Function] = {
+    "add": torch.sum,
+    "multiply": torch.prod,
+    "maximum": torch.amax,
+    "minimum": torch.amin,
+}
+
+
+class Activation(NamedTuple):
+    """A function of the Scalar engine, called as f(x, out=...), and the magnitudes that it is valid for."""
+
+    function: Function
+    least: float = 0.0
+    most: float = math.inf
+
+    def __call__(self, x: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+        # Outside its range the chip's result is invalid. Here it is that of the range's nearer end.
+        if self.most != math.inf:
+            x = x.abs().clamp_(self.least, self.most).copysign_(x)
+        return self.function(x, out=out)
+
+
+def _into(function: Function) -> Activation:
+    return Activation(lambda x, out: out.copy_(function(x)))
+
+
+ACTIVATIONS = {
+    "copy": Activation(lambda x, out: out.copy_(x)),
+    "square": Activation(lambda x, out: torch.mul(x, x, out=out)),
+    "abs": Activation(torch.abs),
+    "sign": Activation(torch.sign),
+    "relu": Activation(lambda x, out: torch.clamp_min(x, 0.0, out=out)),
+    "sigmoid": Activation(torch.sigmoid),
+    "tanh": Activation(torch.tanh),
+    "exp": Activation(torch.exp),
+    "erf": Activation(torch.erf),
+    "softplus": _into(F.softplus),
+    "mish": _into(F.mish),
+    "silu": _into(F.silu),
+    "gelu": _into(lambda x: F.gelu(x.contiguous())),
+    "gelu_apprx_tanh": _into(lambda x: F.gelu(x, approximate="tanh")),
+    "log": Activation(torch.log, 2.0**-64, 2.0**64),
+    "sqrt": Activation(torch.sqrt, 2.0**-116, 2.0**118),
+    "rsqrt": Activation(torch.rsqrt, 2.0**-87, 2.0**97),
+    "reciprocal": Activation(torch.reciprocal, 2.0**-42, 2.0**42),
+    "sin": Activation(torch.sin, 0.0, math.pi),
+    "arctan": Activation(torch.atan, 0.0, math.pi / 2),
+}
+
+
+def _dividing(function: Function) -> Function:
+    def divide(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if y.is_floating_point():
+            return function(x, y)
+        if not y.all():
+            raise DivisionFault("ZeroDivisionError: integer division or remainder by zero")
+        # The host's own divide instruction traps on the most negative integer over -1.
+        one = torch.ones_like(y)
+        return torch.where(y == -1, -function(x, one), function(x, torch.where(y == -1, one, y)))
+
+    return divide
+
+
+def _check_index(index: torch.Tensor, least: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
+    bad = (index < least) | (index >= size)
+    if bad.any():
+        first, bound = index.expand(bad.shape)[bad][0], size.expand(bad.shape)[bad][0]
+        raise IndexFault(f"index {int(first)} is out of range for a dimension of size {int(bound)}")
+    return torch.where(index < 0, index + size, index)
+
+
+def _reduce_angle(x: torch.Tensor, quarter_turns: torch.Tensor) -> torch.Tensor:
+    return torch.where(quarter_turns == 0, x.double().sin(), x.double().cos()).asin()
+
+
+_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
+
+# The closed list of our extension. Each works in its operands' own dtype, so integers are exact and wrap.
+GPSIMD_FUNCTIONS: dict[str, Function] = {
+    **{name: ARITHMETIC[name] for name in ("add", "subtract", "multiply", "maximum", "minimum")},
+    **{name: ARITHMETIC[name] for name in _COMPARISONS},
+    "bitwise_and": torch.bitwise_and,
+    "bitwise_or": torch.bitwise_or,
+    "bitwise_xor": torch.bitwise_xor,
+    "left_shift": torch.bitwise_left_shift,
+    "right_shift": torch.bitwise_right_shift,
+    "power": torch.pow,
+    "divide": torch.div,
+    "floor_divide": _dividing(torch.floor_divide),
+    "trunc_divide": _dividing(lambda x, y: torch.div(x, y, rounding_mode="trunc")),
+    "remainder": _dividing(torch.remainder),
+    "fmod": _dividing(torch.fmod),
+    "convert": lambda x: x,
+    "select": lambda x, y, first: torch.where(first != 0, x, y),
+    "check_index": _check_index,
+    "reduce_angle": _reduce_angle,
+}

@@ -1,0 +1,97 @@
+"""Programs: lists of calls to shared, straight-line blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .dtypes import DType
+from .instruction import Instruction
+from .memory import Tile
+
+
+@dataclass(eq=False)
+class Block:
+    """Straight-line instructions. Each engine runs its own in the order of the list."""
+
+    name: str
+    instructions: list[Instruction] = field(default_factory=list)
+
+    def lifetimes(self) -> dict[Tile, list[int]]:
+        """Each tile's first and last instruction, in the order of first use."""
+        spans: dict[Tile, list[int]] = {}
+        for position, instruction in enumerate(self.instructions):
+            for _, view in instruction.operands():
+                if isinstance(view.buffer, Tile):
+                    spans.setdefault(view.buffer, [position, position])[1] = position
+        return spans
+
+    def listing(self) -> str:
+        lines = (f"{n:6}  {each.engine:6}  {each}" for n, each in enumerate(self.instructions))
+        return "\n".join([f"block {self.name}:", *lines])
+
+
+class Buffer(NamedTuple):
+    """An allocation in HBM, of `size` elements."""
+
+    dtype: DType
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Origin(NamedTuple):
+    """What a launch came from: its kernel, and the model's module and line."""
+
+    kernel: str
+    module: str = ""
+    line: str = ""
+
+
+class Call(NamedTuple):
+    """A block, and for each of its arguments a buffer of the program and an offset in elements."""
+
+    block: Block
+    bases: tuple[tuple[int, int], ...]
+
+
+class Launch(NamedTuple):
+    """One run of a kernel."""
+
+    origin: Origin
+    calls: tuple[Call, ...]
+
+
+@dataclass(eq=False)
+class Program:
+    """What one start of the core runs.
+
+    `inputs` are the buffers that hold values at the start, and `outputs` those that must at the end.
+    Any other buffer exists from the first launch that names it to the last.
+    """
+
+    buffers: list[Buffer]
+    launches: list[Launch]
+    inputs: frozenset[int]
+    outputs: frozenset[int]
+
+    def calls(self) -> Iterator[Call]:
+        return (call for launch in self.launches for call in launch.calls)
+
+    def blocks(self) -> list[Block]:
+        return list(dict.fromkeys(call.block for call in self.calls()))
+
+    def buffer_spans(self) -> dict[int, list[int]]:
+        """Each buffer's first and last launch."""
+        spans: dict[int, list[int]] = {}
+        for position, launch in enumerate(self.launches):
+            for buffer in {buffer for call in launch.calls for buffer, _ in call.bases}:
+                spans.setdefault(buffer, [position, position])[1] = position
+        return spans
+
+    def listing(self) -> str:
+        lines = [f"buffer {n}: {buffer.dtype}[{buffer.size}]" for n, buffer in enumerate(self.buffers)]
+        for call in self.calls():
+            lines.append(f"call {call.block.name}({', '.join(f'{b}+{offset}' for b, offset in call.bases)})")
+        return "\n\n".join(["\n".join(lines), *(block.listing() for block in self.blocks())]) + "\n"

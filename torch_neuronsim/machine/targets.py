@@ -1,0 +1,88 @@
+"""The chips, one physical NeuronCore each. Every figure says whether it is published or fitted."""
+
+from dataclasses import MISSING, dataclass, field, replace
+from typing import Any
+
+PARTITIONS = 128
+PSUM_BANKS = 8
+PSUM_BANK_BYTES = 2048
+DMA_ENGINES = 16
+
+
+def _published(source: str, default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"origin": "published", "note": source})
+
+
+def _fitted(meaning: str, default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"origin": "fitted", "note": meaning})
+
+
+_GUIDE = "AWS's architecture guides for NKI"
+_DMA = "AWS's Introduction to Direct Memory Access (DMA) with NKI"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One core, as the tiler, the verifier and the timeline all see it."""
+
+    name: str
+    calibrated: bool = False
+    generation: int = _published(_GUIDE)
+
+    sbuf_partition_bytes: int = _published("usable bytes, from the open NKI front end KLR")
+    hbm_bytes: int = _published("an even share of the chip's HBM")
+
+    tensor_ghz: float = _published(_GUIDE)
+    vector_ghz: float = _published(_GUIDE)
+    scalar_ghz: float = _published(_GUIDE)
+    gpsimd_ghz: float = _published(_GUIDE)
+    tensor_latency_ns: float = _fitted("depth of the array's pipeline", 160.0)
+    lane_latency_cycles: int = _fitted("from a result leaving an engine to its reader starting", 200)
+    gpsimd_function_cycles: int = _fitted("per element of our GpSimd extension, as for a reciprocal", 8)
+
+    dma_engine_bytes_per_ns: float = _published(_DMA)
+    dma_issue_ns: float = _fitted("making one transfer's descriptors")
+    dma_descriptor_ns: float = _fitted("least time of one contiguous run on an engine", 8.0)
+    dma_latency_ns: float = _published(_DMA, 1300.0)
+
+    launch_ns: float = _fitted("starting a program from the host and learning of its end", 70_000.0)
+    host_bytes_per_ns: float = _published("AWS's The Trainium Memory Hierarchy", 16.0)
+
+
+TRN1 = Target(
+    name="trn1",
+    generation=2,
+    sbuf_partition_bytes=180_224,
+    hbm_bytes=16 << 30,
+    tensor_ghz=2.8,
+    vector_ghz=1.12,
+    scalar_ghz=1.4,
+    gpsimd_ghz=1.4,
+    dma_engine_bytes_per_ns=17.0,
+    dma_issue_ns=320.0,
+)
+INF2 = replace(TRN1, name="inf2")
+TRN2 = Target(
+    name="trn2",
+    generation=3,
+    sbuf_partition_bytes=212_984,
+    hbm_bytes=12 << 30,
+    tensor_ghz=2.4,
+    vector_ghz=0.96,
+    scalar_ghz=1.2,
+    gpsimd_ghz=1.2,
+    dma_engine_bytes_per_ns=23.0,
+    dma_issue_ns=600.0,
+)
+TRN3 = replace(
+    TRN2,
+    name="trn3",
+    calibrated=False,
+    generation=4,
+    sbuf_partition_bytes=245_752,
+    hbm_bytes=18 << 30,
+    vector_ghz=1.2,
+    dma_engine_bytes_per_ns=33.0,
+)
+
+TARGETS = (TRN1, INF2, TRN2, TRN3)

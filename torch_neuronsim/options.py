@@ -1,0 +1,112 @@
+"""The one record of options, checked when it is built."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from .errors import OptionError, suggest
+
+_FLAGS = {"--target": "target", "--auto-cast": "auto_cast", "--auto-cast-type": "auto_cast_type"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `torch.compile(..., options={...})` takes. docs/options.md describes each."""
+
+    target: str = "trn2"
+    auto_cast: Literal["none", "matmult", "all"] = "none"
+    auto_cast_type: Literal["bf16", "fp16", "tf32", "fp8_e4m3"] = "bf16"
+    stochastic_rounding: bool = False
+    stochastic_rounding_seed: int = 0
+
+    fallback: Literal["warn", "allow", "error"] = "warn"
+    ops_to_partition: tuple[str, ...] = ()
+    min_subgraph_size: int = -1
+    max_subgraph_count: int = -1
+    model_support_percentage_threshold: float = 0.0
+
+    plugins: tuple[object, ...] = ()
+    disable: tuple[str, ...] = ()
+    dump_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in get_type_hints(Options).items():
+            object.__setattr__(self, name, _checked(name, getattr(self, name), kind))
+        for name in ("min_subgraph_size", "max_subgraph_count"):
+            if (value := getattr(self, name)) < 1 and value != -1:
+                raise OptionError(f"{name} is {value}; give at least 1, or -1 for no check.")
+        if not 0 <= (share := self.model_support_percentage_threshold) <= 1:
+            raise OptionError(f"model_support_percentage_threshold is {share}; give a fraction from 0 to 1.")
+
+    def sends_to_host(self, overload: str) -> bool:
+        """Whether `ops_to_partition` names an overload such as 'aten::add.Tensor'."""
+        return overload.partition(".")[0] in self.ops_to_partition
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None = None) -> Options:
+        """Options from the environment, overridden by `compiler_args`, overridden by the other keys."""
+        named = dict(given or {})
+        flags = named.pop("compiler_args", None) or ()
+        known = [field.name for field in fields(cls)]
+        for key in named:
+            if key not in known:
+                raise OptionError(f"Unknown option {key!r}. {suggest(key, [*known, 'compiler_args'])}")
+        return cls(**{**_from_environment(), **_from_flags(flags, "compiler_args"), **named})
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise OptionError(f"Option {name} cannot be {value!r}. {suggest(value, get_args(kind))}")
+        return value
+    if get_origin(kind) is tuple:
+        if value is not None and not isinstance(value, list | tuple | set | frozenset):
+            raise OptionError(f"Option {name} takes a list, not {value!r}; write [{value!r}].")
+        items = [_checked(name, item, get_args(kind)[0]) for item in value or ()]
+        return tuple(sorted(items, key=str) if isinstance(value, set | frozenset) else items)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, int | float if kind is float else kind) or (
+        kind is int and isinstance(value, bool)
+    ):
+        raise OptionError(f"Option {name} takes {getattr(kind, '__name__', kind)}, not {value!r}.")
+    return value
+
+
+def _from_environment() -> dict[str, Any]:
+    found: dict[str, Any] = _from_flags(os.environ.get("NEURON_CC_FLAGS", ""), "NEURON_CC_FLAGS")
+    found["stochastic_rounding"] = os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_EN") == "1"
+    seed = os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_SEED") or "0"
+    if not seed.isdecimal():
+        raise OptionError(f"NEURON_RT_STOCHASTIC_ROUNDING_SEED is {seed!r}; set it to a whole number.")
+    return found | {"stochastic_rounding_seed": int(seed)}
+
+
+def _from_flags(flags: str | Sequence[str], source: str) -> dict[str, str]:
+    """The options that flags of AWS's compiler set. Flags that mean nothing here are passed over."""
+    if not isinstance(flags, str | list | tuple):
+        raise OptionError(f"{source} takes a string or a list of strings, not {flags!r}.")
+    try:
+        words = shlex.split(flags) if isinstance(flags, str) else [w for f in flags for w in _words(str(f))]
+    except ValueError as error:
+        raise OptionError(f"{source} cannot be read ({error}); check its quotes: {flags!r}") from None
+    found = {}
+    for position, word in enumerate(words):
+        flag, equals, value = word.partition("=")
+        if flag in _FLAGS:
+            following = words[position + 1 : position + 2]
+            if not equals and (not following or following[0].startswith("-")):
+                raise OptionError(f"{flag} in {source} has no value; write {flag}=VALUE.")
+            found[_FLAGS[flag]] = value if equals else following[0]
+    if found.get("target") == "trn1n":
+        found["target"] = "trn1"
+    return found
+
+
+def _words(item: str) -> list[str]:
+    """An item of a list is one word, unless it holds one of our flags and its value."""
+    return shlex.split(item) if item.lstrip().startswith(tuple(_FLAGS)) else [item]

@@ -1,0 +1,1 @@
+"""What users are told: profiles of runs, and explanations of compiles."""

@@ -1,0 +1,98 @@
+"""Executes a plan on the arguments of one call."""
+
+import warnings
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.node import map_aggregate
+
+from .._torch import FakeTensor, tree_leaves
+from ..compiler.dump import Dump
+from ..compiler.plan import HostStep, Plan, Slot, SymbolSource
+from ..compiler.sizes import Bindings
+from ..errors import FallbackError, FallbackWarning
+from ..plugins import Toolchain
+from . import events
+from .regions import RegionRunner
+
+
+class Runner:
+    """The compiled form of a graph. It takes its arguments as a list, which it empties."""
+
+    _boxed_call = True
+
+    def __init__(self, plan: Plan, toolchain: Toolchain, dump: Dump) -> None:
+        self._plan, self._toolchain = plan, toolchain
+        self._regions = {
+            region: RegionRunner(region, n, toolchain, dump) for n, region in enumerate(plan.regions)
+        }
+        self._dead_after = _last_uses(plan)
+        self._unreported = list({fallback.op: fallback for fallback in reversed(plan.fallbacks)}.values())[
+            ::-1
+        ]
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        self._report_fallbacks()
+        plan = self._plan
+        sizes = Bindings({name: _read_symbol(args, source) for name, source in plan.symbols.items()})
+        slots = dict(enumerate(args)) | plan.constants
+        # Fake tensors have no values, so programs are bound and announced, and not executed.
+        dry = any(isinstance(arg, FakeTensor) for arg in (torch.empty(0), *args))
+        args.clear()
+
+        def fetch(item: Any) -> Any:
+            if isinstance(item, Slot):
+                return slots[item.index]
+            return sizes[item] if isinstance(item, sympy.Basic) else item
+
+        events.announce(lambda: events.PlanRun(plan))
+        for step, dead in zip(plan.steps, self._dead_after, strict=True):
+            if isinstance(step, HostStep):
+                given: Any = map_aggregate((step.args, step.kwargs), fetch)
+                with torch.autocast("cpu", enabled=False):
+                    slots[step.slot] = step.function(*given[0], **given[1])
+            else:
+                self._regions[step].run(slots, sizes, dry)
+            for slot in dead:
+                del slots[slot]
+        return [fetch(output) for output in plan.outputs]
+
+    def _report_fallbacks(self) -> None:
+        policy = self._toolchain.options.fallback
+        if self._unreported and policy == "error":
+            listed = "\n".join(f"  {fallback}" for fallback in self._unreported)
+            raise FallbackError(
+                f"fallback='error' forbids host ops, and the {self._plan.phase} graph has some:\n{listed}\n"
+                "Rewrite those lines, add a lowering through a plugin, or pass fallback='warn'."
+            )
+        unreported, self._unreported = self._unreported, []
+        for fallback in unreported if policy == "warn" else ():
+            warnings.warn(
+                f"{fallback}. Pass fallback='allow' to silence this.", FallbackWarning, stacklevel=1
+            )
+
+
+def _read_symbol(args: list[Any], source: SymbolSource) -> int:
+    found = args[source.input]
+    if source.attribute is None:
+        return found
+    method = getattr(found, source.attribute)
+    return method() if source.axis is None else method(source.axis)
+
+
+def _last_uses(plan: Plan) -> list[list[int]]:
+    """For each step, the slots that nothing reads afterwards."""
+    last: dict[Any, int] = {}
+    for position, step in enumerate(plan.steps):
+        if isinstance(step, HostStep):
+            used = [leaf.index for leaf in tree_leaves((step.args, step.kwargs)) if isinstance(leaf, Slot)]
+        else:
+            specs = [step.tensors[buffer] for buffer in (*step.inputs, *step.outputs)]
+            used = [spec.slot for spec in specs if spec.slot is not None]
+        last.update(dict.fromkeys(used, position))
+    kept = {output.index for output in plan.outputs if isinstance(output, Slot)}
+    dead: list[list[int]] = [[] for _ in plan.steps]
+    for slot in last.keys() - kept:
+        dead[last[slot]].append(slot)
+    return dead

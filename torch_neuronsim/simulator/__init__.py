@@ -1,0 +1,1 @@
+"""Runs programs: `core` for their values, `timeline` for their time. Both see only instructions."""
