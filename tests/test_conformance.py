@@ -2,15 +2,17 @@ import functools
 
 import pytest
 import torch
-from conformance_cases import CASES
 
 import torch_neuronsim
+from conformance_cases import CASES
 
 
 @pytest.mark.parametrize("target", ["trn1", "trn2"])
 @pytest.mark.parametrize("name", CASES)
 def test_case_runs_on_the_device(name, target):
-    compile = functools.partial(torch.compile, backend="neuronsim", options={"target": target, "fallback": "allow"})
+    compile = functools.partial(
+        torch.compile, backend="neuronsim", options={"target": target, "fallback": "allow"}
+    )
     with torch_neuronsim.profile() as profile:
         CASES[name](compile)
     summary = profile.summary()

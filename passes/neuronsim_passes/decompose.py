@@ -64,7 +64,7 @@ def _expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: 
         return []
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
     with module.graph.inserting_before(node):
-        result = module.graph.graph_copy(traced.graph, copies)
+        result: Any = module.graph.graph_copy(traced.graph, copies)
     added = [copy for original, copy in copies.items() if original.op != "placeholder"]
     for new in added:
         new.meta = node.meta | {"val": graph.value(new)}
@@ -73,7 +73,7 @@ def _expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: 
             new.target = f"_{new.name}_of_{node.name}"
     for item, replacement in zip(
         graph.results(node), [result] if isinstance(result, Node) else result, strict=True
-    ):  # type: ignore[arg-type]
+    ):
         if item:
             item.replace_all_uses_with(replacement)
     for stale in (*node.users, node):

@@ -87,7 +87,8 @@ def _check_limits(context: Context) -> None:
     listed = ", ".join(f"{count} on the {place}" for (_, place), count in sorted(sizes.items()))
     logger.info("%.0f%% of ops are supported, in %d subgraphs: %s", 100 * share, len(sizes), listed)
     on_host = sorted({graph.op_name(node) for node, where in ops.items() if where.reason})
-    detail = f"Ops by subgraph: {listed}. On the host: {', '.join(on_host) or 'none'}. Rewrite those, or relax the option."
+    detail = f"Ops by subgraph: {listed}. On the host: {', '.join(on_host) or 'none'}. "
+    detail += "Rewrite those, or relax the option."
     if share < (least := options.model_support_percentage_threshold):
         raise OptionError(
             f"{share:.0%} of ops are supported; model_support_percentage_threshold is {least}. {detail}"

@@ -24,7 +24,7 @@ _COPIES = (
     aten.lift_fresh_copy.default,
     prims.convert_element_type.default,
 )
-_NEUTRAL_SECOND_OPERAND = {
+_NEUTRAL_SECOND_OPERAND: dict[Any, int] = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.pow.Tensor_Scalar), 1),
     **dict.fromkeys((aten.sub.Tensor, aten.add.Tensor), 0),
 }

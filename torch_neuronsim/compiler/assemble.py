@@ -28,8 +28,8 @@ class _Assembler:
         self.slots = {node: slot for slot, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self.constants: dict[int, Any] = {}
         self.steps: list[Region | HostStep] = []
-        self.output = module.graph.output_node()
-        returned = list(self.output.args[0])[: context.returned_outputs]  # type: ignore[arg-type]
+        self.outputs: Any = module.graph.output_node().args[0]
+        returned = self.outputs[: context.returned_outputs]
         self.returned = {graph.owner(node) for node in returned if graph.is_tensor(node)}
 
     def plan(self) -> Plan:
@@ -46,7 +46,7 @@ class _Assembler:
             else:
                 for node in nodes:
                     self._slot(node)
-        outputs = map_arg(self.output.args[0], self._reference)
+        outputs = map_arg(self.outputs, self._reference)
         symbols = {symbol.name: source for symbol, source in self.symbols.items()}
         context = self.context
         return Plan(
@@ -57,7 +57,7 @@ class _Assembler:
             self.constants,
             context.guards,
             context.declined_fusions,
-        )  # type: ignore[arg-type]
+        )
 
     def _reference(self, node: Node) -> Any:
         """A size as its expression, so that asking for it keeps no tensor alive; anything else by slot."""
@@ -69,7 +69,7 @@ class _Assembler:
         """The slot that holds the node's value, after adding the host step that makes it, if need be."""
         if node in self.slots:
             return self.slots[node]
-        args, kwargs = map_arg((node.args, node.kwargs), self._reference)  # type: ignore[misc]
+        args, kwargs = map_arg((node.args, node.kwargs), self._reference)
         slot = self.slots[node] = len(self.slots)
         if node.op == "get_attr":
             self.constants[slot] = operator.attrgetter(str(node.target))(self.module)

@@ -59,7 +59,7 @@ class Metadata:
             )
         if not callable(node.target):
             raise TypeError(f"node {node.name} is a {node.op}; an ATen graph takes only call_function")
-        args, kwargs = map_arg((node.args, node.kwargs), graph.value)  # type: ignore[misc]
+        args, kwargs = map_arg((node.args, node.kwargs), graph.value)
         with (
             self._fake_mode,
             enable_python_dispatcher(),

@@ -41,7 +41,7 @@ _Pass = TypeVar("_Pass", GraphPass, ProgramPass)
 
 def in_order(passes: Sequence[_Pass], default_before: str) -> list[_Pass]:
     """Each pass as early as its constraints allow, with ties broken by name."""
-    named = {each.name: each for each in passes}
+    named: dict[str, _Pass] = {one.name: one for one in passes}
     earlier: dict[str, set[str]] = {name: set() for name in named}
     for each in passes:
         for other in (*each.after, *each.before):

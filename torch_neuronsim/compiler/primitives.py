@@ -15,7 +15,7 @@ def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any] 
 
 
 def _pack(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+    return torch.empty_permuted(x.shape, list(order), dtype=x.dtype, device=x.device).copy_(x)
 
 
 def _check_index(index: torch.Tensor, size: int, wrap: bool) -> torch.Tensor:

@@ -6,7 +6,7 @@ import enum
 import functools
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 
@@ -82,8 +82,8 @@ class Instruction:
 
     def operands(self) -> list[tuple[Role, View]]:
         """The fields that hold tensors, the destination first."""
-        values = self.__dict__
-        return [(role, view) for role in _roles(type(self)) if type(view := values[role.name]) is View]
+        values, kind = self.__dict__, cast(type, type(self))
+        return [(role, view) for role in _roles(kind) if type(view := values[role.name]) is View]
 
     def check(self, target: Target) -> None:
         """Raise ProgramError for a broken rule that the fields cannot state."""

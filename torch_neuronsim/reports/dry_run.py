@@ -58,7 +58,7 @@ def dry_run(
             stack.enter_context(_torch.reparametrize_module(model, {name: fake(x) for name, x in named}))
         stack.enter_context(torch.set_grad_enabled(train))
         stack.enter_context(mode)
-        compiled = torch.compile(
+        compiled = torch.compile(  # type: ignore[call-overload]
             model, backend=neuronsim, dynamic=False, options=dict(options or {}), isolate_recompiles=True
         )
         outputs = _torch.tree_leaves(compiled(*args, **kwargs or {}))

@@ -20,9 +20,8 @@ from .regions import RegionRunner
 class Runner:
     """The compiled form of a graph. It takes its arguments as a list, which it empties."""
 
-    _boxed_call = True
-
     def __init__(self, plan: Plan, toolchain: Toolchain, dump: Dump) -> None:
+        self._boxed_call = True
         self._plan, self._toolchain = plan, toolchain
         self._regions = {
             region: RegionRunner(region, n, toolchain, dump) for n, region in enumerate(plan.regions)

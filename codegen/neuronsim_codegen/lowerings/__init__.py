@@ -1,6 +1,11 @@
-"""The ops that run on the device, by family. Any other op is decomposed into these, or runs on the host."""
+"""The ops that run on the device, a module for each family. Any other op is decomposed into these."""
 
-from . import arithmetic, movement, products, reductions, transcendental  # noqa: F401
+import importlib
+import pkgutil
+
 from .registry import LOWERINGS
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_family.name}", __name__)
 
 __all__ = ["LOWERINGS"]

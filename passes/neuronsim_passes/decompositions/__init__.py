@@ -1,6 +1,8 @@
 """Ops written in terms of the few that have lowerings: PyTorch's rules for Core ATen, then our own."""
 
 import functools
+import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 from torch_neuronsim._torch import core_aten_decompositions, tree_leaves
 
 from ..support import unsupported_tensor
-from . import creation, indexing, linear_algebra, normalization, pointwise, reductions  # noqa: F401
 from .registry import RULES
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f".{_family.name}", __name__)
 
 
 @functools.cache
