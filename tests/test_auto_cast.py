@@ -1,0 +1,67 @@
+"""Auto-cast gives what eager gives on operands that were rounded by hand."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_neuronsim
+from support import assert_same, on_device
+
+# For values well inside their ranges, these dtypes of torch round as the chip's do.
+LIKE = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float16, "fp8_e4m3": torch.float8_e4m3fn}
+
+
+def run(fn, *args, **options):
+    torch.compiler.reset()
+    with torch.no_grad(), torch_neuronsim.profile() as profile:
+        return on_device(fn, **options)(*args), profile.summary()
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+@pytest.mark.parametrize("kind", LIKE)
+def test_matmult_narrows_only_what_is_multiplied(kind, target):
+    layer, x = nn.Linear(200, 150), torch.randn(130, 200)
+    nn.init.normal_(layer.weight)
+
+    def rounded(tensor):
+        return tensor.to(LIKE[kind]).float()
+
+    got, _ = run(lambda x: layer(x * 2) * 1.1, x, auto_cast="matmult", auto_cast_type=kind, target=target)
+    assert_same(got, F.linear(rounded(x * 2), rounded(layer.weight), layer.bias) * 1.1, rtol=1e-5, atol=1e-4)
+    assert not torch.allclose(got, layer(x * 2) * 1.1, rtol=1e-5, atol=1e-4)
+
+
+def test_all_narrows_intermediates_and_keeps_the_outputs_dtype():
+    x = torch.randn(9, 40)
+    got, _ = run(lambda x: (x * 1.1).exp(), x, auto_cast="all")
+    assert_same(got, (x * 1.1).bfloat16().float().exp())
+
+
+def test_the_chips_fp8_overflows_above_240():
+    got, _ = run(
+        torch.mm,
+        torch.tensor([[240.0], [300.0]]),
+        torch.ones(1, 2),
+        auto_cast="matmult",
+        auto_cast_type="fp8_e4m3",
+    )
+    assert got[:, 0].tolist() == [240, torch.inf]
+
+
+def test_narrowing_saves_time_and_weights():
+    layer, x = nn.Linear(1024, 1024, bias=False), torch.randn(512, 1024)
+    wide, narrow = (run(layer, x, auto_cast=mode)[1] for mode in ("none", "matmult"))
+    assert narrow["device_time_s"] < 0.7 * wide["device_time_s"]
+    assert 2 * narrow["hbm_bytes"]["weights"] == wide["hbm_bytes"]["weights"] == layer.weight.nbytes
+
+
+def test_stochastic_rounding_is_unbiased_and_follows_its_seed(monkeypatch):
+    monkeypatch.setenv("NEURON_RT_STOCHASTIC_ROUNDING_EN", "1")
+    x = torch.full((100, 1000), 1 + 2.0**-9)
+    first, again, other = (
+        run(lambda x: x.bfloat16(), x, stochastic_rounding_seed=seed)[0] for seed in (1, 1, 2)
+    )
+    assert first.unique().tolist() == [1, 1 + 2.0**-7]
+    assert (first > 1).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert torch.equal(first, again) and not torch.equal(first, other)
