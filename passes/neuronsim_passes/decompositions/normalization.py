@@ -1,15 +1,35 @@
 """Norms other than layer norm and softmax, which have lowerings."""
 
 import torch
+from torch import Tensor
 
-from .registry import borrow
+from .registry import borrow, decomposition
 
 aten = torch.ops.aten
+
+
+@decomposition(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_in_eval(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One multiply and one add. Their operands depend on weights alone, so the load program makes them."""
+    scale = torch.rsqrt(variance.float() + eps)
+    scale = scale if weight is None else scale * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    by_channel = (-1, *[1] * (x.dim() - 2))
+    result = x * scale.view(by_channel) + shift.view(by_channel)
+    return result.to(x.dtype), mean.new_empty(0), mean.new_empty(0)
+
 
 borrow(
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_functional,
-    aten._native_batch_norm_legit_no_training,
     aten.native_batch_norm,
     aten.native_group_norm,
     aten.native_layer_norm,
