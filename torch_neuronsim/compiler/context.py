@@ -108,7 +108,8 @@ class Context:
 
 @dataclass(frozen=True)
 class BlockContext:
-    """What a program pass is told."""
+    """What a program pass is told. The block's tiles may use the first `sbuf_bytes` of each partition."""
 
     options: Options
     target: Target
+    sbuf_bytes: int

@@ -1,11 +1,16 @@
 """The whole compile of one ATen graph: the plugins' passes in order, then kernels, then a plan."""
 
+from collections.abc import Sequence
+
 from torch.fx import GraphModule
 
+from ..machine.program import Block
+from ..machine.verify import verify
 from .assemble import assemble
-from .context import Context
+from .context import BlockContext, Context
 from .dump import Dump
 from .metadata import Metadata
+from .passes import ProgramPass
 from .plan import Plan
 
 
@@ -24,6 +29,12 @@ def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
     for number, kernel in enumerate(plan.kernels if dump else ()):
         dump.write(f"kernel_{number:03}_{kernel.name}.py", kernel.source)
     return plan
+
+
+def compile_block(block: Block, passes: Sequence[ProgramPass], context: BlockContext) -> None:
+    for each in passes:
+        each.run(block, context)
+    verify(block, context.target)
 
 
 def _dump_graph(dump: Dump, name: str, module: GraphModule) -> None:

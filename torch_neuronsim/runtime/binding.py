@@ -9,13 +9,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..compiler.context import BlockContext
+from ..compiler.pipeline import compile_block
 from ..compiler.plan import Kernel, Region
 from ..compiler.sizes import Bindings
 from ..machine import patterns
 from ..machine.builder import Builder
 from ..machine.dtypes import DType
 from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
-from ..machine.verify import verify
 from ..plugins import Toolchain
 from .recent import Recent
 
@@ -52,11 +52,9 @@ _kernels: Recent[Hashable, BoundKernel] = Recent(
 
 def finish(builder: Builder, toolchain: Toolchain) -> BoundKernel:
     """Take a traced kernel through the program passes and the verifier."""
-    context = BlockContext(toolchain.options, toolchain.target)
+    context = BlockContext(toolchain.options, toolchain.target, toolchain.target.sbuf_partition_bytes)
     for block in dict(builder.calls):
-        for each in toolchain.program_passes:
-            each.run(block, context)
-        verify(block, toolchain.target)
+        compile_block(block, toolchain.program_passes, context)
     return BoundKernel(builder.calls, builder.scratch)
 
 
