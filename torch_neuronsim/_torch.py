@@ -6,6 +6,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -28,6 +29,7 @@ __all__ = [
     "detect_fake_mode",
     "enable_python_dispatcher",
     "get_decompositions",
+    "is_dense",
     "reparametrize_module",
     "tree_leaves",
     "tree_map",

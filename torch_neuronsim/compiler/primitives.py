@@ -6,10 +6,15 @@ from typing import Any
 import torch
 
 
-def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
+def define(
+    schema: str,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
+    tags: Sequence[torch.Tag] = (),
+) -> Any:
     name, signature = schema.split("(", 1)
-    torch.library.define(f"neuronsim::{name}", f"({signature}")
-    torch.library.impl(f"neuronsim::{name}", "cpu", reference)
+    torch.library.define(f"neuronsim::{name}", f"({signature}", tags=tags)
+    torch.library.impl(f"neuronsim::{name}", "default", reference)
     torch.library.register_fake(f"neuronsim::{name}", fake or reference)
     return getattr(torch.ops.neuronsim, name).default
 
@@ -33,3 +38,30 @@ check_index = define(
     _check_index,
     lambda index, size, wrap: torch.empty_like(index),
 )
+
+
+def _random(name: str, dtype: torch.dtype, fill: Callable[..., torch.Tensor], more: str = "") -> Any:
+    def reference(seed: torch.Tensor, size: Sequence[int], *args: float) -> torch.Tensor:
+        return fill(torch.empty(size, dtype=dtype), *args, generator=torch.Generator().manual_seed(int(seed)))
+
+    return define(
+        f"{name}(Tensor seed, SymInt[] size{more}) -> Tensor",
+        reference,
+        lambda seed, size, *_: seed.new_empty(size, dtype=dtype),
+    )
+
+
+# A launch argument, from PyTorch's default generator. `number` only tells draws apart.
+# The ops below are pure functions of a seed.
+draw_seed = define(
+    "draw_seed(int number=0) -> Tensor",
+    lambda number=0: torch.randint(-(2**31), 2**31, (), dtype=torch.int32, device="cpu"),
+    lambda number=0: torch.empty((), dtype=torch.int32, device="cpu"),
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+random_bits = _random(
+    "random_bits", torch.int64, lambda x, generator: x.random_(-(2**63), None, generator=generator)
+)
+random_uniform = _random("random_uniform", torch.float32, torch.Tensor.uniform_)
+random_normal = _random("random_normal", torch.float32, torch.Tensor.normal_)
+random_mask = _random("random_mask", torch.bool, torch.Tensor.bernoulli_, ", float chance")

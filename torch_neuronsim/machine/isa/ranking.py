@@ -1,0 +1,136 @@
+"""Vector's instructions that find the largest elements of a row, eight at a time.
+
+AWS does not say what they do with NaN. Here it is the largest value, and matches itself.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from .. import dtypes
+from ..instruction import (
+    MIN_INTERVAL,
+    ON_CHIP,
+    Engine,
+    Generators,
+    Instruction,
+    Meaning,
+    reads,
+    require,
+    require_same_extent,
+    writes,
+)
+from ..memory import View
+from ..targets import Target
+
+SLOTS = 8
+LONGEST_ROW = 16_384
+
+
+def _require_row(data: View, *eights: View | None) -> None:
+    length = data.free_size
+    require(SLOTS <= length <= LONGEST_ROW, f"a row has {length} elements; it must have 8 to 16,384")
+    for view in filter(None, eights):
+        require(
+            (view.shape[0], view.free_size) == (data.shape[0], SLOTS),
+            f"an operand has shape {view.shape}; it must be [{data.shape[0]}, 8]",
+        )
+
+
+def _require_positions(view: View | None) -> None:
+    require(view is None or view.dtype in (dtypes.uint16, dtypes.uint32), "positions are uint16 or uint32")
+
+
+def _matches(data: torch.Tensor, values: torch.Tensor, slots: range) -> torch.Tensor:
+    """For each slot in turn, the first position of its value that no slot has taken, or -1."""
+    data, values = data.flatten(1), values.flatten(1)
+    free, is_nan = torch.ones(data.shape, dtype=torch.bool), data.isnan()
+    positions = torch.empty(values.shape, dtype=torch.int64)
+    for slot in slots:
+        value = values[:, slot, None]
+        found, first = (torch.where(value.isnan(), is_nan, data == value) & free).max(1, keepdim=True)
+        free.scatter_(1, first, free.gather(1, first) & ~found)
+        positions[:, slot, None] = torch.where(found, first, -1)
+    return positions
+
+
+@dataclass(eq=False, repr=False)
+class Max8(Instruction):
+    """dst = the 8 largest elements of each row, in descending order."""
+
+    name = "max8"
+    engines = (Engine.vector,)
+
+    dst: View = writes(ON_CHIP)
+    src: View = reads(ON_CHIP)
+
+    def check(self, target: Target) -> None:
+        _require_row(self.src, self.dst)
+
+    def cycles(self, target: Target) -> float:
+        return max(MIN_INTERVAL, self.src.free_size)
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        return self.in_lanes(
+            lambda dst, src: dst.copy_(src.flatten(1).topk(SLOTS).values.view(dst.shape)), generators
+        )
+
+
+@dataclass(eq=False, repr=False)
+class NcFindIndex8(Instruction):
+    """dst = the first position in data of each of 8 values, or all ones. Repeats take successive ones."""
+
+    name = "nc_find_index8"
+    engines = (Engine.vector,)
+
+    dst: View = writes(ON_CHIP)
+    data: View = reads(ON_CHIP)
+    vals: View = reads(ON_CHIP)
+
+    def check(self, target: Target) -> None:
+        _require_row(self.data, self.dst, self.vals)
+        _require_positions(self.dst)
+
+    def cycles(self, target: Target) -> float:
+        return max(MIN_INTERVAL, self.data.free_size)
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        def find(dst: torch.Tensor, data: torch.Tensor, vals: torch.Tensor) -> None:
+            data, vals = dtypes.widen(data, self.data.dtype), dtypes.widen(vals, self.vals.dtype)
+            dst.copy_(_matches(data, vals, range(SLOTS)).view(dst.shape))
+
+        return find
+
+
+@dataclass(eq=False, repr=False)
+class NcMatchReplace8(Instruction):
+    """dst = data with `imm` for the first match of each of 8 values, from the last slot to the first."""
+
+    name = "nc_match_replace8"
+    engines = (Engine.vector,)
+
+    dst: View = writes(ON_CHIP)
+    data: View = reads(ON_CHIP)
+    vals: View = reads(ON_CHIP)
+    imm: float = 0.0
+    dst_idx: View | None = writes(ON_CHIP, None)
+
+    def check(self, target: Target) -> None:
+        require_same_extent(self.dst, self.data)
+        _require_row(self.data, self.vals, self.dst_idx)
+        _require_positions(self.dst_idx)
+
+    def cycles(self, target: Target) -> float:
+        return max(MIN_INTERVAL, self.data.free_size)
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        def replace(dst: torch.Tensor, data: torch.Tensor, vals: torch.Tensor, *where: torch.Tensor) -> None:
+            data, vals = dtypes.widen(data, self.data.dtype), dtypes.widen(vals, self.vals.dtype)
+            positions = _matches(data, vals, range(SLOTS)[::-1])
+            # A slot with no match lands in a spare column.
+            padded = torch.nn.functional.pad(data.flatten(1), (1, 0)).scatter_(1, positions + 1, self.imm)
+            dtypes.narrow(dst, padded[:, 1:].reshape(dst.shape), self.dst.dtype, generators.rounding)
+            for each in where:
+                each.copy_(positions.view(each.shape))
+
+        return replace
