@@ -19,6 +19,10 @@ def broadcast(tensor: View, shape: Sequence[int]) -> View:
     return tensor
 
 
+def at_least_1d(tensor: View) -> View:
+    return tensor if tensor.ndim else tensor.expand_dim(0)
+
+
 def along(tensor: View, axis: int, index: slice) -> View:
     return tensor[(slice(None),) * (axis % tensor.ndim) + (index,)]
 
@@ -67,6 +71,28 @@ def replace_slice(
     span = range(out.shape[dim])[start:end:step]
     if span:
         copy(along(out, dim, slice(span.start, span[-1] + 1, step)), src)
+
+
+def replace_selected(out: View, base: View, src: View, dim: int, index: int) -> None:
+    copy(out, base)
+    copy(out[(slice(None),) * (dim % out.ndim) + (index % out.shape[dim],)], src)
+
+
+def replace_diagonal(out: View, base: View, src: View, offset: int, dim1: int, dim2: int) -> None:
+    copy(out, base)
+    down, across = out.strides[dim1], out.strides[dim2]
+    others = [
+        stride for axis, stride in enumerate(out.strides) if axis not in (dim1 % out.ndim, dim2 % out.ndim)
+    ]
+    start = offset * across if offset >= 0 else -offset * down
+    copy(out.ap(list(zip([*others, down + across], src.shape, strict=True)), start), src)
+
+
+def replace_strided(
+    out: View, base: View, src: View, size: Sequence[int], stride: Sequence[int], offset: int | None
+) -> None:
+    copy(out, base)
+    copy(out.ap(list(zip(stride, size, strict=True)), offset or 0), src)
 
 
 def pad(out: View, x: View, widths: Sequence[int], value: float) -> None:

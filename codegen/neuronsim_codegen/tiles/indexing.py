@@ -1,110 +1,109 @@
-"""Gathers and scatters by indirect DMA, which moves one run of elements for each partition."""
+"""PyTorch's gathers and scatters, each as a `Selection`.
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
+A scatter starts with out = base, which is free if they are the same memory: then only its own rows are written.
+"""
 
-import torch_neuronsim.nki.isa as nisa
+from collections.abc import Sequence
+
 import torch_neuronsim.nki.language as nl
-from torch_neuronsim.machine import patterns
-from torch_neuronsim.machine.memory import Rows, View
+from torch_neuronsim.machine.memory import View
 
-from .copies import broadcast, copy
-from .integers import exact
-from .loops import Starts, ceil_div, pieces, shared
-from .matrix import Matrix
-from .transpose import LANES
+from . import indirect, lookup
+from .copies import at_least_1d, broadcast, copy, fill
+from .selection import Indices, Selection, positions, to_back
 
-_RUN_BYTES = 16 * 1024
-_TILES_PER_STEP = 16
-
-Indices = Sequence[View | None]
+_OPS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 
 
-def _transfers(
-    table: View, indices: Indices, values: View, wrap: bool
-) -> Iterator[tuple[Matrix, range, range, list[tuple[slice, Rows]]]]:
-    """Windows on `values`, which has the shape of table[indices], each with the parts of the table that match it."""
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    given = [index for index in indices if index is not None]
-    rank = max(index.ndim for index in given)
-    # The indices' axes stand where the indexed ones did if those are neighbours, and otherwise first.
-    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    picked = range(first, first + rank)
-    shape = values.shape[first : first + rank]
-    values = values.permute([*picked, *(axis for axis in range(values.ndim) if axis not in picked)])
-    run = patterns.coalesce(dim for axis, dim in enumerate(table.dims) if axis not in axes)
-    width, unit = math.prod(size for size, _ in run), math.gcd(*(table.strides[axis] for axis in axes)) or 1
-    steps = [table.strides[axis] // unit for axis in axes]
-    reach = patterns.span([table.shape[axis] for axis in axes], steps)
-    matrix, columns = Matrix.of(values, width), [Matrix.of(broadcast(index, shape), 1) for index in given]
-    parts = pieces(width, _RUN_BYTES // table.dtype.itemsize)
-
-    def locate(step: range) -> tuple[Hashable, Starts]:
-        places = [(each.tensor, *each.locate(step.start, 0)) for each in (matrix, *columns)]
-        return (len(step), *(phase for _, phase, _ in places)), [
-            (table, 0),
-            *((x, offset) for x, _, offset in places),
-        ]
-
-    for step in shared(pieces(math.prod(shape), LANES * ceil_div(_TILES_PER_STEP, len(parts))), locate):
-        for rows in pieces(step, LANES):
-            row = None
-            for axis, column, stride in zip(axes, columns, steps, strict=True):
-                size = table.shape[axis]
-                term = exact("check_index", column.load(rows, range(1)), -size * wrap, size, dtype=nl.int32)
-                term = term if stride == 1 else exact("multiply", term, stride)
-                row = term if row is None else exact("add", row, term)
-            assert row is not None
-            for part in parts:
-                found, left = [], 0
-                for count, offset, box in patterns.boxes(run, part.start, part.stop):
-                    pattern = [(unit, reach), *((stride, size) for size, stride in box)]
-                    found.append((nl.ds(left, count), table.ap(pattern, offset).vector_select(0, row)))
-                    left += count
-                yield matrix, rows, part, found
+def _gather(selection: Selection) -> None:
+    if selection.is_void():
+        return
+    on_chip = lookup.gather_ns(selection) < indirect.gather_ns(selection)
+    (lookup.gather if on_chip else indirect.gather)(selection)
 
 
-def index(out: View, x: View, indices: Indices, *, wrap: bool = True) -> None:
-    """out = x[indices]. Negative indices count from the end if `wrap`, and are otherwise out of range."""
-    for matrix, rows, columns, found in _transfers(x, indices, out, wrap) if out.size else ():
-        tile = nl.ndarray((len(rows), len(columns)), x.dtype)
-        for part, source in found:
-            nisa.dma_copy(tile[:, part], source)
-        matrix.store(rows, columns, tile)
+def _rows(table: View, dim: int, index: View, values: View, wrap: bool = False) -> Selection:
+    """As in table[:, ..., index], with the index at `dim`."""
+    table = at_least_1d(table)
+    return Selection.subscript(table, [*[None] * (dim % table.ndim), at_least_1d(index)], values, wrap)
+
+
+def _constant(value: float, like: View) -> View:
+    """A tensor in HBM of one value. Its innermost axis is real, so that DMA moves it in runs."""
+    line = nl.ndarray(like.shape[-1:], like.dtype, nl.hbm)
+    fill(line, value)
+    return broadcast(line, like.shape)
+
+
+def _reduce(selection: Selection, op: str, include_self: bool) -> None:
+    if not include_self:
+        neutral = _constant(indirect.identity(op, selection.table.dtype), selection.values)
+        indirect.scatter(selection._replace(values=neutral))
+    indirect.scatter(selection, op)
+
+
+def index(out: View, x: View, indices: Indices) -> None:
+    _gather(Selection.subscript(x, indices, out, wrap=True))
 
 
 def embedding(out: View, weight: View, indices: View) -> None:
-    index(out, weight, [indices], wrap=False)
+    _gather(Selection.subscript(weight, [indices], out, wrap=False))
 
 
 def index_select(out: View, x: View, dim: int, indices: View) -> None:
-    out, x, indices = (each if each.ndim else each.expand_dim(0) for each in (out, x, indices))
-    index(out, x, [*[None] * (dim % x.ndim), indices], wrap=False)
+    _gather(_rows(x, dim, indices, out))
+
+
+def gather(out: View, x: View, dim: int, indices: View) -> None:
+    _gather(Selection.along_axis(x, dim, indices, out))
+
+
+def flip(out: View, x: View, dims: Sequence[int]) -> None:
+    axes = [axis for axis in range(x.ndim) if x.shape[axis] > 1 and {axis, axis - x.ndim} & set(dims)]
+    if not axes:
+        copy(out, x)
+        return
+    out, x = to_back(out, axes), to_back(x, axes)
+    indices = [positions(x.shape, axis, backwards=True) for axis in range(x.ndim - len(axes), x.ndim)]
+    _gather(Selection(x, indices, out, wrap=False))
 
 
 def index_put(out: View, base: View, indices: Indices, values: View, accumulate: bool) -> None:
-    """out = base with values at [indices]. If the two are the same memory, only those elements are written."""
     copy(out, base)
-    shape = _indexed_shape(out.shape, indices)
-    while values.ndim > len(shape):
-        values = values[0]
-    for matrix, rows, columns, found in (
-        _transfers(out, indices, broadcast(values, shape), True) if math.prod(shape) else ()
-    ):
-        tile = matrix.load(rows, columns, out.dtype)
-        for part, destination in found:
-            if accumulate:
-                nisa.dma_compute(destination, [destination, tile[:, part]], nl.add, unique_indices=False)
-            else:
-                nisa.dma_copy(destination, tile[:, part])
+    indirect.scatter(Selection.subscript(out, indices, values, wrap=True), "add" if accumulate else None)
 
 
-def _indexed_shape(shape: Sequence[int], indices: Indices) -> list[int]:
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    shapes = [index.shape[::-1] for index in indices if index is not None]
-    together = [
-        next((s[n] for s in shapes if n < len(s) and s[n] != 1), 1) for n in range(max(map(len, shapes)))
-    ]
-    rest = [size for axis, size in enumerate(shape) if axis not in axes]
-    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    return [*rest[:first], *together[::-1], *rest[first:]]
+def index_copy(out: View, base: View, dim: int, indices: View, source: View) -> None:
+    copy(out, base)
+    indirect.scatter(_rows(out, dim, indices, source))
+
+
+def index_reduce(
+    out: View,
+    base: View,
+    dim: int,
+    indices: View,
+    source: View,
+    reduce: str = "sum",
+    include_self: bool = True,
+) -> None:
+    copy(out, base)
+    _reduce(_rows(out, dim, indices, source), _OPS[reduce], include_self)
+
+
+def index_add(out: View, base: View, dim: int, indices: View, source: View) -> None:
+    index_reduce(out, base, dim, indices, source)
+
+
+def scatter(out: View, base: View, dim: int, indices: View, src: View) -> None:
+    copy(out, base)
+    if indices.size:
+        indirect.scatter(Selection.along_axis(out, dim, indices, src))
+
+
+def scatter_reduce(
+    out: View, base: View, dim: int, indices: View, src: View, reduce: str = "sum", include_self: bool = True
+) -> None:
+    copy(out, base)
+    if indices.size:
+        _reduce(Selection.along_axis(out, dim, indices, src), _OPS[reduce], include_self)

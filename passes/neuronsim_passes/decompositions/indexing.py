@@ -1,30 +1,146 @@
-"""Ops that pick or place elements, written as `index` and `index_put`."""
+"""Ops that pick or place elements, written as the gathers and scatters that have lowerings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_neuronsim.compiler.primitives import check_index
+from torch_neuronsim.compiler.sizes import size_of
 
 from .registry import decomposition
 
 aten = torch.ops.aten
 
 
-def along(index: Tensor, dim: int, size: int) -> list[Tensor]:
-    """Indices that reach, for each element of `index`, its own place with `dim` replaced by its value."""
-    return [
-        check_index(index, size, False)
-        if axis == dim % index.dim()
-        else torch.arange(count, device=index.device).view(
-            [count if a == axis else 1 for a in range(index.dim())]
-        )
-        for axis, count in enumerate(index.shape)
-    ]
+def laid_out_as(template: Tensor, values: Tensor) -> Tensor:
+    """The values with the dtype and strides of a new tensor like the template."""
+    return aten.copy.default(torch.empty_like(template), values)
 
 
-@decomposition(aten.gather.default)
-def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    x = torch.atleast_1d(x)
-    return (
-        aten.index.Tensor(x, along(torch.atleast_1d(index), dim, x.shape[dim])).contiguous().view(index.shape)
+def _repeated(value: Any, shape: Sequence[int], like: Tensor) -> Tensor:
+    return torch.full(shape[-1:], value, dtype=like.dtype, device=like.device).expand(shape)
+
+
+@decomposition(aten.scatter.value)
+def scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return aten.scatter.src(x, dim, index, _repeated(value, index.shape, x))
+
+
+@decomposition(aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_combining(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str) -> Tensor:
+    src = src if isinstance(src, Tensor) else _repeated(src, index.shape, x)
+    return aten.scatter_reduce.two(x, dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+def _mean(add: Callable[[Tensor, Tensor], Tensor], x: Tensor, src: Tensor, include_self: bool) -> Tensor:
+    """`add(base, src)` scatters a sum."""
+    counted = torch.float32 if x.is_floating_point() else torch.int64
+    count = add(torch.zeros_like(x, dtype=counted), torch.ones_like(src, dtype=counted))
+    total = add(x if include_self else torch.where(count > 0, torch.zeros_like(x), x), src)
+    count = count + 1 if include_self else count.clamp(min=1)
+    return laid_out_as(x, total / count if x.is_floating_point() else total // count)
+
+
+@decomposition(aten.scatter_reduce.two)
+def scatter_mean(
+    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if reduce != "mean":
+        return NotImplemented
+    return _mean(lambda base, each: base.scatter_add(dim, index, each), x, src, include_self)
+
+
+@decomposition(aten.index_reduce.default)
+def index_mean(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if reduce != "mean":
+        return NotImplemented
+    return _mean(lambda base, each: base.index_add(dim, index, each), x, source, include_self).contiguous()
+
+
+@decomposition(aten.index_add.default)
+def index_add_scaled(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    return x.index_add(dim, index, source * torch.full((), alpha, dtype=source.dtype, device=x.device))
+
+
+@decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    value = value.to(x.dtype) if isinstance(value, Tensor) else _repeated(value, (), x)
+    table = torch.atleast_1d(x)
+    filled = aten.index_put.default(table, [*[None] * (dim % table.dim()), index], value)
+    return filled if x.dim() else filled.squeeze(0)
+
+
+@decomposition(aten.put.default)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat = aten.index_put.default(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
+    return laid_out_as(x, flat.view(x.shape))
+
+
+def _ranks(mask: Tensor) -> Tensor:
+    """For each element that a mask picks, how many it picks before it. Zero for the others."""
+    flat = mask.reshape(-1)
+    return torch.where(flat, flat.cumsum(0) - 1, 0).view(mask.shape)
+
+
+@decomposition(aten.index_put.default)
+def index_put_masked(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """With one mask and no other index, the result's shape does not depend on how many elements it picks."""
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype not in (torch.bool, torch.uint8):
+        return NotImplemented
+    first, mask = given[0][0], given[0][1].bool()
+    after = x.dim() - first - mask.dim()
+    if any(size_of(a) != size_of(b) for a, b in zip(mask.shape, x.shape[first:], strict=False)):
+        return NotImplemented
+    rank = first + 1 + after
+    values = values.reshape(([1] * rank + list(values.shape))[-rank:]).to(x.dtype)
+    if size_of(count := values.shape[first]) == 1:
+        values = values.unflatten(first, [1] * mask.dim())
+    else:
+        aten._assert_async.msg(mask.sum() == count, "a mask must pick as many elements as there are values")
+        if size_of(count) == 0:
+            return x.clone()
+        values = aten.index.Tensor(values, [*[None] * first, _ranks(mask).clamp(max=count - 1)])
+    mask = mask.reshape([*mask.shape, *[1] * after])
+    return laid_out_as(x, torch.where(mask, x + values if accumulate else values, x))
+
+
+@decomposition(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    count = source.numel()
+    aten._assert_async.msg(
+        mask.sum() <= count, "masked_scatter's mask picks more elements than its source has"
     )
+    if size_of(count) == 0:
+        return x.clone(memory_format=torch.contiguous_format)
+    picked = aten.index.Tensor(source.reshape(-1), [_ranks(mask).clamp(max=count - 1)])
+    return torch.where(mask, picked, x).contiguous()
+
+
+@decomposition(aten.masked_scatter_backward.default)
+def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    grad, mask = torch.broadcast_tensors(grad, mask)
+    count = torch.Size(sizes).numel()
+    # What the mask does not pick goes to a spare place at the end.
+    places = torch.where(mask, _ranks(mask), count).reshape(-1)
+    return grad.new_zeros(count + 1).index_copy(0, places, grad.reshape(-1))[:count].view(sizes).clone()
+
+
+@decomposition(
+    aten.replication_pad1d_backward.default,
+    aten.replication_pad2d_backward.default,
+    aten.replication_pad3d_backward.default,
+)
+def replication_pad_backward(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    total = grad.float()
+    for back, before in enumerate(padding[::2], 1):
+        source = (torch.arange(total.shape[-back], device=x.device) - before).clamp(0, x.shape[-back] - 1)
+        shape = [*total.shape[:-back], *x.shape[-back:]]
+        total = total.new_zeros(shape).index_add(-back, source, total)
+    return total.to(grad.dtype)
