@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic, rounding and conversions."""
+"""Arithmetic, comparisons, logic and conversions."""
 
 import functools
 import math
@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from torch_neuronsim.compiler import graph, primitives
-from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, bool_, float32, int32, int64
+from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, bool_, float16, float32, int64
 
 from ..expression import Value, activation, binary, call, constant, exact, is_nan, reciprocal, where
 from .registry import Site, pointwise
+from .transcendental import rsqrt, sqrt
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -24,12 +25,12 @@ def _scaled(x: Value, alpha: Value | None) -> Value:
     return x if alpha is None or alpha.constant == 1 else x * alpha
 
 
-@pointwise(*_both(aten.add), prims.add.default)
+@pointwise(*_both(aten.add), prims.add.default, promote="common")
 def add(x: Value, y: Value, alpha: Value | None = None) -> Value:
     return x + _scaled(y, alpha)
 
 
-@pointwise(*_both(aten.sub), prims.sub.default)
+@pointwise(*_both(aten.sub), prims.sub.default, promote="common")
 def sub(x: Value, y: Value, alpha: Value | None = None) -> Value:
     return x - _scaled(y, alpha)
 
@@ -41,31 +42,55 @@ pointwise(aten.reciprocal.default)(reciprocal)
 pointwise(aten.maximum.default)(lambda x, y: x.maximum(y))
 pointwise(aten.minimum.default)(lambda x, y: x.minimum(y))
 pointwise(aten.where.self)(lambda condition, x, y: where(condition.to(bool_), x, y))
-pointwise(*_both(aten.remainder), aten.remainder.Scalar_Tensor)(lambda x, y: exact("remainder", x, y))
-pointwise(*_both(aten.fmod))(lambda x, y: exact("fmod", x, y))
+pointwise(*_both(aten.remainder), aten.remainder.Scalar_Tensor, promote="common")(
+    lambda x, y: exact("remainder", x, y)
+)
+pointwise(*_both(aten.fmod), promote="common")(lambda x, y: exact("fmod", x, y))
 pointwise(primitives.check_index, promote="none")(
     lambda index, size, wrap: exact("check_index", index, -size if wrap else 0, size)
 )
 
 
-@pointwise(*_both(aten.div), aten.div.Tensor_mode, aten.div.Scalar_mode)
+for _op, _name in ((aten.fmax.default, "maximum"), (aten.fmin.default, "minimum")):
+    pointwise(_op)(
+        functools.partial(
+            lambda name, x, y: where(is_nan(x), y, where(is_nan(y), x, binary(name, x, y))), _name
+        )
+    )
+
+
+@pointwise(*_both(aten.div), aten.div.Tensor_mode, aten.div.Scalar_mode, prims.div.default)
 def div(x: Value, y: Value, mode: str | None = None, *, site: Site) -> Value:
-    if mode is not None:
-        return exact(f"{mode}_divide", x, y)
-    # A reciprocal and a product can miss by a bit, and 49 / 49 must not floor to 0. That is no loss where
-    # the reciprocal is exact, or where the result is narrowed anyway.
-    is_power_of_two = isinstance(y.constant, float) and abs(math.frexp(y.constant)[0]) == 0.5
-    narrowed = site.dtype is not float32 or site.context.options.auto_cast != "none"
-    return x / y if is_power_of_two or narrowed else exact("divide", x, y)
+    if mode is not None or x.is_integer:
+        return exact(f"{mode or 'trunc'}_divide", x, y)
+    return x / y if _reciprocal_serves(y, site) else exact("divide", x, y)
 
 
-@pointwise(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def _reciprocal_serves(divisor: Value, site: Site) -> bool:
+    """A reciprocal and a product can miss by a bit, and 49 / 49 must not floor to 0.
+
+    That is no loss if the reciprocal is exact or the result is narrowed, unless the reciprocal overflows.
+    """
+    if site.context.options.auto_cast != "none":
+        return True
+    if not isinstance(divisor.constant, float):
+        return site.dtype is float16
+    mantissa, exponent = math.frexp(divisor.constant)
+    return abs(exponent) < 126 and (abs(mantissa) == 0.5 or site.dtype is not float32)
+
+
+@pointwise(aten.pow.Tensor_Scalar, promote="common")
+def power_by_number(x: Value, y: Value, *, dtype: DType) -> Value:
+    """Eager has these special cases too, so that pow(-inf, 0.5) is NaN and not C's infinity."""
+    square = activation("square", x) if x.dtype.is_float else x * x
+    cases = {2: square, 3: square * x}
+    if dtype.is_float and dtype is not float16:
+        cases |= {0.5: sqrt(x), -0.5: rsqrt(x), -1: reciprocal(x), -2: reciprocal(square)}
+    return cases[y.constant] if y.constant in cases else power(x, y)
+
+
+@pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote="common")
 def power(x: Value, y: Value) -> Value:
-    if y.constant in (2, 3):
-        square = activation("square", x) if x.dtype.is_float else x * x
-        return square if y.constant == 2 else square * x
-    if x.dtype.is_float and y.constant == -0.5:
-        return call("nl.rsqrt", x, dtype=float32)
     return call("nl.power", x, y, dtype=float32) if x.dtype.is_float else exact("power", x, y)
 
 
@@ -123,32 +148,6 @@ def isinf(x: Value) -> Value:
     return abs(x).eq(math.inf) if x.dtype.is_float else constant(False, bool_)
 
 
-@pointwise(aten.round.default)
-def round_even(x: Value) -> Value:
-    """The lanes' cast to an integer rounds to even. From 2**23 up, every float is whole already."""
-    if not x.dtype.is_float:
-        return x
-    size = abs(x)
-    whole = call("nl.copy", size, dtype=int32).to(float32)
-    return where((size < 2.0**23) & (size > 0), whole * activation("sign", x), x)
-
-
-@pointwise(aten.floor.default)
-def floor(x: Value) -> Value:
-    nearest = round_even(x)
-    return nearest - (nearest > x) if x.dtype.is_float else x
-
-
-@pointwise(aten.ceil.default)
-def ceil(x: Value) -> Value:
-    return -floor(-x) if x.dtype.is_float else x
-
-
-@pointwise(aten.trunc.default)
-def trunc(x: Value) -> Value:
-    return where(x < 0, ceil(x), floor(x)) if x.dtype.is_float else x
-
-
 # The emitter converts every result to its node's dtype, so a copy or a cast has nothing more to do.
 pointwise(
     aten.clone.default,
@@ -162,7 +161,14 @@ pointwise(aten.full.default)(lambda _, value: value)
 pointwise(aten.scalar_tensor.default)(lambda value: value)
 
 
-@pointwise(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default, promote="none")
+def _repeats_elements(node: torch.fx.Node) -> str | None:
+    shape, strides, _ = graph.layout(node)
+    repeats = any(stride == 0 and size != 1 for size, stride in zip(shape, strides, strict=True))
+    return "its elements share memory" if repeats and 0 not in shape else None
+
+
+@pointwise(aten.empty.memory_format, aten.empty_permuted.default, promote="none")
+@pointwise(aten.empty_strided.default, promote="none", refuse=_repeats_elements)
 def empty(*, dtype: DType) -> Value:
     return constant(0, dtype)
 

@@ -12,7 +12,8 @@ from torch_neuronsim.compiler.sizes import Size
 from torch_neuronsim.machine.dtypes import DType, bool_, float32, int32, int64
 
 from ..expression import Value, activation, call, column_index, exact, is_nan, lift, where
-from .registry import reduction
+from ..tiles.scans import logcumsumexp
+from .registry import reduction, routine
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -93,6 +94,17 @@ reduction(aten.argmin.default, axes=_dims)(lambda x, *, columns: _extreme("minim
 
 reduction(aten.cumsum.default, axes=_dims)(lambda x, *, dtype: _accumulating(x, dtype).scan("add"))
 reduction(aten.cumprod.default, axes=_dims)(lambda x, *, dtype: _accumulating(x, dtype).scan("multiply"))
+
+
+def _running_extreme(op: str, x: Value) -> tuple[Value, Value]:
+    """The extreme so far, and the last position that holds it."""
+    best = x.scan(op)
+    return best, where(x.eq(best) | is_nan(x), column_index(), 0).scan("maximum").to(int64)
+
+
+reduction(aten.cummax.default, axes=_dims)(lambda x: _running_extreme("maximum", x))
+reduction(aten.cummin.default, axes=_dims)(lambda x: _running_extreme("minimum", x))
+routine(logcumsumexp, aten.logcumsumexp.default)
 
 
 @reduction(aten._softmax.default, axes=_dims)

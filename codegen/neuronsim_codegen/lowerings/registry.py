@@ -84,7 +84,7 @@ def _promoted(site: Site, given: dict[str, Any], promote: Promotion) -> list[Any
     if promote == "common":
         operands = (graph.value(x) if isinstance(x, Node) else x for x in site.node.args[:2])
         dtype = FROM_TORCH[torch.result_type(*(_plain(x) for x in operands))]
-    widened = dtype.is_float and promote == "result"
+    widened = dtype is float32 or (dtype.is_float and promote == "result")
 
     def convert(item: Any, formal: Any) -> Any:
         if (
@@ -106,7 +106,10 @@ def _plain(operand: Any) -> Any:
 
 
 def pointwise(*ops: Any, promote: Promotion = "result", **fields: Any) -> Callable[[_Rule], _Rule]:
-    """Operands come in the result's dtype, in their `common` one as for a comparison, or as they are."""
+    """Operands come in the result's dtype, in their `common` one as for a comparison, or as they are.
+
+    Only `common` rounds a scalar to a 16-bit float, as eager does for a sum and does not for a product.
+    """
     return _fusible(Kind.POINTWISE, ops, promote, **fields)
 
 

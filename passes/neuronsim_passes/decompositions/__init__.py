@@ -11,7 +11,7 @@ import torch
 from torch_neuronsim._torch import core_aten_decompositions, tree_leaves
 
 from ..support import unsupported_tensor
-from .registry import RULES
+from .registry import RULES, WHOLE
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f".{_family.name}", __name__)
@@ -19,7 +19,8 @@ for _family in pkgutil.iter_modules(__path__):
 
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
-    return {op: _for_device_only(rule) for op, rule in (dict(core_aten_decompositions()) | RULES).items()}
+    rules = dict(core_aten_decompositions()) | RULES
+    return {op: _for_device_only(rule) for op, rule in rules.items() if op not in WHOLE}
 
 
 def _for_device_only(rule: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,9 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .registry import decomposition
+from .registry import borrow, decomposition, keep_whole
 
 aten = torch.ops.aten
+
+borrow(aten.as_strided_copy, aten.narrow_copy, aten.new_empty_strided, aten.permute_copy, aten.unbind_copy)
+borrow(aten.view_copy)
+# Eager raises the base to a power in float64, and float32 would lose digits.
+keep_whole(aten.logspace)
 
 
 @decomposition(aten.full_like.default)
@@ -25,3 +30,25 @@ def repeat(x: Tensor, repeats: list[int]) -> Tensor:
     pairs = list(zip(repeats, shape, strict=True))
     spread = x.reshape([n for size in shape for n in (1, size)]).expand([n for pair in pairs for n in pair])
     return spread.clone(memory_format=torch.contiguous_format).view([times * size for times, size in pairs])
+
+
+@decomposition(*(getattr(aten.linspace, name) for name in aten.linspace.overloads() if "out" not in name))
+def linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """Each half counts from its own end, as in eager. Integers are left whole: eager finds them in float64."""
+    dtype = dtype or torch.get_default_dtype()
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16) or complex in (type(start), type(end)):
+        return NotImplemented
+    first, last = (
+        (x if isinstance(x, Tensor) else torch.scalar_tensor(x, **options)).to(dtype).float()
+        for x in (start, end)
+    )
+    position = torch.arange(steps, **options)
+    step = (last - first) / torch.sym_max(steps - 1, 1)
+    rising, falling = first + step * position, last - step * (steps - 1 - position)
+    return torch.where(position < torch.sym_max(steps // 2, 1), rising, falling).to(dtype)
+
+
+@decomposition(aten.empty_strided.default)
+def empty_strided(shape: list[int], strides: list[int], **options: Any) -> Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty(span, **options).as_strided(shape, strides)

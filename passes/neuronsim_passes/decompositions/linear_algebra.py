@@ -1,11 +1,13 @@
-"""Products that the Tensor engine cannot take: of integers, or over nothing."""
+"""Products in terms of `mm` and `bmm`, and those that the Tensor engine cannot take: of integers, or of nothing."""
 
 import torch
 from torch import Tensor
 
-from .registry import decomposition
+from .registry import borrow, decomposition
 
 aten = torch.ops.aten
+
+borrow(aten._addmm_activation)
 
 
 @decomposition(aten.mm.default, aten.bmm.default)
@@ -16,3 +18,21 @@ def multiply_and_sum(a: Tensor, b: Tensor) -> Tensor:
 @decomposition(aten.addmm.default)
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return (a @ b) * alpha if beta == 0 else (a @ b) * alpha + bias * beta
+
+
+@decomposition(aten.addmv.default)
+def addmv(bias: Tensor, matrix: Tensor, vector: Tensor, **factors: float) -> Tensor:
+    return aten.addmm(bias, vector.unsqueeze(0), matrix.T, **factors).squeeze(0)
+
+
+@decomposition(aten.addbmm.default)
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    return aten.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+@decomposition(aten._trilinear.default)
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: list[int]) -> Tensor:
+    """`axes` lists those that each operand lacks, then those that are summed over."""
+    every = range(a.dim() + len(axes[0]))
+    letters = ["".join(chr(ord("a") + axis) for axis in every if axis not in absent) for absent in axes[:4]]
+    return torch.einsum(f"{','.join(letters[:3])}->{letters[3]}", a, b, c).contiguous()

@@ -1,9 +1,34 @@
 """Pointwise ops that are short compositions of others."""
 
-import torch
+import math
 
-from .registry import borrow
+import torch
+from torch import Tensor
+
+from .registry import borrow, decomposition
 
 aten = torch.ops.aten
 
 borrow(aten.elu, aten.hardtanh, aten.leaky_relu)
+
+
+@decomposition(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    """In steps, because a whole power of two can overflow where the product does not."""
+    like = torch.result_type(x, exponent)
+    dtype = like if like.is_floating_point else torch.get_default_dtype()
+    if exponent.is_floating_point() or not x.is_floating_point():
+        return x * torch.exp2(exponent.to(dtype))
+    whole = exponent.float().clamp(-300, 300)
+    third = (whole / 3).trunc()
+    return (x.float() * third.exp2() * third.exp2() * (whole - 2 * third).exp2()).to(dtype)
+
+
+@decomposition(aten.frexp.Tensor)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = x.float()
+    is_subnormal, has_digits = wide.abs() < 2.0**-126, (wide != 0) & (wide.abs() < math.inf)
+    bits = torch.where(is_subnormal, wide * 2.0**24, wide).view(torch.int32)
+    mantissa = (bits & ~0x7F800000 | 0x3F000000).view(torch.float32)
+    exponent = (bits >> 23 & 0xFF) - 126 - is_subnormal.int() * 24
+    return torch.where(has_digits, mantissa.to(x.dtype), x), exponent * has_digits

@@ -8,6 +8,7 @@ from torch_neuronsim._torch import OpOverloadPacket, get_decompositions
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+WHOLE: set[Any] = set()
 
 
 def decomposition(*ops: Any) -> Callable[[_Rule], _Rule]:
@@ -26,3 +27,8 @@ def borrow(*ops: Any) -> None:
     """Take PyTorch's own rules, for ops that it does not decompose on the way to Core ATen."""
     for op, rule in get_decompositions(ops).items():
         RULES.setdefault(op, rule)
+
+
+def keep_whole(*packets: OpOverloadPacket) -> None:
+    """Set aside PyTorch's rules for ops that they would compute wrongly, or on the host in pieces."""
+    WHOLE.update(getattr(packet, name) for packet in packets for name in packet.overloads())
