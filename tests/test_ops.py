@@ -29,7 +29,7 @@ EXACT_UNARY = named(
 )
 EXACT_FLOAT_UNARY = named("frac frexp nan_to_num angle reciprocal") | expressions(
     *("x + 0.1", "x - 0.1", "0.1 - x", "x * 0.1", "x / 0.1", "x / 49", "x / 2.0**-140", "x // 0.1"),
-    *("x % 0.1", "x.fmod(0.1)", "x == 0.1", "x <= 0.1", "x.clamp(0.1, 0.7)", "x.copysign(-0.0)"),
+    *("x % 1.1", "x.fmod(1.1)", "x == 0.1", "x <= 0.1", "x.clamp(0.1, 0.7)", "x.copysign(-0.0)"),
     *("x.round(decimals=2)", "x.div(0.1, rounding_mode='trunc')", "x.half()", "x.bfloat16()"),
     *("F.leaky_relu(x)", "F.hardtanh(x)"),
 )

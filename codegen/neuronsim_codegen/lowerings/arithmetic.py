@@ -61,6 +61,9 @@ for _op, _name in ((aten.fmax.default, "maximum"), (aten.fmin.default, "minimum"
 
 @pointwise(*_both(aten.div), aten.div.Tensor_mode, aten.div.Scalar_mode, prims.div.default)
 def div(x: Value, y: Value, mode: str | None = None, *, site: Site) -> Value:
+    if mode is not None and y.op != "constant":
+        # Eager rounds the quotient of two 16-bit tensors before it drops the fraction.
+        return call("tiles.exact", f"{mode}_divide", x.to(site.dtype), y.to(site.dtype), dtype=site.dtype)
     if mode is not None or x.is_integer:
         return exact(f"{mode or 'trunc'}_divide", x, y)
     return x / y if _reciprocal_serves(y, site) else exact("divide", x, y)
