@@ -11,8 +11,7 @@ from torch_neuronsim.machine.dtypes import DType
 
 from .. import expression, tiles
 from ..expression import Value
-from ..tiles.matmul import PANEL
-from .registry import product, routine
+from .registry import product
 
 aten = torch.ops.aten
 
@@ -55,23 +54,3 @@ def addmm(bias: Value, a: Value, b: Value, beta: Any, alpha: Any, *, narrowed: D
     total = mm(a, b, narrowed=narrowed)
     total = total if alpha == 1 else total * alpha
     return total if beta == 0 else total + (bias if beta == 1 else bias * beta)
-
-
-def _unfit_for_attention(node: Node) -> str | None:
-    width = graph.layout(graph.first_input(node)).shape[-1]
-    if isinstance(width, int) and width > PANEL:
-        return f"a head is wider than {PANEL}"
-    return (
-        "it attends to nothing"
-        if any(graph.is_empty(graph.value(x)) for x in graph.tensor_arguments(node))
-        else None
-    )
-
-
-routine(
-    tiles.attention,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    refuse=_unfit_for_attention,
-    multiplied=dict.fromkeys(range(3)),
-    any_storage=True,
-)

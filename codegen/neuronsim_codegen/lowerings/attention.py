@@ -1,0 +1,37 @@
+"""Attention and its gradients, each as one kernel."""
+
+import torch
+from torch.fx import Node
+
+from torch_neuronsim.compiler import graph
+
+from .. import tiles
+from ..tiles.attention_backward import attention_backward
+from ..tiles.matmul import PANEL
+from .registry import routine
+
+aten = torch.ops.aten
+
+
+def _unfit(node: Node) -> str | None:
+    # On a symbolic width this guards, and the backward graph then finds the answer known.
+    if graph.value(graph.first_input(node)).shape[-1] > PANEL:
+        return f"a head is wider than {PANEL}"
+    is_empty = any(graph.is_empty(graph.value(x)) for x in graph.tensor_arguments(node))
+    return "it attends to nothing" if is_empty else None
+
+
+routine(
+    tiles.attention,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    refuse=_unfit,
+    multiplied=dict.fromkeys(range(3)),
+    any_storage=True,
+)
+routine(
+    attention_backward,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+    refuse=_unfit,
+    multiplied=dict.fromkeys(range(4)),
+    any_storage=True,
+)

@@ -1,0 +1,165 @@
+"""The gradients of attention. Each tile of weights is made again from the saved log-sum, and stays on chip.
+
+    weights = exp(scores - log_sum)                  d_value = weights^T @ d_out
+    d_scores = weights * (d_out @ value^T - pull)    d_key   = d_scores^T @ query * scale
+    pull = sum(d_out * out) along each row           d_query = d_scores @ key * scale
+
+A stripe of keys stays in SBUF with its gradients while all the queries pass by. If there are several
+stripes, the queries' gradients wait in HBM between them, in fp32.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch_neuronsim.nki.isa as nisa
+import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine.dtypes import DType
+from torch_neuronsim.machine.memory import View
+
+from .attention import Scores, key_heads, row_tiles, spread
+from .loops import as_slice, ceil_div, pieces
+from .matmul import PANEL, accumulate
+from .matrix import Matrix, folded_tile
+from .transpose import LANES, fold, unfold
+
+
+def attention_backward(
+    results: Sequence[View | None],
+    grad_out: View,
+    query: View,
+    key: View,
+    value: View,
+    out: View,
+    log_sum: View,
+    dropout_p: float,
+    is_causal: bool,
+    mask: View | None,
+    scale: float | None,
+    *,
+    dtype: DType | None = None,
+) -> None:
+    """Fill the gradients of the query, the key and the value."""
+    (_, heads, length, width), key_length = query.shape, key.shape[2]
+    chunk_bytes = PANEL * ceil_div(width, LANES) * (3 * (dtype or query.dtype).itemsize + 2 * 4)
+    chunks = max(1, nl.tile_size.total_available_sbuf_size // 2 // chunk_bytes)
+    stripes = pieces(key_length, chunks * PANEL)
+    waiting = None
+    if len(stripes) > 1 and results[0]:
+        waiting = nl.ndarray((heads // key.shape[1] * length, width), nl.float32, nl.hbm)
+
+    like_query = [query, spread(mask, query, key), log_sum, grad_out, out, results[0]]
+    for by_key, (q, bias, sums, *by_query) in key_heads([key, value, *results[1:]], like_query):
+        assert q and sums
+        matrices = (x and Matrix.of(x, width) for x in (*by_key, q, *by_query, waiting))
+        head = _Head(
+            Scores.of(q, bias, scale), dtype or q.dtype, dtype is None, Matrix.of(sums, 1), *matrices
+        )  # type: ignore[arg-type]
+        for stripe in stripes:
+            resident = [head.load(keys) for keys in pieces(stripe, PANEL)]
+            for rows, position in row_tiles(q, is_causal):
+                visible = key_length if position is None else min(key_length, position + len(rows))
+                if visible > stripe.start:
+                    head.visit(resident, rows, position, visible)
+            for chunk in resident:
+                head.store(chunk)
+
+
+class _Chunk(NamedTuple):
+    """Some keys in SBUF. All but `by_position` have the features on the partitions."""
+
+    span: range
+    keys: View
+    values: View
+    by_position: View | None
+    d_keys: View | None
+    d_values: View | None
+
+
+class _Head(NamedTuple):
+    """One key head and the queries that attend to it. A gradient that nothing reads is None."""
+
+    scores: Scores
+    dtype: DType
+    exact: bool
+    log_sum: Matrix
+    key: Matrix
+    value: Matrix
+    d_key: Matrix | None
+    d_value: Matrix | None
+    query: Matrix
+    d_out: Matrix
+    out: Matrix
+    d_query: Matrix | None
+    waiting: Matrix | None
+
+    @property
+    def features(self) -> range:
+        return range(self.scores.width)
+
+    def load(self, span: range) -> _Chunk:
+        keys, values = (
+            x.transposed.load_folded(self.features, span, self.dtype, self.exact)
+            for x in (self.key, self.value)
+        )
+        d_keys, d_values = (x and nl.zeros(keys.shape, nl.float32) for x in (self.d_key, self.d_value))
+        by_position = self.d_query and self.key.load_folded(span, self.features, self.dtype, self.exact)
+        return _Chunk(span, keys, values, by_position, d_keys, d_values)
+
+    def visit(self, resident: list[_Chunk], rows: range, position: int | None, visible: int) -> None:
+        """Add what some rows, which see the first `visible` keys, give to every gradient."""
+        queries, d_out = (x.load(rows, self.features, self.dtype) for x in (self.query, self.d_out))
+        standing_queries, standing_d_out = self._standing(queries), self._standing(d_out)
+        shift = nl.multiply(self.log_sum.load(rows, range(1)), -1.0, dtype=nl.float32)
+        products = nl.multiply(d_out, self.out.load(rows, self.features), dtype=nl.float32)
+        pull = nl.sum(products, 1, keepdims=True)
+        d_queries = nl.ndarray(queries.shape, nl.float32, nl.psum)
+        for chunk in (each for each in resident if each.span.start < visible):
+            seen = range(chunk.span.start, min(chunk.span.stop, visible))
+            scores, factor = self.scores.tile(
+                standing_queries, chunk.keys[:, :, : len(seen)], rows, seen, position
+            )
+            weights, d_scores = (nl.ndarray(scores.shape, self.dtype) for _ in range(2))
+            nisa.activation(weights, nl.exp, scores, shift, factor)
+            d_weights = nl.ndarray(scores.shape, nl.float32, nl.psum)
+            accumulate(d_weights, standing_d_out, chunk.values[:, :, : len(seen)], len(self.features))
+            nisa.scalar_tensor_tensor(d_scores, d_weights, nl.subtract, pull, nl.multiply, weights)
+            if chunk.d_values:
+                _add_product(chunk.d_values, d_out, weights)
+            if chunk.d_keys:
+                _add_product(chunk.d_keys, queries, d_scores)
+            if chunk.by_position:
+                accumulate(d_queries, self._standing(d_scores), chunk.by_position, len(seen))
+        if self.d_query:
+            total = nl.multiply(d_queries, self.scores.scale)
+            if self.waiting and resident[0].span.start:
+                total = nl.add(total, self.waiting.load(rows, self.features))
+            is_whole = visible <= resident[-1].span.stop
+            (self.waiting if self.waiting and not is_whole else self.d_query).store(
+                rows, self.features, total
+            )
+
+    def store(self, chunk: _Chunk) -> None:
+        for matrix, sums, factor in (
+            (self.d_key, chunk.d_keys, self.scores.scale),
+            (self.d_value, chunk.d_values, 1),
+        ):
+            if matrix and sums:
+                for part in pieces(len(chunk.span), LANES):
+                    lying = nl.ndarray((len(part), len(self.features)), nl.float32)
+                    unfold(lying, sums[:, :, as_slice(part)])
+                    scaled = lying if factor == 1 else nl.multiply(lying, factor)
+                    matrix.store(chunk.span[as_slice(part)], self.features, scaled)
+
+    def _standing(self, tile: View) -> View:
+        standing = folded_tile(tile.shape[1], tile.shape[0], self.dtype)
+        fold(standing, tile, self.exact)
+        return standing
+
+
+def _add_product(sums: View, left: View, right: View) -> None:
+    """The first columns of the folded `sums` += left^T @ right."""
+    for index, features in enumerate(pieces(left.shape[1], LANES)):
+        product = nl.ndarray((len(features), right.shape[1]), nl.float32, nl.psum)
+        nisa.nc_matmul(product, left[:, as_slice(features)], right)
+        part = sums[: len(features), index, : right.shape[1]]
+        nisa.tensor_tensor(part, part, product, nl.add)
