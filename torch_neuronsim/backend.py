@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from . import _torch
 from .compiler import graph
+from .compiler.attention import keep_attention_whole
 from .compiler.context import Context, Phase
 from .compiler.dump import Dump
 from .compiler.pipeline import compile_graph
@@ -32,6 +33,7 @@ def neuronsim(
     if mode not in _MODES:
         raise OptionError(f"Unknown mode {mode!r}. This backend needs none; pass options={{...}}.")
     toolchain = Toolchain.of(Options.parse(options))
+    keep_attention_whole(module)
     floats = [_torch.is_python_float(node) for node in module.graph.find_nodes(op="placeholder")]
     compiler = functools.partial(_compile, toolchain, floats)
     return _torch.aot_autograd(
