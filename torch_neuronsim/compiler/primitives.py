@@ -65,3 +65,17 @@ random_bits = _random(
 random_uniform = _random("random_uniform", torch.float32, torch.Tensor.uniform_)
 random_normal = _random("random_normal", torch.float32, torch.Tensor.normal_)
 random_mask = _random("random_mask", torch.bool, torch.Tensor.bernoulli_, ", float chance")
+
+# Rows of int64 in ascending order, along the last axis.
+sort_keys = define(
+    "sort_keys(Tensor keys) -> Tensor",
+    lambda keys: keys.sort().values.contiguous(),
+    lambda keys: keys.new_empty(keys.shape),
+)
+
+# `torch.searchsorted` for operands of one rank and one dtype.
+bisect = define(
+    "bisect(Tensor rows, Tensor values, bool right) -> Tensor",
+    lambda rows, values, right: torch.searchsorted(rows.contiguous(), values.contiguous(), right=right),
+    lambda rows, values, right: values.new_empty(values.shape, dtype=torch.int64),
+)

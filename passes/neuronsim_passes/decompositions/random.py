@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_neuronsim.compiler import primitives
 from torch_neuronsim.compiler.primitives import draw_seed
+from torch_neuronsim.compiler.sizes import size_of
 
 from ..support import unsupported_tensor
 from .indexing import laid_out_as
@@ -165,3 +166,44 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if not x.is_contiguous():
         keep = laid_out_as(torch.empty_like(x, dtype=torch.bool), keep)
     return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
+
+
+@decomposition(aten.rrelu_with_noise_functional.default)
+def rrelu(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> tuple[Tensor, Tensor]:
+    if generator is not None:
+        return NotImplemented
+    slope = torch.where(x <= 0, uniform(x, lower, upper) if training else (lower + upper) / 2, 1.0)
+    return laid_out_as(x, x * slope), laid_out_as(noise, slope if training else noise)
+
+
+@decomposition(aten.randperm.default, aten.randperm.generator)
+def randperm(n: int, *, generator: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    def shuffled(like: Tensor) -> Tensor:
+        return primitives.random_bits(draw_seed(), like.shape).argsort()
+
+    return _new(shuffled, torch.int64, [n], generator=generator, dtype=dtype, **options)
+
+
+@decomposition(aten.multinomial.default)
+def multinomial(weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
+    if generator is not None:
+        return NotImplemented
+    weights = weights.float()
+    is_valid = (weights.amin(-1) >= 0) & ((most := weights.amax(-1)) > 0) & (most < math.inf)
+    aten._assert_async.msg(
+        is_valid.all(), "a row of probabilities has inf, nan or an element < 0, or is all 0"
+    )
+    if replacement and size_of(count) != 1:
+        running = weights.cumsum(-1)
+        shares = 1 - primitives.random_uniform(draw_seed(), [*weights.shape[:-1], count])
+        return torch.searchsorted(running, shares * running[..., -1:])
+    # A race of exponential clocks, each at the rate of its weight.
+    speeds = weights / exponential(weights)
+    return speeds.argmax(-1, keepdim=True) if size_of(count) == 1 else speeds.topk(count).indices
