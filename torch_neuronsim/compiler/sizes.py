@@ -41,10 +41,20 @@ def symbols_in(sizes: Iterable[Size]) -> set[sympy.Symbol]:
     return {symbol for size in sizes if isinstance(size, sympy.Basic) for symbol in size.free_symbols}
 
 
+class _Printer(PythonPrinter):
+    """PyTorch's own knows no fractions, which a lowering makes when it divides by a size."""
+
+    def _print_Pow(self, expr: sympy.Expr) -> str:
+        return f"(1 / ({self._print(1 / expr)}))" if expr.exp < 0 else super()._print_Pow(expr)
+
+    def _print_Rational(self, expr: sympy.Expr) -> str:
+        return repr(float(expr))
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def to_source(size: Size) -> str:
     """Python source, which may use the modules `math` and `torch`."""
-    return PythonPrinter().doprint(size) if isinstance(size, sympy.Basic) else repr(size)
+    return _Printer().doprint(size) if isinstance(size, sympy.Basic) else repr(size)
 
 
 @functools.lru_cache(maxsize=4096)
