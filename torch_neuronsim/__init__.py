@@ -5,13 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import nki as nki
+    from .compiler.lowering import Lowering as Lowering
     from .compiler.passes import GraphPass as GraphPass
     from .compiler.passes import ProgramPass as ProgramPass
+    from .compiler.patterns import Pattern as Pattern
     from .errors import FallbackError as FallbackError
     from .errors import FallbackWarning as FallbackWarning
     from .errors import OptionError as OptionError
+    from .errors import PluginError as PluginError
     from .hookspecs import hookimpl as hookimpl
     from .machine.errors import ProgramError as ProgramError
+    from .machine.targets import Target as Target
+    from .plugins.discovery import use_plugins as use_plugins
     from .reports.dry_run import estimate as estimate
     from .reports.explanation import explain as explain
     from .reports.profile import profile as profile
@@ -22,14 +27,19 @@ _HOMES = {
     "FallbackError": "errors",
     "FallbackWarning": "errors",
     "GraphPass": "compiler.passes",
+    "Lowering": "compiler.lowering",
     "OptionError": "errors",
+    "Pattern": "compiler.patterns",
+    "PluginError": "errors",
     "ProgramError": "machine.errors",
     "ProgramPass": "compiler.passes",
+    "Target": "machine.targets",
     "estimate": "reports.dry_run",
     "explain": "reports.explanation",
     "hookimpl": "hookspecs",
     "profile": "reports.profile",
     "stats": "runtime.counters",
+    "use_plugins": "plugins.discovery",
 }
 __all__ = [*_HOMES, "nki"]
 

@@ -1,6 +1,8 @@
 """Errors and warnings of the compiler. Those of the machine are in `machine.errors`."""
 
 import difflib
+import sys
+import traceback
 from collections.abc import Iterable
 
 
@@ -10,6 +12,15 @@ class OptionError(ValueError):
 
 class PluginError(RuntimeError):
     """A plugin cannot be loaded, or one of its passes failed."""
+
+    @classmethod
+    def blaming(cls, subject: str, cause: Exception, switch: str) -> "PluginError":
+        """Says what failed, why, at which line of the plugin, and that disabling `switch` gets past it."""
+        why = str(cause) if isinstance(cause, PluginError) else f"{type(cause).__name__}: {cause}"
+        return cls(
+            f"{subject}: {why.rstrip('.')}{_vendor_line(cause)}.\nTo go on without it, pass "
+            f"options={{'disable': [{switch!r}]}} or set NEURONSIM_DISABLE={switch}."
+        )
 
 
 class FallbackError(RuntimeError):
@@ -25,3 +36,13 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.4)
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {', '.join(names)}."
+
+
+def _vendor_line(error: Exception) -> str:
+    ours = {"torch", "torch_neuronsim", "neuronsim_passes", "neuronsim_codegen", "pluggy", "sympy"}
+    lines = [
+        f" (at {frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ours | sys.stdlib_module_names
+    ]
+    return lines[-1] if lines else ""

@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from .compiler.context import Context
+    from contextlib import AbstractContextManager
+
+    from torch.fx import GraphModule
+
+    from .compiler.context import Context, Phase
     from .compiler.lowering import Lowering
     from .compiler.passes import GraphPass, ProgramPass
-    from .compiler.plan import Group, KernelCall
+    from .compiler.patterns import Pattern
+    from .compiler.plan import Group, Kernel, KernelCall
     from .machine.targets import Target
 
 PROJECT = "torch_neuronsim"
@@ -43,6 +48,12 @@ def neuronsim_graph_passes() -> Iterable[GraphPass]:
     raise NotImplementedError
 
 
+@hookspec
+def neuronsim_fusion_patterns() -> Iterable[Pattern]:
+    """Runs of ops to replace. Each pattern is applied as a graph pass of its own name."""
+    raise NotImplementedError
+
+
 @hookspec(firstresult=True)
 def neuronsim_generate_kernel(group: Group, context: Context) -> KernelCall | None:
     """The kernel for one fused group. The first answer that is not None is taken."""
@@ -53,3 +64,13 @@ def neuronsim_generate_kernel(group: Group, context: Context) -> KernelCall | No
 def neuronsim_program_passes() -> Iterable[ProgramPass]:
     """Passes over each block of instructions, ordered as graph passes are."""
     raise NotImplementedError
+
+
+@hookspec
+def neuronsim_compiled(graph_module: GraphModule, context: Context, kernels: list[Kernel]) -> None:
+    """Observes a graph that was compiled, after all passes. A graph found in the cache is not compiled."""
+
+
+@hookspec
+def neuronsim_around_run(phase: Phase) -> AbstractContextManager[object] | None:
+    """Observes runs: the context manager that it returns surrounds one call of a compiled graph."""

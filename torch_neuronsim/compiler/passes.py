@@ -2,59 +2,95 @@
 
 from __future__ import annotations
 
+import copy
 import graphlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from ..errors import PluginError, suggest
 
 if TYPE_CHECKING:
-    from torch.fx import GraphModule
+    from torch.fx import GraphModule  # noqa: F401
 
-    from ..machine.program import Block
-    from .context import BlockContext, Context
+    from ..machine.program import Block  # noqa: F401
+    from .context import BlockContext, Context  # noqa: F401
 
-
-@dataclass(frozen=True)
-class GraphPass:
-    """`run(graph_module, context)` edits an ATen graph in place. Unordered, it runs before 'decompose'."""
-
-    name: str
-    run: Callable[[GraphModule, Context], object]
-    after: Sequence[str] = ()
-    before: Sequence[str] = ()
+_Subject = TypeVar("_Subject")
+_Context = TypeVar("_Context")
 
 
 @dataclass(frozen=True)
-class ProgramPass:
-    """`run(block, context)` edits `block.instructions`. Unordered, it runs before 'allocate'."""
-
+class _Pass(Generic[_Subject, _Context]):
     name: str
-    run: Callable[[Block, BlockContext], object]
+    run: Callable[[_Subject, _Context], object]
     after: Sequence[str] = ()
     before: Sequence[str] = ()
+    # The vendor's plugin that supplied the pass. It is empty for a built-in one.
+    plugin: str = field(default="", init=False)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name and callable(self.run)):
+            raise TypeError(
+                f"{type(self).__name__} takes a name and a function, not {self.name!r} and {self.run!r}"
+            )
+        for side in ("after", "before"):
+            names = getattr(self, side) or ()
+            names = (names,) if isinstance(names, str) else tuple(names)
+            if not all(isinstance(name, str) for name in names):
+                raise TypeError(f"`{side}` of pass {self.name!r} takes names of passes, not {names!r}")
+            object.__setattr__(self, side, names)
+
+    def __str__(self) -> str:
+        return f"{self.name!r} of plugin {self.plugin!r}" if self.plugin else f"{self.name!r} (built in)"
+
+    def owned_by(self, plugin: str) -> Self:
+        owned = copy.copy(self)
+        object.__setattr__(owned, "plugin", plugin)
+        return owned
 
 
-_Pass = TypeVar("_Pass", GraphPass, ProgramPass)
+class GraphPass(_Pass["GraphModule", "Context"]):
+    """`run(graph_module, context)` edits an ATen graph in place. Unordered, it runs before the built-in passes."""
 
 
-def in_order(passes: Sequence[_Pass], default_before: str) -> list[_Pass]:
-    """Each pass as early as its constraints allow, with ties broken by name."""
-    named: dict[str, _Pass] = {one.name: one for one in passes}
-    earlier: dict[str, set[str]] = {name: set() for name in named}
+class ProgramPass(_Pass["Block", "BlockContext"]):
+    """`run(block, context)` edits `block.instructions`. Unordered, it runs before the built-in passes."""
+
+
+Pass = TypeVar("Pass", GraphPass, ProgramPass)
+
+
+def in_order(passes: Sequence[Pass], is_switched_off: Callable[[str], bool] = lambda _: False) -> list[Pass]:
+    """Vendors' passes as early as they may run, with ties broken by name. Built-in ones keep their order."""
+    named: dict[str, Pass] = {}
+    for each in passes:
+        if each.name in named:
+            raise PluginError(
+                f"Two passes have one name: {named[each.name]} and {each}. Rename one, or disable its plugin."
+            )
+        named[each.name] = each
+    sorter = graphlib.TopologicalSorter(dict.fromkeys(named, ()))
     for each in passes:
         for other in (*each.after, *each.before):
-            if other not in named:
-                raise PluginError(f"Pass {each.name!r} is ordered against {other!r}. {suggest(other, named)}")
-        earlier[each.name].update(each.after)
-        for other in each.before or ([] if each.after or each.name == default_before else [default_before]):
-            earlier[other].add(each.name)
-    sorter = graphlib.TopologicalSorter(earlier)
-    sorter.prepare()
-    order: list[str] = []
+            if other not in named and not is_switched_off(other):
+                raise PluginError(
+                    f"Pass {each} is ordered against {other!r}, which is unknown. {suggest(other, named)}"
+                )
+        sorter.add(each.name, *(other for other in each.after if other in named))
+        for other in (other for other in each.before if other in named):
+            sorter.add(other, each.name)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = ", before ".join(str(named[name]) for name in error.args[1])
+        raise PluginError(f"Passes are ordered in a cycle: {cycle}. Drop an `after` or a `before`.") from None
+    rank = {each.name: (0, each.name) if each.plugin else (n + 1, "") for n, each in enumerate(passes)}
+    order: list[Pass] = []
+    ready: set[str] = set()
     while sorter.is_active():
-        ready = sorted(sorter.get_ready())
-        order += ready
-        sorter.done(*ready)
-    return [named[name] for name in order]
+        ready.update(sorter.get_ready())
+        ready.remove(first := min(ready, key=rank.__getitem__))
+        sorter.done(first)
+        order.append(named[first])
+    return order

@@ -1,0 +1,220 @@
+"""Joins the plugins' answers into the one record that a compile reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pluggy
+from torch.fx import Node
+
+from ..compiler.lowering import Lowering
+from ..compiler.passes import GraphPass, Pass, ProgramPass, in_order
+from ..errors import OptionError, PluginError, suggest
+from ..machine.targets import TARGETS, Target
+from ..options import Options
+from . import discovery
+from .answers import Answers, ask, new_manager
+from .fingerprint import fingerprint, own_fingerprint
+
+_Item = TypeVar("_Item")
+_Rule = Callable[..., Any]
+
+_REQUIRED_PASSES = ("partition", "allocate")
+_expanding: ContextVar[tuple[Any, ...]] = ContextVar("expanding", default=())
+
+
+@dataclass(frozen=True, eq=False)
+class Toolchain:
+    """The options, and everything that the plugins supply under them."""
+
+    options: Options
+    target: Target
+    decompositions: dict[Any, _Rule]
+    # Those that apply while tracing. The others apply later, to nodes that their lowering refuses.
+    tracing_decompositions: dict[Any, _Rule]
+    lowerings: dict[Any, Lowering]
+    # The built-in lowerings of the ops that vendors lower too.
+    replaced_lowerings: dict[Any, Lowering]
+    graph_passes: tuple[GraphPass, ...]
+    program_passes: tuple[ProgramPass, ...]
+    hook: pluggy.HookRelay
+    vendors: tuple[Answers, ...]
+
+    @classmethod
+    def of(cls, options: Options) -> Toolchain:
+        request = discovery.Request(options.plugins, options.disable).joined(discovery.open_blocks())
+        ambient = discovery.from_environment()
+        active, idle = discovery.select(request, ambient)
+        manager = new_manager()
+        answers = [ask(plugin, manager) for plugin in active]
+        builtin = [each for each in answers if each.plugin.is_builtin]
+        vendors = [each for each in answers if not each.plugin.is_builtin]
+
+        targets = {target.name: target for target in TARGETS}
+        for name, target in _claimed(answers, "the target", lambda each: each.targets).items():
+            if targets.setdefault(name, target) is not target:
+                raise PluginError(f"A plugin's target is called {name!r}, as a built-in one is; rename it.")
+        if options.target not in targets:
+            raise OptionError(f"Unknown target {options.target!r}. {suggest(options.target, targets)}")
+
+        _claimed(vendors, "the op", lambda each: {**each.decompositions, **each.lowerings})
+        our_lowerings = {op: lowering for each in builtin for op, lowering in each.lowerings.items()}
+        their_lowerings = {op: lowering for each in vendors for op, lowering in each.lowerings.items()}
+        lowerings = our_lowerings | their_lowerings
+        rules = {op: rule for each in builtin for op, rule in each.decompositions.items()}
+        tracing = {op: rule for op, rule in rules.items() if op not in lowerings}
+        for each in vendors:
+            for op, rule in each.decompositions.items():
+                rules[op] = _before(op, rule, rules.get(op), each.plugin.name)
+                if op not in their_lowerings:
+                    tracing[op] = _before(op, rule, tracing.get(op), each.plugin.name)
+        for op in [op for op in rules if options.ops_to_partition and options.sends_to_host(op.name())]:
+            del rules[op]
+            tracing.pop(op, None)
+
+        switches = _Switches(answers, idle, request.disable, ambient.disable)
+        return cls(
+            options,
+            targets[options.target],
+            rules,
+            tracing,
+            lowerings,
+            {op: our_lowerings[op] for op in their_lowerings if op in our_lowerings},
+            switches.running([one for each in answers for one in each.graph_passes]),
+            switches.running([one for each in answers for one in each.program_passes]),
+            manager.hook,
+            tuple(vendors),
+        )
+
+    def lowering(self, node: Node) -> Lowering:
+        """A node that a vendor's lowering refuses goes to the built-in one, if its op has one."""
+        lowering, replaced = self.lowerings[node.target], self.replaced_lowerings.get(node.target)
+        return replaced if replaced and lowering.refuse and lowering.refuse(node) else lowering
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """Covers the target, the passes that run, and the code and state of the core and of every plugin.
+
+        It is None if some of that cannot be known, and then nothing may be cached.
+        """
+        return self._read_fingerprint()
+
+    def is_unchanged(self) -> bool:
+        """Whether the plugins are as `fingerprint` found them.
+
+        A pass that keeps notes of its own has an effect that a cached result would lack.
+        """
+        return not self.vendors or self.fingerprint == self._read_fingerprint()
+
+    @functools.cached_property
+    def binding_key(self) -> Hashable:
+        """Equal for toolchains that make the same blocks of one kernel."""
+        if any(each.plugin for each in self.program_passes):
+            return object()
+        rules = tuple(
+            fingerprint(each.plugin.package, each.lowerings) or object()
+            for each in self.vendors
+            if each.lowerings
+        )
+        return self.target, self.program_passes, rules
+
+    @contextmanager
+    def observed(self, phase: str) -> Iterator[None]:
+        """Surrounds one call of a compiled graph."""
+        with ExitStack() as stack:
+            for observer in self.hook.neuronsim_around_run(phase=phase) if self.vendors else ():
+                stack.enter_context(observer)
+            yield
+
+    def _read_fingerprint(self) -> str | None:
+        parts: list[str | None] = [own_fingerprint()]
+        for each in self.vendors:
+            supplied = (
+                each.functions,
+                each.decompositions,
+                each.lowerings,
+                each.graph_passes,
+                each.program_passes,
+            )
+            if any(supplied):
+                parts.append(fingerprint(each.plugin.package, supplied))
+        names = [each.name for each in (*self.graph_passes, *self.program_passes)]
+        return None if None in parts else fingerprint("", repr((parts, names, self.target)))
+
+
+def _claimed(
+    answers: Iterable[Answers], noun: str, claims: Callable[[Answers], Mapping[Any, _Item]]
+) -> dict[Any, _Item]:
+    found: dict[Any, _Item] = {}
+    owners: dict[Any, str] = {}
+    for each in answers:
+        for key, item in claims(each).items():
+            if key in found:
+                first, second = sorted((owners[key], each.plugin.name))
+                raise PluginError(
+                    f"Plugins {first!r} and {second!r} both supply {noun} {key}. "
+                    f"Switch one off, as with options={{'disable': [{first!r}]}}."
+                )
+            found[key], owners[key] = item, each.plugin.name
+    return found
+
+
+def _before(op: Any, rule: _Rule, builtin: _Rule | None, plugin: str) -> _Rule:
+    """A vendor's rule, then the built-in one if it declines. Inside the rule, its own op is the built-in."""
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        result = NotImplemented
+        if op not in _expanding.get():
+            token = _expanding.set((*_expanding.get(), op))
+            try:
+                result = rule(*args, **kwargs)
+            except Exception as error:
+                subject = f"The decomposition of {op} by plugin {plugin!r} failed"
+                raise PluginError.blaming(subject, error, plugin) from error
+            finally:
+                _expanding.reset(token)
+        return builtin(*args, **kwargs) if result is NotImplemented and builtin else result
+
+    return decompose
+
+
+class _Switches:
+    """Which passes run. A name in the environment need not exist: the variable outlives any one project."""
+
+    def __init__(
+        self,
+        answers: Sequence[Answers],
+        idle: Mapping[str, Callable[[], discovery.Plugin]],
+        disabled: Sequence[str],
+        disabled_by_environment: Sequence[str],
+    ) -> None:
+        self._idle, self._off = idle, {*disabled, *disabled_by_environment}
+        known = {*idle, *(each.plugin.name for each in answers), *_pass_names(answers)}
+        for name in disabled:
+            if name not in known and not self._may_be_idle(name):
+                raise OptionError(
+                    f"Cannot disable {name!r}: no plugin or pass has that name. {suggest(name, known)}"
+                )
+        if required := self._off.intersection(_REQUIRED_PASSES):
+            raise OptionError(
+                f"Nothing compiles without the pass {min(required)!r}; take it out of `disable`."
+            )
+
+    def running(self, passes: Sequence[Pass]) -> tuple[Pass, ...]:
+        return tuple(each for each in in_order(passes, self._may_be_idle) if each.name not in self._off)
+
+    def _may_be_idle(self, name: str) -> bool:
+        """Whether an idle plugin has a pass of this name, or is too broken to say."""
+        try:
+            return name in _pass_names([ask(load(), new_manager()) for load in self._idle.values()])
+        except PluginError:
+            return True
+
+
+def _pass_names(answers: Iterable[Answers]) -> set[str]:
+    return {one.name for each in answers for one in (*each.graph_passes, *each.program_passes)}
