@@ -22,8 +22,16 @@ def hold(count, shape, buffer):
         nl.sum(tile, 1)
 
 
+def run(body, **options):
+    @nki.jit(**options)
+    def kernel():
+        body()
+
+    kernel()
+
+
 BROKEN = {
-    "SBUF overflows.*65536, 65536, 65536, 65536.*trn2 has 212984": lambda: hold(4, (128, 16384), nl.sbuf),
+    "SBUF overflows.*65536, 65536, 65536, 65536.*trn2 has": lambda: hold(4, (128, 16384), nl.sbuf),
     "PSUM overflows.*9 live tiles": lambda: hold(9, (128, 512), nl.psum),
     "129 partitions and the limit is 128": lambda: ones((129, 4)),
     "stationary has 129 columns": lambda: nisa.nc_matmul(psum((128, 4)), ones((8, 129)), ones((8, 4))),
@@ -55,12 +63,12 @@ BROKEN = {
 @pytest.mark.parametrize("message", BROKEN)
 def test_a_broken_program_is_refused(message):
     with pytest.raises(ProgramError, match=message):
-        nki.jit(BROKEN[message])()
+        run(BROKEN[message])
 
 
 def test_the_error_names_the_kernels_line():
     with pytest.raises(ProgramError, match=rf"test_machine.py:{ones.__code__.co_firstlineno + 1}: "):
-        nki.jit(lambda: ones((129, 4)))()
+        run(lambda: ones((129, 4)))
 
 
 def test_limits_come_from_the_target():
@@ -80,10 +88,10 @@ def test_live_tiles_may_not_share_an_address():
                 for tile in block.lifetimes():
                     tile.address = 0
 
-            return [ProgramPass("collide", collide, after=["allocate"])]
+            return [ProgramPass("collide", collide, after=("allocate",))]
 
     with pytest.raises(Exception, match="overlaps a live tile"):
-        nki.jit(lambda: nl.add(ones((4, 4)), ones((4, 4))) and None, plugins=[Collide()])()
+        run(lambda: nl.add(ones((4, 4)), ones((4, 4))), plugins=[Collide()])
 
 
 def on_tile(function, x, dtype=nl.float32, **options):

@@ -5,7 +5,12 @@ from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.lowering import Lowering
 from torch_neuronsim.compiler.plan import Group, KernelCall
 
-from .allocate import allocate
+from .blocks.allocate import allocate
+from .blocks.balance import balance
+from .blocks.combine import combine
+from .blocks.forward_copies import forward_copies
+from .blocks.prefetch import prefetch
+from .blocks.schedule import schedule
 from .emit import emit_kernel
 from .lowerings import LOWERINGS
 
@@ -22,4 +27,11 @@ def neuronsim_generate_kernel(group: Group, context: Context) -> KernelCall:
 
 @hookimpl
 def neuronsim_program_passes() -> list[ProgramPass]:
-    return [ProgramPass("allocate", allocate)]
+    return [
+        ProgramPass("forward_copies", forward_copies),
+        ProgramPass("combine", combine, after=("forward_copies",)),
+        ProgramPass("balance", balance, after=("combine",)),
+        ProgramPass("prefetch", prefetch, after=("balance",)),
+        ProgramPass("allocate", allocate, after=("prefetch",)),
+        ProgramPass("schedule", schedule, after=("allocate",)),
+    ]

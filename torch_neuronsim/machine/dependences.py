@@ -1,20 +1,18 @@
-"""Which instruction must wait for which, found from the addresses that they touch."""
+"""Which instruction must follow which, found from the addresses that they touch."""
 
 import bisect
 from collections import defaultdict
+from typing import NamedTuple
 
-from .instruction import Engine, Instruction
 from .memory import Argument, Memory, View
 from .program import Block
 
-# Each engine has one in-order queue. DMA has two, so that a load need not wait behind a store.
-QUEUES = ("tensor", "vector", "scalar", "gpsimd", "load", "store")
 
+class Hazards(NamedTuple):
+    """Earlier instructions whose results this one reads, and others whose memory it overwrites."""
 
-def queue_of(instruction: Instruction) -> int:
-    if instruction.engine != Engine.dma:
-        return QUEUES.index(instruction.engine)
-    return QUEUES.index("store" if instruction.operands()[0][1].memory is Memory.HBM else "load")
+    results: set[int]
+    overwritten: set[int]
 
 
 def address_range(view: View) -> tuple[Memory | int, int, int]:
@@ -32,7 +30,7 @@ class _Space:
     def __init__(self) -> None:
         self.starts = [0]
         self.writers = [-1]
-        self.readers: list[dict[int, int]] = [{}]
+        self.readers: list[list[int]] = [[]]
 
     def segments(self, start: int, stop: int) -> range:
         return range(self._cut(start), self._cut(stop))
@@ -42,44 +40,37 @@ class _Space:
         if index == len(self.starts) or self.starts[index] != address:
             self.starts.insert(index, address)
             self.writers.insert(index, self.writers[index - 1])
-            self.readers.insert(index, dict(self.readers[index - 1]))
+            self.readers.insert(index, list(self.readers[index - 1]))
         return index
 
     def overwrite(self, segments: range, writer: int) -> None:
         first, stop = segments.start, segments.stop
         del self.starts[first + 1 : stop]
         self.writers[first:stop] = [writer]
-        self.readers[first:stop] = [{}]
+        self.readers[first:stop] = [[]]
 
 
-def semaphore_waits(block: Block) -> list[tuple[int, ...]]:
-    """For each instruction, the earlier ones whose end it waits for: at most one in each queue.
-
-    Order within a queue covers every hazard there but one: a result must be whole before it is read.
-    """
+def hazards(block: Block) -> list[Hazards]:
+    """For an allocated block. A pattern counts as all the bytes between its ends, in all partitions."""
     spaces: dict[Memory | int, _Space] = defaultdict(_Space)
-    queues = [queue_of(instruction) for instruction in block.instructions]
-    waits = []
+    found, last_draw = [], -1
     for position, instruction in enumerate(block.instructions):
-        queue, latest = queues[position], {}
-        needed: list[int] = []
-        for role, view in reversed(instruction.operands()):
+        results: set[int] = set()
+        overwritten: set[int] = set()
+        for role, view in sorted(instruction.operands(), key=lambda operand: operand[0].writes):
             key, start, stop = address_range(view)
             space = spaces[key]
             segments = space.segments(start, stop)
-            in_order = not role.reads
             for index in segments:
-                writer = space.writers[index]
-                if writer >= 0 and not (in_order and queues[writer] == queue):
-                    needed.append(writer)
+                (results if role.reads else overwritten).add(space.writers[index])
                 if role.writes:
-                    needed += [reader for other, reader in space.readers[index].items() if other != queue]
+                    overwritten.update(space.readers[index])
                 else:
-                    space.readers[index][queue] = position
+                    space.readers[index].append(position)
             if role.writes:
                 space.overwrite(segments, position)
-        for other in sorted(needed):
-            if other != position:
-                latest[queues[other]] = other
-        waits.append(tuple(latest.values()))
-    return waits
+        if instruction.uses_generator:
+            overwritten.add(last_draw)
+            last_draw = position
+        found.append(Hazards(results - {-1, position}, overwritten - {-1, position}))
+    return found

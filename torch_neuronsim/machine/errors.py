@@ -9,5 +9,9 @@ class IndexFault(IndexError):
     """A running program met an index that is out of range."""
 
 
+class AssertionFault(RuntimeError):
+    """A running program found that a condition which it asserts is false."""
+
+
 class DivisionFault(RuntimeError):
     """A running program divided an integer by zero."""

@@ -72,12 +72,16 @@ class Instruction:
     name: ClassVar[str]
     engines: ClassVar[tuple[Engine, ...]]  # the first is the default
     takes_int64: ClassVar[bool] = False
+    uses_generator: ClassVar[bool] = False
 
     engine: Engine = field(default=Engine.unknown, kw_only=True)
     site: tuple[str, int] | None = field(default=None, kw_only=True)
+    # Whether the author left the choice of engine to the compiler.
+    any_engine: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.engine is Engine.unknown:
+            self.any_engine = True
             self.engine = self.engines[0]
 
     def operands(self) -> list[tuple[Role, View]]:
@@ -127,9 +131,13 @@ class Instruction:
         )
 
     def __repr__(self) -> str:
-        shown = [f for f in fields(self) if not f.kw_only and getattr(self, f.name) is not f.default]
+        shown = [
+            f for f in fields(self) if f.name not in _UNLISTED and getattr(self, f.name) is not f.default
+        ]
         return f"{self.name}({', '.join(f'{f.name}={getattr(self, f.name)}' for f in shown)})"
 
+
+_UNLISTED = {f.name for f in fields(Instruction)}
 
 copy = torch.Tensor.copy_
 

@@ -20,12 +20,16 @@ class Memory(enum.StrEnum):
 
 @dataclass(eq=False, slots=True)
 class Tile:
-    """The same `partition_bytes` in each of the first `partitions` of SBUF or PSUM."""
+    """The same `partition_bytes` in each of the first `partitions` of SBUF or PSUM.
+
+    A `resident` tile belongs to the program, and keeps its address and its values from block to block.
+    """
 
     memory: Memory
     partitions: int
     partition_bytes: int
     address: int | None = None
+    resident: bool = False
 
 
 @dataclass(eq=False, slots=True)

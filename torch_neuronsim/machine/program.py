@@ -1,6 +1,6 @@
 """Programs: lists of calls to shared, straight-line blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,23 +11,45 @@ from .memory import Tile
 
 @dataclass(eq=False)
 class Block:
-    """Straight-line instructions. Each engine runs its own in the order of the list."""
+    """Straight-line instructions, which mean what they do when run one after another.
+
+    Each engine issues its own in `issue_order`, a list of positions, or else in the order of the list.
+    The block's tiles may use the first `sbuf_bytes` of a partition; the rest holds resident tiles.
+    """
 
     name: str
     instructions: list[Instruction] = field(default_factory=list)
+    sbuf_bytes: int | None = None
+    issue_order: list[int] | None = None
 
     def lifetimes(self) -> dict[Tile, list[int]]:
-        """Each tile's first and last instruction, in the order of first use."""
+        """The first and last instruction of each of the block's own tiles, in the order of first use."""
         spans: dict[Tile, list[int]] = {}
         for position, instruction in enumerate(self.instructions):
             for _, view in instruction.operands():
-                if isinstance(view.buffer, Tile):
+                if isinstance(view.buffer, Tile) and not view.buffer.resident:
                     spans.setdefault(view.buffer, [position, position])[1] = position
         return spans
 
     def listing(self) -> str:
-        lines = (f"{n:6}  {each.engine:6}  {each}" for n, each in enumerate(self.instructions))
+        order = self.issue_order or range(len(self.instructions))
+        lines = (f"{n:6}  {self.instructions[n].engine:6}  {self.instructions[n]}" for n in order)
         return "\n".join([f"block {self.name}:", *lines])
+
+
+def peak_bytes(lifetimes: dict[Tile, list[int]], size: Callable[[Tile], int]) -> tuple[int, int]:
+    """The most bytes of a partition that are alive at once, and the instruction at which they are."""
+    changes = [
+        (at, sign * size(tile))
+        for tile, (first, last) in lifetimes.items()
+        for at, sign in ((first, 1), (last + 1, -1))
+    ]
+    live, peak = 0, (0, 0)
+    for position, change in sorted(changes):
+        live += change
+        if live > peak[0]:
+            peak = live, position
+    return peak
 
 
 class Buffer(NamedTuple):
@@ -68,7 +90,8 @@ class Program:
     """What one start of the core runs.
 
     `inputs` are the buffers that hold values at the start, and `outputs` those that must at the end.
-    Any other buffer exists from the first launch that names it to the last.
+    Any other buffer exists from the first launch that names it to the last. One that is kept in SBUF has
+    no size in HBM.
     """
 
     buffers: list[Buffer]

@@ -38,6 +38,8 @@ class Target:
     gpsimd_ghz: float = _published(_GUIDE)
     tensor_latency_ns: float = _fitted("depth of the array's pipeline", 160.0)
     lane_latency_cycles: int = _fitted("from a result leaving an engine to its reader starting", 200)
+    tensor_ramp_ns: float = _published("from half speed to full, in AWS's Neuron Explorer guide", 0.0)
+    activation_table_ns: float = _fitted("loading the table of a Scalar function", 368.0)
     gpsimd_function_cycles: int = _fitted("per element of our GpSimd extension, as for a reciprocal", 8)
 
     dma_engine_bytes_per_ns: float = _published(_DMA)
@@ -45,12 +47,14 @@ class Target:
     dma_descriptor_ns: float = _fitted("least time of one contiguous run on an engine", 8.0)
     dma_latency_ns: float = _published(_DMA, 1300.0)
 
+    start_ns: float = _fitted("the core's start-up and tear-down around a program", 13_000.0)
     launch_ns: float = _fitted("starting a program from the host and learning of its end", 70_000.0)
     host_bytes_per_ns: float = _published("AWS's The Trainium Memory Hierarchy", 16.0)
 
 
 TRN1 = Target(
     name="trn1",
+    calibrated=True,
     generation=2,
     sbuf_partition_bytes=180_224,
     hbm_bytes=16 << 30,
@@ -64,6 +68,7 @@ TRN1 = Target(
 INF2 = replace(TRN1, name="inf2")
 TRN2 = Target(
     name="trn2",
+    calibrated=True,
     generation=3,
     sbuf_partition_bytes=212_984,
     hbm_bytes=12 << 30,
@@ -72,7 +77,8 @@ TRN2 = Target(
     scalar_ghz=1.2,
     gpsimd_ghz=1.2,
     dma_engine_bytes_per_ns=23.0,
-    dma_issue_ns=600.0,
+    dma_issue_ns=650.0,
+    tensor_ramp_ns=3000.0,
 )
 TRN3 = replace(
     TRN2,

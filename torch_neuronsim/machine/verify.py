@@ -14,9 +14,16 @@ _MAX_FREE_AXES = 4
 _MAX_FREE_SIZE = {Memory.SBUF: 65_536, Memory.PSUM: 4096}
 
 
-def capacity(memory: Memory, target: Target) -> int:
-    """Bytes in one partition."""
-    return target.sbuf_partition_bytes if memory is Memory.SBUF else PSUM_BANKS * PSUM_BANK_BYTES
+def capacity(memory: Memory, target: Target, block: Block | None = None) -> int:
+    """Bytes in one partition, or those of them that a block may use."""
+    if memory is Memory.PSUM:
+        return PSUM_BANKS * PSUM_BANK_BYTES
+    return (block and block.sbuf_bytes) or target.sbuf_partition_bytes
+
+
+def may_start_at(start: int, count: int) -> bool:
+    """Whether a compute engine can take `count` partitions from `start` on."""
+    return start % (32 if count <= 32 else 64 if count <= 64 else PARTITIONS) == 0
 
 
 def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
@@ -36,6 +43,10 @@ def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
             ) from None
     if allocated:
         _verify_addresses(block, target)
+        if block.issue_order and sorted(block.issue_order) != list(range(len(block.instructions))):
+            raise ProgramError(
+                f"{block.name} gained or lost instructions after 'schedule'; edit it before 'allocate'"
+            )
 
 
 def _verify_instruction(instruction: Instruction, target: Target, written: set[Tile]) -> None:
@@ -46,7 +57,7 @@ def _verify_instruction(instruction: Instruction, target: Target, written: set[T
     for role, view in operands:
         _verify_operand(instruction, role, view)
         is_read = role.reads or (isinstance(instruction, NcMatmul) and instruction.accumulate)
-        if is_read and isinstance(view.buffer, Tile) and view.buffer not in written:
+        if is_read and isinstance(view.buffer, Tile) and not (view.buffer in written or view.buffer.resident):
             raise ProgramError(f"{role.name} is read before anything is written to its tile")
     written.update(view.buffer for role, view in operands if role.writes and isinstance(view.buffer, Tile))
     instruction.check(target)
@@ -73,7 +84,7 @@ def _verify_operand(instruction: Instruction, role: Role, view: View) -> None:
         raise ProgramError(f"the first axis of {role.name} must run over consecutive partitions")
     if engine == Engine.dma:
         return
-    if start and start % (32 if count <= 32 else 64 if count <= 64 else PARTITIONS):
+    if start and not may_start_at(start, count):
         raise ProgramError(
             f"{count} partitions cannot start at {start}; start at a multiple of 32, 64 or 128"
         )
@@ -91,7 +102,11 @@ def _verify_addresses(block: Block, target: Target) -> None:
         where = f"a tile first used at {first} of {block.name}"
         if tile.address is None:
             raise ProgramError(f"{where} has no address; a pass that adds tiles must run before 'allocate'")
-        start, stop, limit = tile.address, tile.address + tile.partition_bytes, capacity(tile.memory, target)
+        start, stop, limit = (
+            tile.address,
+            tile.address + tile.partition_bytes,
+            capacity(tile.memory, target, block),
+        )
         if start < 0 or stop > limit:
             raise ProgramError(f"{where} ends at byte {stop} of {tile.memory}, and {target.name} has {limit}")
         ranges = occupied[tile.memory]

@@ -9,7 +9,7 @@ from typing import Any
 from ..machine.builder import current
 from ..machine.errors import ProgramError
 from ..machine.instruction import Engine, Instruction
-from ..machine.isa import dma, gpsimd, scalar, tensor, vector
+from ..machine.isa import dma, gpsimd, ranking, scalar, tensor, vector
 from ..machine.memory import Rows, View
 
 engine = Engine
@@ -38,6 +38,9 @@ tensor_copy = _emitter(vector.TensorCopy)
 tensor_copy_predicated = _emitter(vector.TensorCopyPredicated)
 reciprocal = _emitter(vector.Reciprocal)
 memset = _emitter(vector.Memset)
+max8 = _emitter(ranking.Max8)
+nc_find_index8 = _emitter(ranking.NcFindIndex8)
+nc_match_replace8 = _emitter(ranking.NcMatchReplace8)
 rng = _emitter(vector.Rng)
 set_rng_seed = _emitter(vector.SetRngSeed)
 
@@ -47,6 +50,7 @@ iota = _emitter(gpsimd.Iota)
 affine_select = _emitter(gpsimd.AffineSelect)
 nc_n_gather = _emitter(gpsimd.NcNGather)
 gpsimd_function = _emitter(gpsimd.GpsimdFunction)
+gpsimd_assert = _emitter(gpsimd.GpsimdAssert)
 
 
 def dma_copy(dst: View | Rows, src: View | Rows, *, name: str | None = None) -> Instruction:

@@ -13,7 +13,8 @@ from ..compiler.plan import Role
 from ..machine.program import Program
 from ..machine.targets import Target
 from ..runtime import events
-from ..simulator.timeline import Timing, Usage, play
+from ..simulator.score import Usage
+from ..simulator.timeline import Timing, play
 
 _ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma")
 _timings: weakref.WeakKeyDictionary[Program, Timing] = weakref.WeakKeyDictionary()

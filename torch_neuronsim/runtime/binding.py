@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..compiler.context import BlockContext
@@ -16,20 +16,27 @@ from ..machine import patterns
 from ..machine.builder import Builder
 from ..machine.dtypes import DType
 from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
+from ..machine.targets import Target
 from ..plugins import Toolchain
 from .recent import Recent
+from .residence import Draft, Home, find_homes
 
 # A tensor as a kernel sees it: its dtype, shape and strides.
 Parameter = tuple[DType, tuple[int, ...], tuple[int, ...]]
 
-_KERNELS_HELD_INSTRUCTIONS = 250_000
+_HELD_INSTRUCTIONS = 100_000
 
 
-class BoundKernel(NamedTuple):
-    """Blocks with the shift of each argument's base. Scratch buffers follow the kernel's own arguments."""
+class Trace(NamedTuple):
+    """A kernel's drafts with the shift of each argument's base. Scratch buffers follow its own arguments."""
 
     calls: list[tuple[Block, dict[int, int]]]
+    drafts: dict[Block, Draft]
     scratch: list[Buffer]
+
+    @classmethod
+    def of(cls, builder: Builder) -> Trace:
+        return cls(builder.calls, {block: Draft(block) for block in dict(builder.calls)}, builder.scratch)
 
     def launch(self, origin: Origin, bases: Sequence[tuple[int, int]], buffers: list[Buffer]) -> Launch:
         """A launch on the given (buffer, offset) pairs. Its scratch is added to `buffers`."""
@@ -45,17 +52,10 @@ class BoundKernel(NamedTuple):
         return Launch(origin, tuple(calls))
 
 
-_kernels: Recent[Hashable, BoundKernel] = Recent(
-    _KERNELS_HELD_INSTRUCTIONS, lambda bound: sum(len(block.instructions) for block in dict(bound.calls))
+_traces: Recent[Hashable, Trace] = Recent(
+    _HELD_INSTRUCTIONS, lambda trace: sum(len(block.instructions) for block in trace.drafts)
 )
-
-
-def finish(builder: Builder, toolchain: Toolchain) -> BoundKernel:
-    """Take a traced kernel through the program passes and the verifier."""
-    context = BlockContext(toolchain.options, toolchain.target, toolchain.target.sbuf_partition_bytes)
-    for block in dict(builder.calls):
-        compile_block(block, toolchain.program_passes, context)
-    return BoundKernel(builder.calls, builder.scratch)
+_blocks: Recent[Hashable, Block] = Recent(_HELD_INSTRUCTIONS, lambda block: len(block.instructions))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,21 +67,18 @@ def _function(kernel: Kernel) -> Callable[..., Any]:
     return names[kernel.name].__wrapped__
 
 
-def _bind_kernel(
+def _trace(
     kernel: Kernel,
     distinct: tuple[Parameter, ...],
     which: tuple[int, ...],
     symbols: tuple[int, ...],
-    toolchain: Toolchain,
-) -> BoundKernel:
-    def trace() -> BoundKernel:
-        builder = Builder(kernel.name, toolchain.target)
-        views = [builder.argument(*parameter) for parameter in distinct]
-        with builder.active():
-            _function(kernel)(*(views[index] for index in which), *symbols)
-        return finish(builder, toolchain)
-
-    return _kernels.get((kernel, distinct, which, symbols, toolchain.target, toolchain.program_passes), trace)
+    target: Target,
+) -> Trace:
+    builder = Builder(kernel.name, target)
+    views = [builder.argument(*parameter) for parameter in distinct]
+    with builder.active():
+        _function(kernel)(*(views[index] for index in which), *symbols)
+    return Trace.of(builder)
 
 
 def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Program:
@@ -89,7 +86,10 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
         Buffer(spec.stored_as, patterns.span(sizes.all(spec.layout.shape), sizes.all(spec.layout.strides)))
         for spec in region.tensors
     ]
-    launches = []
+    launches: list[Launch] = []
+    drafts: dict[Block, Draft] = {}
+    # A program's own traces are held until it is bound, however few the cache keeps.
+    traced = functools.cache(lambda *key: _traces.get(key, lambda: _trace(*key)))
     for spec in region.launches:
         # Tensors that are one and the same, as in a write in place, become one argument.
         arguments: dict[tuple[tuple[int, int], Parameter], int] = {}
@@ -98,7 +98,39 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
             parameter = (buffers[buffer].dtype, sizes.all(shape), sizes.all(strides))
             which.append(arguments.setdefault(((buffer, sizes[offset]), parameter), len(arguments)))
         distinct = tuple(parameter for _, parameter in arguments)
-        bound = _bind_kernel(spec.kernel, distinct, tuple(which), sizes.all(spec.symbols), toolchain)
-        if bound.calls:
-            launches.append(bound.launch(spec.origin, [base for base, _ in arguments], buffers))
-    return Program(buffers, launches, frozenset(region.inputs), frozenset(region.outputs))
+        trace = traced(spec.kernel, distinct, tuple(which), sizes.all(spec.symbols), toolchain.target)
+        if trace.calls:
+            launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
+            drafts |= trace.drafts
+    return finish(
+        Program(buffers, launches, frozenset(region.inputs), frozenset(region.outputs)), drafts, toolchain
+    )
+
+
+def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain) -> Program:
+    """Keep what can be kept in SBUF, and take each draft through the program passes and the verifier."""
+    target, passes = toolchain.target, toolchain.program_passes
+    homes, limits = find_homes(program, drafts, target)
+
+    @functools.cache
+    def compiled(draft: Draft, at_home: tuple[tuple[int, tuple[Home, int]], ...], limit: int | None) -> Block:
+        def compile_copy() -> Block:
+            block = draft.instantiate(dict(at_home), limit)
+            compile_block(
+                block, passes, BlockContext(toolchain.options, target, limit or target.sbuf_partition_bytes)
+            )
+            return block
+
+        return _blocks.get((draft, at_home, limit, target, passes), compile_copy)
+
+    def final(call: Call, limit: int | None) -> Call:
+        draft, named = drafts[call.block], enumerate(call.bases) if limit else ()
+        at_home = tuple((n, (homes[b], base)) for n, (b, base) in named if b in homes and draft.accesses[n])
+        return Call(compiled(draft, at_home, limit), call.bases)
+
+    launches = [
+        Launch(origin, tuple(final(call, limit) for call in calls))
+        for (origin, calls), limit in zip(program.launches, limits, strict=True)
+    ]
+    buffers = [buffer._replace(size=0) if n in homes else buffer for n, buffer in enumerate(program.buffers)]
+    return Program(buffers, launches, program.inputs, program.outputs)

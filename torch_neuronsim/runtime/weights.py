@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from ..machine.alias import Alias
 from ..machine.isa.dma import DmaCopy
 from ..machine.memory import Argument
 from ..machine.program import Launch, Program
 from ..machine.targets import Target
-from ..simulator.merge import Alias
 from .device import core_for
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from ..machine.alias import Alias
 from ..machine.dtypes import DType
-from ..machine.errors import DivisionFault, IndexFault
+from ..machine.errors import AssertionFault, DivisionFault, IndexFault
 from ..machine.instruction import Generators, Meaning, copy
 from ..machine.memory import Argument, Memory, View
 from ..machine.program import Block, Call, Program
@@ -23,7 +24,7 @@ from . import merge
 _Reach = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
 _Bound = list[tuple[Meaning, list[Any], list[_Reach]]]
 # Arguments that are read through an alias, with the alias.
-_Redirection = tuple[tuple[int, merge.Alias], ...]
+_Redirection = tuple[tuple[int, Alias], ...]
 
 
 class Core:
@@ -52,7 +53,7 @@ class Core:
         self,
         program: Program,
         hbm: dict[int, torch.Tensor],
-        aliases: Mapping[int, merge.Alias] | None = None,
+        aliases: Mapping[int, Alias] | None = None,
         rounding: torch.Generator | None = None,
     ) -> None:
         """Execute a program on flat tensors, one for each of its inputs and outputs.
@@ -70,14 +71,14 @@ class Core:
                 try:
                     for call in launch.calls:
                         self._call(call, program, hbm, aliases)
-                except (IndexFault, DivisionFault) as fault:
+                except (IndexFault, DivisionFault, AssertionFault) as fault:
                     where = launch.origin.line or f"kernel {launch.origin.kernel}"
                     raise type(fault)(f"{fault}, at {where}") from None
                 for buffer in dead:
                     del hbm[buffer]
 
     def _call(
-        self, call: Call, program: Program, hbm: dict[int, torch.Tensor], aliases: dict[int, merge.Alias]
+        self, call: Call, program: Program, hbm: dict[int, torch.Tensor], aliases: dict[int, Alias]
     ) -> None:
         # An alias is shifted so that the block's offsets, which start at its base, apply as they are.
         redirection = tuple(
@@ -132,7 +133,7 @@ class Core:
         return self._memories[memory].view(dtype.storage)
 
 
-def _copy_out(source: torch.Tensor, alias: merge.Alias, size: int) -> torch.Tensor:
+def _copy_out(source: torch.Tensor, alias: Alias, size: int) -> torch.Tensor:
     shape, here, there = zip(*alias.axes, strict=True) if alias.axes else ((), (), ())
     result = torch.empty(size, dtype=source.dtype)
     start = source.storage_offset() + alias.source_offset

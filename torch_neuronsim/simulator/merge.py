@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..machine import patterns
+from ..machine.alias import Alias, same_shape
 from ..machine.instruction import Instruction
 from ..machine.isa.tensor import NcMatmul
 from ..machine.memory import Argument, Tile, View
@@ -30,59 +31,6 @@ class Step:
     writes: Sequence[bool]
 
 
-class Alias(NamedTuple):
-    """Elements of one buffer that equal elements of another: axes are (size, stride here, stride there)."""
-
-    offset: int
-    source_offset: int
-    axes: tuple[tuple[int, int, int], ...]
-
-    @classmethod
-    def of_copy(cls, dst: View, src: View) -> Alias | None:
-        if (pair := _same_shape(dst, src)) is None:
-            return None
-        dst, src = pair
-        axes: list[tuple[int, int, int]] = []
-        for stride, there, size in sorted(
-            zip(dst.strides, src.strides, dst.shape, strict=True), reverse=True
-        ):
-            if axes and axes[-1][1:] == (size * stride, size * there):
-                axes[-1] = (axes[-1][0] * size, stride, there)
-            elif size > 1:
-                axes.append((size, stride, there))
-        return cls(dst.offset, src.offset, tuple(axes)) if all(axis[1] for axis in axes) else None
-
-    def read(self, view: View, source: Argument) -> View | None:
-        """The same elements in the source, if the alias covers them all and they form a pattern there."""
-        reach = [0] * len(self.axes)
-        mapped = []
-        for count, distance in ((2, view.offset - self.offset), *zip(view.shape, view.strides, strict=True)):
-            there = 0
-            if count > 1:
-                if distance < 0:
-                    return None
-                for axis, (_, stride, source_stride) in enumerate(self.axes):
-                    steps, distance = divmod(distance, stride)
-                    reach[axis] += steps * (count - 1)
-                    there += steps * source_stride
-                if distance:
-                    return None
-            mapped.append(there)
-        if any(last >= axis[0] for last, axis in zip(reach, self.axes, strict=True)):
-            return None
-        return View(source, view.dtype, view.shape, tuple(mapped[1:]), self.source_offset + mapped[0])
-
-
-def _same_shape(dst: View, src: View) -> tuple[View, View] | None:
-    if dst.shape == src.shape:
-        return dst, src
-    if (strides := patterns.restride(src.dims, dst.shape)) is not None:
-        return dst, View(src.buffer, src.dtype, dst.shape, strides, src.offset)
-    if (strides := patterns.restride(dst.dims, src.shape)) is not None:
-        return View(dst.buffer, dst.dtype, src.shape, strides, dst.offset), src
-    return None
-
-
 def one_by_one(block: Block) -> list[Step]:
     return [_step(instruction) for instruction in block.instructions]
 
@@ -96,7 +44,7 @@ def merged(block: Block, target: Target) -> list[Step]:
     steps = []
     for instruction in block.instructions:
         step, source = _step(instruction), instruction.moved(target)
-        if source and (pair := _same_shape(step.views[0], source)):
+        if source and (pair := same_shape(step.views[0], source)):
             step = Step(None, list(pair), (True, False))
         steps.append(step)
     return _stack(_forward(_stack(steps, matmuls=False)), matmuls=True)

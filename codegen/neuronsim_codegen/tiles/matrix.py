@@ -72,6 +72,19 @@ class Matrix(NamedTuple):
                 nisa.dma_copy(on_chip, in_hbm)
         return tile
 
+    def load_repeated(self, count: int, columns: range) -> View:
+        """The first row, in `count` partitions. The Tensor engine repeats it, which spares the DMA engines."""
+        dtype = self.tensor.dtype
+        if count <= _LEAST_TRANSPOSED or len(columns) < LANES or not dtype.is_float:
+            return self.load(range(count), columns)
+        row, ones = self.load(range(1), columns), nl.full((1, count), 1, dtype)
+        tile = nl.ndarray((count, len(columns)), dtype)
+        for part in map(as_slice, pieces(len(columns), nl.tile_size.psum_bank_fmax)):
+            bank = nl.ndarray(tile[:, part].shape, nl.float32, nl.psum)
+            nisa.nc_matmul(bank, ones, row[:, part], is_stationary_onezero=True)
+            nisa.tensor_copy(tile[:, part], bank)
+        return tile
+
     def load_folded(self, rows: range, columns: range, dtype: DType, exact: bool = True) -> View:
         """Any number of rows, as the Tensor engine takes them: tile[r % 128, r // 128, f]."""
         if not self._transposes(rows, columns):

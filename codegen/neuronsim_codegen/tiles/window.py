@@ -59,7 +59,7 @@ class Window:
             return matrix.load(self.rows, columns)
         held = self.sweep.repeated.get(id(tensor))
         if held is None or held[0] != columns or held[1].shape[0] < len(self.rows):
-            held = self.sweep.repeated[id(tensor)] = columns, matrix.load(self.rows, columns)
+            held = self.sweep.repeated[id(tensor)] = columns, matrix.load_repeated(len(self.rows), columns)
         return held[1][: len(self.rows)]
 
     def store(self, tensor: View, tile: View) -> None:

@@ -1,6 +1,6 @@
 """DMA: transfers between HBM and SBUF. Each of the 16 engines serves 8 partitions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -35,6 +35,9 @@ class Transfer(Instruction):
 
     engines = (Engine.dma,)
     takes_int64 = True
+
+    # Whether it goes on the queue that runs ahead, where no load that waits for compute holds it up.
+    prefetch: bool = field(default=False, kw_only=True)
 
     def ends(self) -> tuple[View, View]:
         """The elements written and the elements read."""

@@ -7,7 +7,7 @@ from math import prod
 import torch
 
 from .. import dtypes
-from ..errors import IndexFault
+from ..errors import AssertionFault, IndexFault
 from ..instruction import (
     SBUF,
     Engine,
@@ -169,6 +169,28 @@ class GpsimdFunction(Instruction):
             dst.copy_(function(*(next(tiles) if constant is None else constant for constant in constants)))
 
         return apply
+
+
+@dataclass(eq=False, repr=False)
+class GpsimdAssert(Instruction):
+    """Our extension, not an AWS instruction: stop the program with a message if an element is zero."""
+
+    name = "gpsimd_assert"
+    engines = (Engine.gpsimd,)
+    takes_int64 = True
+
+    condition: View = reads(SBUF)
+    message: str = ""
+
+    def cycles(self, target: Target) -> float:
+        return GPSIMD_SETUP_CYCLES + target.gpsimd_function_cycles * self.condition.free_size
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        def check(condition: torch.Tensor) -> None:
+            if not condition.all():
+                raise AssertionFault(self.message)
+
+        return check
 
 
 def _constant(value: float, dtype: dtypes.DType) -> torch.Tensor:

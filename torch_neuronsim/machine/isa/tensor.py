@@ -1,6 +1,6 @@
 """The Tensor engine: a 128 x 128 array that multiplies from SBUF into PSUM."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -42,7 +42,9 @@ class NcMatmul(Instruction):
     dst: View = writes(PSUM)
     stationary: View = reads(SBUF)
     moving: View = reads(SBUF)
-    accumulate: bool | None = None
+    is_stationary_onezero: bool = False
+    is_moving_onezero: bool = False
+    accumulate: bool | None = field(default=None, kw_only=True)
 
     @property
     def flops(self) -> int:
@@ -66,7 +68,9 @@ class NcMatmul(Instruction):
         _require_within_banks(self.dst, target)
 
     def cycles(self, target: Target) -> float:
-        passes = 4 if dtypes.float32 in (self.stationary.dtype, self.moving.dtype) else 1
+        # The next stationary loads behind this multiply, so the slower of the two sets the pace.
+        wide = 2 if self.is_stationary_onezero or self.is_moving_onezero else 4
+        passes = wide if dtypes.float32 in (self.stationary.dtype, self.moving.dtype) else 1
         return passes * max(min(MIN_INTERVAL, self.stationary.free_size), self.moving.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
@@ -80,6 +84,8 @@ class NcMatmul(Instruction):
                 dst.add_(product) if accumulate else dst.copy_(product)
             elif accumulate:
                 dst.addmm_(left, right)
+            elif len(right) == 1:
+                torch.mul(left, right, out=dst)
             else:
                 torch.mm(left, right, out=dst)
 

@@ -399,6 +399,7 @@ class SetRngSeed(Instruction):
     """Start Vector's generator from one 32-bit value."""
 
     name = "set_rng_seed"
+    uses_generator = True
     engines = (Engine.vector,)
 
     src_seeds: View = reads(ON_CHIP)
@@ -418,6 +419,7 @@ class Rng(Instruction):
     """32 random bits for each element, of which dst keeps the low ones. The stream is not the chip's."""
 
     name = "rng"
+    uses_generator = True
     engines = (Engine.vector,)
 
     dst: View = writes(ON_CHIP)

@@ -3,16 +3,21 @@
 A dead tile's bytes rest for a while before they are used again. The next step of a loop therefore lands
 beside the last one and not on it, and its loads can run during the last one's compute: double buffering,
 with no word of it in the kernel.
+
+Prefetched tiles are placed from the top of SBUF and the others from the bottom, so the next kernel's weights
+do not wait for this kernel's scratch.
 """
 
 import bisect
 import heapq
 from collections import deque
+from collections.abc import Set
 
 from torch_neuronsim.compiler.context import BlockContext
 from torch_neuronsim.machine.errors import ProgramError
+from torch_neuronsim.machine.isa.dma import DmaCopy
 from torch_neuronsim.machine.memory import Memory, Tile
-from torch_neuronsim.machine.program import Block
+from torch_neuronsim.machine.program import Block, peak_bytes
 from torch_neuronsim.machine.targets import PSUM_BANK_BYTES
 from torch_neuronsim.machine.verify import capacity
 
@@ -24,12 +29,17 @@ Lifetimes = dict[Tile, list[int]]
 
 def allocate(block: Block, context: BlockContext) -> None:
     lifetimes = block.lifetimes()
+    prefetched = {
+        each.dst.buffer for each in block.instructions if isinstance(each, DmaCopy) and each.prefetch
+    }
     for memory in _ALIGNMENT:
         tiles = {tile: span for tile, span in lifetimes.items() if tile.memory is memory}
-        limit = capacity(memory, context.target)
-        peak, moment = _peak(tiles)
+        limit = capacity(memory, context.target, block) // _ALIGNMENT[memory] * _ALIGNMENT[memory]
+        peak, moment = peak_bytes(tiles, _size)
         resting = max(2 * peak, _LEAST_RESTING_BYTES)
-        if peak > limit or not (_place_in_order(tiles, limit, resting) or _place_largest_first(tiles, limit)):
+        if peak > limit or not (
+            _place_in_order(tiles, limit, prefetched, resting) or _place_largest_first(tiles, limit)
+        ):
             live = sorted(
                 (_size(t) for t, (first, last) in tiles.items() if first <= moment <= last), reverse=True
             )
@@ -46,43 +56,37 @@ def _size(tile: Tile) -> int:
     return -(-tile.partition_bytes // alignment) * alignment
 
 
-def _peak(tiles: Lifetimes) -> tuple[int, int]:
-    """The most bytes that are alive at once, and the instruction at which they are."""
-    changes = sorted(
-        c for t, (first, last) in tiles.items() for c in ((first, _size(t)), (last + 1, -_size(t)))
-    )
-    live, peak = 0, (0, 0)
-    for position, change in changes:
-        live += change
-        peak = max(peak, (live, position), key=lambda pair: pair[0])
-    return peak
-
-
-def _place_in_order(tiles: Lifetimes, limit: int, resting_bytes: int) -> bool:
+def _place_in_order(tiles: Lifetimes, limit: int, prefetched: Set[object], resting_bytes: int) -> bool:
     """First fit, among bytes that have rested. When nothing fits, the longest resting are taken early."""
     free = [(0, limit)]
-    alive: list[tuple[int, int, int]] = []
-    resting: deque[tuple[int, int]] = deque()
-    rested = 0
+    alive: list[tuple[int, int, int, bool]] = []
+    resting: tuple[deque[tuple[int, int]], ...] = (deque(), deque())
+    rested = [0, 0]
+
+    def wake(side: int) -> None:
+        start, stop = resting[side].popleft()
+        rested[side] -= stop - start
+        _release(free, start, stop)
+
     for tile, (first, last) in tiles.items():
         while alive and alive[0][0] < first:
-            _, start, stop = heapq.heappop(alive)
-            resting.append((start, stop))
-            rested += stop - start
-        size = _size(tile)
-        while (
-            rested > resting_bytes
-            or (gap := next((n for n, (a, b) in enumerate(free) if b - a >= size), None)) is None
-        ):
-            if not resting:
+            _, start, stop, side = heapq.heappop(alive)
+            resting[side].append((start, stop))
+            rested[side] += stop - start
+        size, from_top = _size(tile), tile in prefetched
+        while rested[from_top] > resting_bytes:
+            wake(from_top)
+        while not (gaps := [n for n, (start, stop) in enumerate(free) if stop - start >= size]):
+            if not any(resting):
                 return False
-            start, stop = resting.popleft()
-            rested -= stop - start
-            _release(free, start, stop)
+            wake(from_top if resting[from_top] else not from_top)
+        gap = gaps[-1 if from_top else 0]
         start, stop = free[gap]
-        free[gap : gap + 1] = [(start + size, stop)] if start + size < stop else []
-        tile.address = start
-        heapq.heappush(alive, (last, start, start + size))
+        tile.address = stop - size if from_top else start
+        free[gap : gap + 1] = [
+            (a, b) for a, b in ((start, tile.address), (tile.address + size, stop)) if a < b
+        ]
+        heapq.heappush(alive, (last, tile.address, tile.address + size, from_top))
     return True
 
 

@@ -1,0 +1,1 @@
+"""The built-in passes over blocks of instructions, one to a module."""
