@@ -56,3 +56,7 @@ routine(indexing.index_reduce, aten.index_reduce.default, refuse=_is_mean, in_pl
 routine(indexing.scatter, aten.scatter.src, in_place=True)
 routine(indexing.scatter_reduce, aten.scatter_add.default, in_place=True)
 routine(indexing.scatter_reduce, aten.scatter_reduce.two, refuse=_is_mean, in_place=True)
+
+routine(indexing.index_put_, aten.index_put_.default, refuse=_has_mask)
+routine(indexing.index_copy_, aten.index_copy_.default)
+routine(indexing.scatter_, aten.scatter_.src)

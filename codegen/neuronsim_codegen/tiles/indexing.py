@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.memory import View
+from torch_neuronsim.machine.patterns import dense_strides
 
 from . import indirect, lookup
 from .copies import at_least_1d, broadcast, copy, fill
@@ -18,8 +19,21 @@ _OPS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 def _gather(selection: Selection) -> None:
     if selection.is_void():
         return
-    on_chip = lookup.gather_ns(selection) < indirect.gather_ns(selection)
-    (lookup.gather if on_chip else indirect.gather)(selection)
+    # For the estimate, the table stands in for the scratch between the stages.
+    stages = selection.in_two_stages(
+        lambda shape: selection.table.ap([*zip(dense_strides(shape), shape, strict=True)])
+    )
+    if stages and sum(map(_least_ns, stages)) < _least_ns(selection):
+        for stage in selection.in_two_stages(lambda shape: nl.ndarray(shape, selection.table.dtype, nl.hbm)):
+            _gather(stage)
+    elif lookup.gather_ns(selection) < indirect.gather_ns(selection):
+        lookup.gather(selection)
+    else:
+        indirect.gather(selection)
+
+
+def _least_ns(selection: Selection) -> float:
+    return min(lookup.gather_ns(selection), indirect.gather_ns(selection))
 
 
 def _rows(table: View, dim: int, index: View, values: View, wrap: bool = False) -> Selection:
@@ -107,3 +121,15 @@ def scatter_reduce(
     copy(out, base)
     if indices.size:
         _reduce(Selection.along_axis(out, dim, indices, src), _OPS[reduce], include_self)
+
+
+def index_put_(x: View, indices: Indices, values: View, accumulate: bool) -> None:
+    index_put(x, x, indices, values, accumulate)
+
+
+def index_copy_(x: View, dim: int, indices: View, source: View) -> None:
+    index_copy(x, x, dim, indices, source)
+
+
+def scatter_(x: View, dim: int, indices: View, src: View) -> None:
+    scatter(x, x, dim, indices, src)

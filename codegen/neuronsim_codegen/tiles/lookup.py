@@ -11,7 +11,7 @@ from torch_neuronsim.machine.memory import View
 from .indirect import run_ns
 from .loops import Starts, ceil_div, pieces, shared, target
 from .matrix import Matrix
-from .selection import Selection, addressable
+from .selection import Selection, addressable, positions
 from .transpose import LANES
 
 _WIDEST_TILE = 2048
@@ -41,7 +41,7 @@ def gather_ns(selection: Selection) -> float:
 
 
 def gather(selection: Selection) -> None:
-    selection = _spread(selection)
+    selection = _joined(_spread(selection))
     height, length, width = _extent(selection)
     flat, wrap = selection.flat_index(patterns.dense_strides(selection.table.shape[selection.kept :]))
     table = Matrix.of(selection.table, length)
@@ -75,7 +75,26 @@ def _spread(selection: Selection) -> Selection:
     if room < 2 or values.ndim == kept:
         return selection
     size = values.shape[kept]
-    times = max(n for n in range(1, room + 1) if size % n == 0)
+    times = _largest_divisor(size, room)
     shape = (*values.shape[:kept], times, size // times, *values.shape[kept + 1 :])
     table = table.expand_dim(kept).broadcast(kept, times)
     return Selection(table, [index.reshape(shape) for index in indices], values.reshape(shape), wrap)
+
+
+def _joined(selection: Selection) -> Selection:
+    """Where rows are many and short, and all are indexed alike, put several in each partition."""
+    table, indices, values, wrap = selection
+    height, length, width = _extent(selection)
+    room, last = min(height // LANES, _WIDEST_TILE // max(length, width)), selection.kept - 1
+    if room < 4 or len(selection.whole_axes) < selection.kept:
+        return selection
+    times = _largest_divisor(table.shape[last], room)
+    table, values, *indices = (
+        x.reshape((*x.shape[:last], x.shape[last] // times, times, *x.shape[last + 1 :]))
+        for x in (table, values, *indices)
+    )
+    return Selection(table, [positions(values.shape, last + 1), *indices], values, wrap)
+
+
+def _largest_divisor(size: int, limit: int) -> int:
+    return max(n for n in range(1, limit + 1) if size % n == 0)

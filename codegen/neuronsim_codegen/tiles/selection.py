@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch_neuronsim.nki.language as nl
@@ -84,6 +84,18 @@ class Selection(NamedTuple):
             assert total is not None
             tile.store(flat, total)
         return broadcast(flat, shape), False
+
+    def in_two_stages(self, scratch: Callable[[Sequence[int]], View]) -> tuple[Selection, ...]:
+        """A gather of whole rows and then one within them, if the last index alone varies along the last axis."""
+        *others, last = self.indices
+        table, values, kept = self.table, self.values, self.kept
+        if not others or values.ndim == kept or any(index.strides[-1] for index in others):
+            return ()
+        rows = scratch((*values.shape[:-1], table.shape[-1]))
+        order = [*range(kept), rows.ndim - 1, *range(kept, rows.ndim - 1)]
+        spread = [broadcast(along(index, -1, slice(1)), rows.shape).permute(order) for index in others]
+        first = Selection(to_back(table, range(kept, table.ndim - 1)), spread, rows.permute(order), self.wrap)
+        return first, Selection(rows, [last], values, self.wrap)
 
     def is_void(self) -> bool:
         """Whether there is nothing to move. Any index into an empty axis is an error when it runs."""

@@ -41,17 +41,21 @@ def _require_positions(view: View | None) -> None:
     require(view is None or view.dtype in (dtypes.uint16, dtypes.uint32), "positions are uint16 or uint32")
 
 
-def _matches(data: torch.Tensor, values: torch.Tensor, slots: range) -> torch.Tensor:
-    """For each slot in turn, the first position of its value that no slot has taken, or -1."""
+def _same(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return (x == y) | (x.isnan() & y.isnan())
+
+
+def _matches(data: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """For each slot, the first position of its value that no earlier slot has taken, or -1."""
     data, values = data.flatten(1), values.flatten(1)
-    free, is_nan = torch.ones(data.shape, dtype=torch.bool), data.isnan()
-    positions = torch.empty(values.shape, dtype=torch.int64)
-    for slot in slots:
-        value = values[:, slot, None]
-        found, first = (torch.where(value.isnan(), is_nan, data == value) & free).max(1, keepdim=True)
-        free.scatter_(1, first, free.gather(1, first) & ~found)
-        positions[:, slot, None] = torch.where(found, first, -1)
-    return positions
+    least = values.masked_fill(values.isnan(), torch.inf).amin(1, keepdim=True)
+    rows, columns = (~(data < least)).nonzero(as_tuple=True)
+    hits = _same(data[rows, columns, None], values[rows])
+    before = hits.cumsum(0) - hits.long()
+    turn = before - before[torch.searchsorted(rows.contiguous(), rows.contiguous())]
+    awaited = _same(values[:, :, None], values[:, None]).tril(-1).sum(2)
+    found, slots = (hits & (turn == awaited[rows])).nonzero(as_tuple=True)
+    return torch.full(values.shape, -1).index_put_((rows[found], slots), columns[found])
 
 
 @dataclass(eq=False, repr=False)
@@ -97,7 +101,7 @@ class NcFindIndex8(Instruction):
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def find(dst: torch.Tensor, data: torch.Tensor, vals: torch.Tensor) -> None:
             data, vals = dtypes.widen(data, self.data.dtype), dtypes.widen(vals, self.vals.dtype)
-            dst.copy_(_matches(data, vals, range(SLOTS)).view(dst.shape))
+            dst.copy_(_matches(data, vals).view(dst.shape))
 
         return find
 
@@ -126,7 +130,7 @@ class NcMatchReplace8(Instruction):
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def replace(dst: torch.Tensor, data: torch.Tensor, vals: torch.Tensor, *where: torch.Tensor) -> None:
             data, vals = dtypes.widen(data, self.data.dtype), dtypes.widen(vals, self.vals.dtype)
-            positions = _matches(data, vals, range(SLOTS)[::-1])
+            positions = _matches(data, vals.flatten(1).flip(1)).flip(1)
             # A slot with no match lands in a spare column.
             padded = torch.nn.functional.pad(data.flatten(1), (1, 0)).scatter_(1, positions + 1, self.imm)
             dtypes.narrow(dst, padded[:, 1:].reshape(dst.shape), self.dst.dtype, generators.rounding)
