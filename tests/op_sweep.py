@@ -12,6 +12,7 @@ import random
 import re
 import warnings
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -25,21 +26,73 @@ import torch_neuronsim
 
 OPS = {op.full_name: op for op in catalogue.op_db}
 
-# (rtol, atol). Sums differ from eager's in their order. Eager's 16-bit kernels also round between steps.
-_TOLERANCES = {torch.float32: (1e-4, 1e-4), torch.bfloat16: (2**-6, 2**-6), torch.float16: (2**-9, 2**-9)}
+# Both relative and absolute. Sums differ from eager's in their order.
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2**-6, torch.float16: 2**-9}
 
 
-def names(dtype):
-    return [name for name, op in OPS.items() if op.supports_dtype(dtype, "cpu")]
+@dataclass(frozen=True)
+class Sweep:
+    dtype: torch.dtype
+    samples: int = 4
+    seed: int = 0
+    target: str = "trn2"
+    dynamic: bool = False
+    backward: bool = False
+    rotate: bool = False
+
+    def names(self):
+        usable = (op for op in OPS.values() if op.supports_autograd or not self.backward)
+        return [op.full_name for op in usable if op.supports_dtype(self.dtype, "cpu")]
+
+    def record(self, name):
+        """A sample that fails is `wrong` if stock AOTAutograd gets it right, and otherwise `excused`."""
+        record = {"op": name, "wrong": {}, "excused": {}, "host": []}
+        options = {"fallback": "allow", "target": self.target}
+        # Dynamo cannot trace the wrapper that seeds the random ops.
+        unwrapped = mock.patch.object(catalogue, "wrapper_set_seed", lambda op, *args, **kw: op(*args, **kw))
+        with warnings.catch_warnings(action="ignore"), unwrapped:
+            for position, sample in self._chosen(name):
+                host, error = self._attempt(OPS[name], sample, backend="neuronsim", options=options)
+                record["host"] = sorted({*record["host"], *host})
+                if error:
+                    _, stock_error = self._attempt(OPS[name], sample, backend="aot_eager")
+                    record["excused" if stock_error else "wrong"][position] = error
+        return record
+
+    def _chosen(self, name):
+        """The first sample, the last and a seeded choice of the others, each with its position."""
+        torch.manual_seed(self.seed)
+        given = OPS[name].sample_inputs("cpu", self.dtype, requires_grad=self.backward, set_seed=False)
+        every = list(enumerate(each.transform(_rotated) if self.rotate else each for each in given))
+        if len(every) <= self.samples:
+            return every
+        return [
+            every[0],
+            *random.Random(f"{name}{self.seed}").sample(every[1:-1], self.samples - 2),
+            every[-1],
+        ]
+
+    def _attempt(self, op, sample, **settings):
+        """What kept the sample from running wholly on the device, and what was wrong with its result."""
+        try:
+            with _NoticeRandom() as notice:
+                _outcome(op.op, *_arguments(sample))
+            torch.compiler.reset()
+            counters.clear()
+            compiled = torch.compile(lambda *a, **kw: op.op(*a, **kw), dynamic=self.dynamic, **settings)
+            with torch_neuronsim.profile() as profile:
+                got = _outcome(compiled, *_arguments(sample))
+            _compare(got, op.op, sample, values=not (notice.drew or op.has_nondeterministic_output))
+        except Exception as error:
+            return [], f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        broken = (
+            counters["graph_break"] or counters["unimplemented"] or not counters["stats"]["unique_graphs"]
+        )
+        return [*profile.summary()["host_ops"], *["not captured by Dynamo"] * bool(broken)], None
 
 
-def samples(name, dtype, seed, count):
-    """The first, the last and a seeded choice of the others, each with its position."""
-    torch.manual_seed(seed)
-    every = list(enumerate(OPS[name].sample_inputs("cpu", dtype)))
-    if len(every) <= count:
-        return every
-    return [every[0], *random.Random(f"{name}{seed}").sample(every[1:-1], count - 2), every[-1]]
+def verdict(record):
+    return next((key for key in ("wrong", "excused", "host") if record[key]), "device")
 
 
 class _NoticeRandom(TorchDispatchMode):
@@ -48,21 +101,10 @@ class _NoticeRandom(TorchDispatchMode):
     drew = False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if torch.Tag.nondeterministic_seeded not in func.tags:
-            return func(*args, **kwargs or {})
         before = torch.get_rng_state()
         result = func(*args, **kwargs or {})
         self.drew |= not torch.equal(before, torch.get_rng_state())
         return result
-
-
-def _arguments(sample):
-    """A copy with the same strides, offsets and aliases."""
-    given = tree_map_only(torch.Tensor, torch.Tensor.detach, ((sample.input, *sample.args), sample.kwargs))
-    sparse = {
-        id(x): x.clone() for x in tree_leaves(given) if torch.is_tensor(x) and x.layout != torch.strided
-    }
-    return copy.deepcopy(given, sparse)
 
 
 def _rotated(x):
@@ -70,93 +112,82 @@ def _rotated(x):
     if not isinstance(x, torch.Tensor) or x.dim() < 2 or x.layout != torch.strided:
         return x
     axis = int(x.dim() > 2)
-    return x.movedim(axis, -1).contiguous().movedim(-1, axis)
+    return x.movedim(axis, -1).contiguous().movedim(-1, axis).requires_grad_(x.requires_grad)
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _arguments(sample):
+    """A copy with the same strides, offsets and aliases."""
+    given = (sample.input, *sample.args), sample.kwargs
+    given = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), given)
+    return copy.deepcopy(given, {id(x): x.clone() for x in _tensors(given) if x.layout != torch.strided})
+
+
+def _outcome(function, args, kwargs):
+    """The results and the arguments afterwards, whose strides count, then any gradients."""
+    result = function(*args, **kwargs)
+    ends, leaves = ([x for x in _tensors(tree) if x.requires_grad] for tree in (result, (args, kwargs)))
+    weights = [torch.arange(x.numel()).cos().view(x.shape).to(x.dtype) for x in ends]
+    gradients = torch.autograd.grad(ends, leaves, weights, materialize_grads=True) if ends and leaves else ()
+    return tree_leaves((result, args)) + [x.contiguous() for x in gradients]
 
 
 def _strides(x):
     return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
-def _compare(got, want, values):
-    for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
+def _compare(got, function, sample, values):
+    for position, (ours, theirs) in enumerate(zip(got, _outcome(function, *_arguments(sample)), strict=True)):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or theirs != theirs, f"{ours} is not {theirs}"
             continue
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), f"{ours.dtype}{list(ours.shape)}"
-        if values:
-            rtol, atol = _TOLERANCES.get(theirs.dtype.to_real(), (None, None))
-            torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
         if theirs.layout is torch.strided:
             assert _strides(ours) == _strides(theirs), f"strides {ours.stride()} are not {theirs.stride()}"
+        try:
+            if values:
+                _assert_close(ours, theirs)
+        except AssertionError:
+            if theirs.dtype not in (torch.bfloat16, torch.float16):
+                raise
+            # Some of eager's kernels round their partial sums to 16 bits. The chip keeps them in float32.
+            wide = tree_map_only(torch.Tensor, _widened, _arguments(sample))
+            _assert_close(ours, _outcome(function, *wide)[position].to(ours.dtype))
 
 
-def _run(op, sample, backend, **settings):
-    """Why the sample did not run wholly on the device, if it did not. A wrong result raises."""
-    function, (args, kwargs), (our_args, our_kwargs) = op.op, _arguments(sample), _arguments(sample)
-    with _NoticeRandom() as notice:
-        function(*_arguments(sample)[0], **kwargs)
-    want = function(*args, **kwargs)
-    torch.compiler.reset()
-    counters.clear()
-    with torch_neuronsim.profile() as profile:
-        compiled = torch.compile(lambda: function(*our_args, **our_kwargs), backend=backend, **settings)
-        got = compiled()
-    _compare((got, our_args), (want, args), not (notice.drew or op.has_nondeterministic_output))
-    whole = counters["stats"]["unique_graphs"] and not (counters["graph_break"] or counters["unimplemented"])
-    return [*profile.summary()["host_ops"], *([] if whole else ["not captured by Dynamo"])]
+def _widened(x):
+    return x.float() if x.is_floating_point() else x
 
 
-def _attempt(op, sample, backend, **settings):
-    try:
-        return _run(op, sample, backend, **settings), None
-    except Exception as error:
-        return [], f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-
-
-def sweep(name, dtype, seed=0, count=4, dynamic=False, rotate=False, target="trn2"):
-    """An operator's record. A sample is `wrong` only if stock AOTAutograd gets it right, else `excused`."""
-    record = {"op": name, "samples": 0, "wrong": {}, "excused": {}, "host": []}
-    options = {"fallback": "allow", "target": target}
-    # Dynamo cannot trace the wrapper that seeds the random ops.
-    unwrapped = mock.patch.object(catalogue, "wrapper_set_seed", lambda op, *args, **kw: op(*args, **kw))
-    with warnings.catch_warnings(action="ignore"), unwrapped:
-        for position, sample in samples(name, dtype, seed, count):
-            sample = sample.transform(_rotated) if rotate else sample
-            host, error = _attempt(OPS[name], sample, "neuronsim", dynamic=dynamic, options=options)
-            record["samples"] += 1
-            record["host"] = sorted({*record["host"], *host})
-            if error:
-                stock_error = _attempt(OPS[name], sample, "aot_eager", dynamic=dynamic)[1]
-                record["excused" if stock_error else "wrong"][position] = error
-    return record
-
-
-def verdict(record):
-    if record["wrong"] or record["excused"]:
-        return "wrong" if record["wrong"] else "excused"
-    return "host" if record["host"] or not record["samples"] else "device"
+def _assert_close(ours, theirs):
+    tolerance = _TOLERANCES.get(theirs.dtype.to_real())
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def _main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("dtype")
+    parser.add_argument("dtype", type=lambda name: getattr(torch, name))
     parser.add_argument("results", type=Path)
     parser.add_argument("--only", default="", help="a regular expression for the operators' names")
     parser.add_argument("--again", nargs="*", default=[], choices=["wrong", "excused", "host", "device"])
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--samples", type=int, default=4, help="of each operator; at least 2")
-    parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--samples", type=int, default=Sweep.samples, help="of each operator; at least 2")
+    parser.add_argument("--seed", type=int, default=Sweep.seed)
+    parser.add_argument("--target", default=Sweep.target)
+    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--backward", action="store_true", help="compare gradients too")
     parser.add_argument("--rotate", action="store_true", help="give the inputs other strides")
-    parser.add_argument("--target", default="trn2")
-    given = parser.parse_args()
-    dtype = getattr(torch, given.dtype)
-    settings = given.seed, given.samples, given.dynamic, given.rotate, given.target
-    with given.results.open("a+") as file:
+    settings = vars(parser.parse_args())
+    results, only, again = (settings.pop(key) for key in ("results", "only", "again"))
+    sweep = Sweep(**settings)
+    with results.open("a+") as file:
         file.seek(0)
         records = {record["op"]: record for record in map(json.loads, file)}
-        for name in filter(re.compile(given.only).search, names(dtype)):
-            if name not in records or verdict(records[name]) in given.again:
-                records[name] = sweep(name, dtype, *settings)
+        for name in filter(re.compile(only).search, sweep.names()):
+            if name not in records or verdict(records[name]) in again:
+                records[name] = sweep.record(name)
                 print(json.dumps(records[name]), file=file, flush=True)
     for name, record in records.items():
         for position, error in record["wrong"].items():

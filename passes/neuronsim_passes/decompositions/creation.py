@@ -10,7 +10,7 @@ from .registry import borrow, decomposition, keep_whole
 aten = torch.ops.aten
 
 borrow(aten.as_strided_copy, aten.narrow_copy, aten.new_empty_strided, aten.permute_copy, aten.unbind_copy)
-borrow(aten.view_copy)
+borrow(aten.view_copy.dtype)
 # Eager raises the base to a power in float64, and float32 would lose digits.
 keep_whole(aten.logspace)
 
@@ -52,3 +52,8 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = No
 def empty_strided(shape: list[int], strides: list[int], **options: Any) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return torch.empty(span, **options).as_strided(shape, strides)
+
+
+@decomposition(aten.view_copy.default)
+def view_copy(x: Tensor, shape: list[int]) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format).view(shape)

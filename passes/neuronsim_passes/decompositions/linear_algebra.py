@@ -17,6 +17,8 @@ def multiply_and_sum(a: Tensor, b: Tensor) -> Tensor:
 
 @decomposition(aten.addmm.default)
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if not a.is_floating_point():
+        beta, alpha = int(beta), int(alpha)
     return (a @ b) * alpha if beta == 0 else (a @ b) * alpha + bias * beta
 
 
@@ -36,3 +38,10 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: list[int]) -> Tensor:
     every = range(a.dim() + len(axes[0]))
     letters = ["".join(chr(ord("a") + axis) for axis in every if axis not in absent) for absent in axes[:4]]
     return torch.einsum(f"{','.join(letters[:3])}->{letters[3]}", a, b, c).contiguous()
+
+
+@decomposition(aten.linalg_cross.default)
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    """Eager rounds each product to the dtype, and PyTorch's own rule does not."""
+    (a0, a1, a2), (b0, b1, b2) = a.unbind(dim), b.unbind(dim)
+    return torch.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], dim)

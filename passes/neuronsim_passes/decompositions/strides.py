@@ -1,0 +1,52 @@
+"""Gives a rule's results the strides of the op that it replaces, on which a later `view` may rely."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from torch_neuronsim._torch import is_composite, schema, tree_leaves
+
+aten = torch.ops.aten
+
+# Eager keeps the input's memory format, and the fake kernel does not.
+_FORMAT_KEEPERS = (aten.channel_shuffle.default, aten.max_unpool2d.default)
+
+
+def with_strides_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+    has_axes = any(isinstance(leaf, Tensor) and leaf.dim() > 1 for leaf in tree_leaves(result))
+    if (
+        not has_axes
+        or op.is_view
+        or op is aten._unsafe_view.default
+        or schema(op).is_mutable
+        or is_composite(op)
+    ):
+        return result
+    with disable_proxy_modes_tracing():
+        like = op(*args, **kwargs)
+        if op in _FORMAT_KEEPERS:
+            like = like.contiguous(memory_format=suggest_memory_format(args[0]))
+    if isinstance(result, Tensor):
+        return _laid_out(result, like)
+    return tuple(_laid_out(*pair) for pair in zip(result, like, strict=True))
+
+
+def _laid_out(x: Tensor | None, like: Tensor | None) -> Tensor | None:
+    if x is None or like is None or x.dim() != like.dim():
+        return x
+    sizes, strides, wanted = (_hints(each) for each in (x.shape, x.stride(), like.stride()))
+    long_axes = [axis for axis, size in enumerate(sizes) if size != 1]
+    if not all(sizes) or None in strides + wanted or all(strides[a] == wanted[a] for a in long_axes):
+        return x
+    order = sorted(range(x.dim()), key=lambda axis: -wanted[axis])
+    moved = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return moved.permute([order.index(axis) for axis in range(x.dim())])
+
+
+def _hints(sizes: Sequence[Any]) -> list[Any]:
+    """The values in the call being traced, which add no guard. None where a size depends on a tensor's values."""
+    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
