@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import check
+from support import check, check_gradients
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -46,3 +46,8 @@ def case(name, dtype=torch.float32):
 @pytest.mark.parametrize("name", CASES)
 def test_convolution_matches_eager(name):
     check(*case(name), **CLOSE)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "long_window"])
+def test_gradients_match_eager(name):
+    check_gradients(*case(name), atol=1e-3, target="trn1")

@@ -1,12 +1,19 @@
 """Every private name of PyTorch that this project uses, so that a new release is checked in one place."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -31,6 +38,7 @@ __all__ = [
     "get_decompositions",
     "is_dense",
     "reparametrize_module",
+    "suggest_memory_format",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
@@ -55,3 +63,36 @@ def is_python_float(placeholder: torch.fx.Node) -> bool:
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch defines the op in terms of others."""
     return op._can_decompose()
+
+
+def _with_sizes(op: OpOverload) -> Callable[..., Any]:
+    """The `vec` overload of an upsampling op, in terms of its default one."""
+
+    def resize(x: torch.Tensor, size: Any, *options: Any) -> Any:
+        *flags, scales = options
+        size = upsample_compute_output_size(x.shape, size, scales)
+        return op(x, size, *flags, *(scales or [None] * len(size)))
+
+    return resize
+
+
+@contextlib.contextmanager
+def upsampling_kept_whole() -> Iterator[None]:
+    """PyTorch turns interpolation into gathers of single elements as it traces, whatever a backend asks."""
+    aten = torch.ops.aten
+    names = [f"{stem}{n}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)]
+    names += [f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")]
+    packets = [getattr(aten, name) for name in names]
+    saved = {op: dict(op.py_kernels) for packet in packets for op in (packet.default, packet.vec)}
+    try:
+        for packet in packets:
+            for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
+                packet.default.py_kernels.pop(key, None)
+                packet.vec.py_kernels[key] = _with_sizes(packet.default)
+        for op in saved:
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, kernels in saved.items():
+            op.py_kernels = kernels
+            op._dispatch_cache.clear()

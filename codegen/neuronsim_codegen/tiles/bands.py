@@ -126,6 +126,10 @@ class Planes(NamedTuple):
     plane_dims: Dims
     dims: Dims
 
+    @classmethod
+    def of(cls, tensor: View, rank: int) -> Planes:
+        return cls(tensor, tensor.dims[:-rank], tensor.dims[-rank:])
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size for size, _ in self.dims)

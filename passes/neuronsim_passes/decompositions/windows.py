@@ -1,0 +1,116 @@
+"""Ops that slide a window, in terms of convolution, pooling and views."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_neuronsim._torch import suggest_memory_format
+
+from .registry import decomposition
+
+aten = torch.ops.aten
+
+Ints = Sequence[int]
+_ALL = slice(None)
+
+
+def _per_axis(values: Ints, rank: int) -> list[int]:
+    return list(values) * rank if len(values) == 1 else list(values)
+
+
+def _windows(x: Tensor, size: Ints, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Tensor:
+    """A view [batch, channel, *tap, *position] of the padded images."""
+    if any(width != 0 for width in padding):
+        x = F.pad(x, [width for width in reversed(padding) for _ in range(2)])
+    batch, channel, *steps = x.stride()
+    strides = [step * n for factors in (dilation, stride) for step, n in zip(steps, factors, strict=True)]
+    return x.as_strided((*x.shape[:2], *kernel, *size), (batch, channel, *strides))
+
+
+def _weight_gradient(x: Tensor, gradient: Tensor, kernel: Ints, groups: int, *geometry: Ints) -> Tensor:
+    """Its sum runs over positions, which must lie on the partitions, so here the windows are written out."""
+    (_, filters, *size), rank = gradient.shape, len(kernel)
+    windows = _windows(x, size, kernel, *geometry).unflatten(1, (groups, -1))
+    gradient = gradient.unflatten(1, (groups, -1))
+    shape = (filters, windows.shape[2], *kernel)
+    if (groups > 1 and windows.shape[2] == 1) or not gradient.numel():
+        products = windows.unsqueeze(2).float() * gradient[(_ALL,) * 3 + (None,) * (1 + rank)]
+        return products.sum([0, *range(-rank, 0)]).reshape(shape).to(x.dtype)
+    right = windows.movedim(0, 2 + rank).flatten(2 + rank).flatten(1, 1 + rank)
+    return torch.bmm(gradient.movedim(0, 2).flatten(2), right.mT).view(shape)
+
+
+@decomposition(aten.convolution_backward.default)
+def convolution_backward(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Ints | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    kernel, rank = weight.shape[2:], x.dim() - 2
+    geometry = [_per_axis(each, rank) for each in (stride, padding, dilation)]
+    for_x = for_weight = for_bias = None
+    if wanted[0]:
+        unread = [
+            0 if transposed else size - ((count - 1) * step - 2 * width + gap * (taps - 1) + 1)
+            for size, count, taps, step, width, gap in zip(
+                x.shape[2:], gradient.shape[2:], kernel, *geometry, strict=True
+            )
+        ]
+        for_x = aten.convolution(gradient, weight, None, *geometry, not transposed, unread, groups)
+        if transposed and any(extra != 0 for extra in output_padding):
+            for_x = for_x[(_ALL, _ALL, *map(slice, x.shape[2:]))]
+        for_x = _laid_out_as(x, for_x)
+    if wanted[1]:
+        wide, narrow = (gradient, x) if transposed else (x, gradient)
+        for_weight = _laid_out_as(weight, _weight_gradient(wide, narrow, kernel, groups, *geometry))
+    if wanted[2]:
+        for_bias = gradient.sum([0, *range(2, gradient.dim())])
+    return for_x, for_weight, for_bias
+
+
+def _laid_out_as(model: Tensor, x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=suggest_memory_format(model))
+
+
+def _spelled_out(op: Any, position: int, rank: int, *args: Any) -> Any:
+    """The routines count the pooled axes by the window's sizes."""
+    if len(args[position]) > 1:
+        return NotImplemented
+    return op(*args[:position], _per_axis(args[position], rank), *args[position + 1 :])
+
+
+for _rank in (2, 3):
+    for _name in (f"avg_pool{_rank}d", f"max_pool{_rank}d_with_indices"):
+        for _position, _op in ((1, getattr(aten, _name)), (2, getattr(aten, f"{_name}_backward"))):
+            decomposition(_op.default)(functools.partial(_spelled_out, _op.default, _position, _rank))
+
+
+@decomposition(aten.im2col.default)
+def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
+    images = x if x.dim() == 4 else x[None]
+    size = _positions(images.shape[2:], kernel, stride, padding, dilation)
+    windows = _windows(images, size, kernel, stride, padding, dilation)
+    columns = windows.clone(memory_format=torch.contiguous_format).flatten(4).flatten(1, 3)
+    return columns if x.dim() == 4 else columns[0]
+
+
+def _positions(size: Ints, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> list[int]:
+    counts = [
+        (length + 2 * width - gap * (taps - 1) - 1) // step + 1
+        for length, taps, step, width, gap in zip(size, kernel, stride, padding, dilation, strict=True)
+    ]
+    if any(count < 1 for count in counts):
+        raise RuntimeError(f"a window of {list(kernel)} does not fit in an image of {list(size)}")
+    return counts
