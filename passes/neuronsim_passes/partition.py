@@ -13,12 +13,13 @@ from torch.fx import GraphModule, Node
 from torch_neuronsim._torch import HigherOrderOperator
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context, Place, Placement
+from torch_neuronsim.compiler.primitives import draw_seed
 from torch_neuronsim.compiler.symbols import symbol_sources
 from torch_neuronsim.errors import OptionError
 
 from .support import is_forced_to_host, refusal, unsupported_operands
 
-prims = torch.ops.prims
+aten, prims = torch.ops.aten, torch.ops.prims
 logger = logging.getLogger("Neuron")
 
 _FORCED = "it is named in ops_to_partition"
@@ -36,12 +37,19 @@ def partition(module: GraphModule, context: Context) -> None:
             placements[node] = Placement(Place.LAUNCH, stage)
             continue
         reason = unsupported_operands(node, known) or refusal(node, context)
-        reason = reason or (_FORCED if is_forced_to_host(node, context) else "")
+        reason = reason or (_FORCED if _is_forced(node, context) else "")
         on_host = bool(reason)
         placements[node] = Placement(
             Place.HOST if on_host else Place.DEVICE, stage + (stage % 2 != on_host), reason
         )
     _check_limits(context)
+
+
+def _is_forced(node: Node, context: Context) -> bool:
+    """An op such as aten::linear never reaches the graph, so its parts go by the call that they came from."""
+    calls = [call for _, call in node.meta.get("source_fn_stack") or ()]
+    names = (getattr(call, "__name__", str(call)) for call in calls[-1:])
+    return is_forced_to_host(node, context) or any(context.options.sends_to_host(f"aten::{n}") for n in names)
 
 
 def _launch_work(module: GraphModule, context: Context) -> set[Node]:
@@ -59,8 +67,10 @@ def _launch_work(module: GraphModule, context: Context) -> set[Node]:
         from_scalars = all(graph.owner(source) in floats for source in tensors) and all(
             x.dim() == 0 for x in results
         )
-        is_double = any(x.dtype is torch.float64 for x in results)
-        if graph.is_size_query(node) or (from_scalars and not results):
+        # A size on its way to float arithmetic is wrapped as float32 first.
+        is_wrapper = node.target is aten.scalar_tensor.default and all(map(_is_double, node.users))
+        is_double = is_wrapper or _is_double(node)
+        if graph.is_size_query(node) or node.target is draw_seed or (from_scalars and not results):
             work.add(node)
         elif from_scalars and (tensors or (is_double and not node.is_impure())):
             work.add(node)
@@ -68,6 +78,10 @@ def _launch_work(module: GraphModule, context: Context) -> set[Node]:
         elif not is_double:
             work.update(_narrowed(node, source) for source in tensors if graph.owner(source) in floats)
     return work
+
+
+def _is_double(node: Node) -> bool:
+    return node.op != "output" and any(x.dtype is torch.float64 for x in graph.tensors_of(node))
 
 
 def _narrowed(node: Node, source: Node) -> Node:

@@ -1,13 +1,17 @@
-"""Attention that the tiled routines refuse, with its scores in HBM."""
+"""Attention that the tiled routines refuse, with its scores in HBM; and PyTorch's fused encoder layer."""
 
+import functools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .registry import decomposition
 
 aten = torch.ops.aten
+
+_KEY_PADDING = 1
 
 
 def _per_query_head(x: Tensor, query: Tensor) -> Tensor:
@@ -76,3 +80,51 @@ def attention_backward(
         per_key_head(weights.mT @ d_out),
     )
     return tuple(_positions_outermost(x, query.dtype) for x in gradients)
+
+
+@decomposition(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(
+    src: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm_weight_1: Tensor,
+    norm_bias_1: Tensor,
+    norm_weight_2: Tensor,
+    norm_bias_2: Tensor,
+    ffn_weight_1: Tensor,
+    ffn_bias_1: Tensor,
+    ffn_weight_2: Tensor,
+    ffn_bias_2: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
+    """What nn.TransformerEncoderLayer calls in inference. Whatever is nonzero in the mask is hidden."""
+    if mask is not None:
+        mask = (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
+
+    def attend(x: Tensor) -> Tensor:
+        query, key, value = (
+            F.linear(x, qkv_weight, qkv_bias).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        mixed = F.scaled_dot_product_attention(query, key, value, mask)
+        return F.linear(mixed.transpose(1, 2).flatten(2), proj_weight, proj_bias)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = F.linear(x, ffn_weight_1, ffn_bias_1)
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), ffn_weight_2, ffn_bias_2)
+
+    x = src
+    for block, weight, bias in (
+        (attend, norm_weight_1, norm_bias_1),
+        (feed_forward, norm_weight_2, norm_bias_2),
+    ):
+        norm = functools.partial(F.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return aten.copy.default(torch.empty_like(src), x)

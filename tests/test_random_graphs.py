@@ -1,0 +1,60 @@
+import random
+
+import pytest
+import torch
+
+import torch_neuronsim
+from random_graphs import HOST_OP, Program
+
+# As a share of a tensor's largest element, after up to 14 ops that each round.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+def run(function, arguments, backward):
+    leaves = [x.requires_grad_() for x in arguments if backward and x.is_floating_point()]
+    results = function(*arguments)
+    differentiable = [x for x in results if x.requires_grad]
+    if not differentiable:
+        return [*results, *arguments]
+    torch.manual_seed(1)
+    weights = [torch.randn(x.shape).to(x.dtype) for x in differentiable]
+    return [*results, *torch.autograd.grad(differentiable, leaves, weights, materialize_grads=True)]
+
+
+def agrees_with_eager(seed):
+    choose = random.Random(seed).choice
+    dtype = choose([torch.float32] * 4 + [torch.bfloat16, torch.float16])
+    backward, dynamic, host_ops = (choose([False, False, False, True]) for _ in range(3))
+    target = choose(["trn1", "trn2", "trn3", "inf2"])
+    program = Program(seed, dtype, writes=not backward, host_ops=host_ops)
+    print(f"# {target=} {backward=} {dynamic=}\n{program}")
+
+    options = {"target": target, "fallback": "allow", "ops_to_partition": [HOST_OP] * host_ops}
+    eager = program.function()
+    compiled = torch.compile(eager, backend="neuronsim", fullgraph=True, dynamic=dynamic, options=options)
+    largest = max((size for spec in program.inputs.values() for size in spec.shape), default=1)
+    for resized in [{}, {largest: largest + 132}][: 1 + dynamic]:
+        try:
+            wanted = run(eager, program.arguments(resized), backward)
+        except RuntimeError:
+            # The program may tie the size to another, as a reshape does.
+            assert resized
+            continue
+        with torch_neuronsim.profile() as profile:
+            results = run(compiled, program.arguments(resized), backward)
+        on_host = set(profile.summary()["host_ops"])
+        assert on_host <= ({"aten.flip"} if host_ops else set()), on_host
+        for got, want in zip(results, wanted, strict=True):
+            bound = TOLERANCE[dtype] * max(1, want.abs().max().item()) if want.is_floating_point() else 0
+            torch.testing.assert_close(got, want, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_graph_agrees_with_eager(seed):
+    agrees_with_eager(seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(16, 600))
+def test_many_random_graphs_agree_with_eager(seed):
+    agrees_with_eager(seed)

@@ -1,0 +1,109 @@
+"""Rewrites calls for which PyTorch would pick, while it traces, a form that suits a CPU and not the chip."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule
+
+aten = torch.ops.aten
+
+
+def rewrite_calls(module: GraphModule) -> None:
+    """Edit a graph that AOTAutograd is yet to trace, and the graphs inside it."""
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            calls = [node for node in each.graph.nodes if node.target in _REPLACEMENTS]
+            for node in calls:
+                node.target = _REPLACEMENTS[node.target]
+            if calls:
+                each.recompile()
+
+
+def unrolled_lstm(*args: Any, **kwargs: Any) -> Any:
+    """Matmuls and pointwise ops, in place of one opaque op of oneDNN."""
+    with torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None, fp32_precision=None):
+        return torch.lstm(*args, **kwargs)
+
+
+def whole_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention in the one form that PyTorch keeps whole: four axes, one width, and features side by side.
+
+    It breaks any other into matmuls and a softmax, whose scores go to HBM. It still does so for dropout,
+    and for a mask that needs a gradient.
+    """
+
+    def attend(*tensors: Tensor | None, scale: float | None = scale, grouped: bool = enable_gqa) -> Tensor:
+        return F.scaled_dot_product_attention(*tensors, dropout_p, is_causal, scale=scale, enable_gqa=grouped)  # type: ignore[call-arg, arg-type, misc]
+
+    operands = (query, key, value)
+    learns_mask = attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()
+    if dropout_p or learns_mask or any(x.is_nested or x.numel() == 0 for x in operands):
+        return attend(*operands, attn_mask)
+    if _is_kept_whole(*operands, attn_mask, enable_gqa):
+        return attend(*operands, attn_mask)
+
+    rank = max(x.dim() for x in operands)
+    query, key, value = (_with_rank(x, max(4, rank)) for x in operands)
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
+    heads = query.shape[-3] if enable_gqa else max(x.shape[-3] for x in (query, key, value))
+    key_heads = key.shape[-3] if key.shape[-3] == value.shape[-3] else heads
+    if any(x.shape[-3] not in (1, key_heads) for x in (key, value)):
+        return attend(*operands, attn_mask)
+    width = max(query.shape[-1], value.shape[-1])
+
+    def regular(x: Tensor, heads: int) -> Tensor:
+        # Features of zero change no score, and those of the result are cut off.
+        x = x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))
+        x = x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+        return x.expand(*batch, heads, -1, -1).flatten(0, -4)
+
+    if attn_mask is not None:
+        attn_mask = _with_rank(attn_mask.detach(), query.dim())
+        if any(size != 1 for size in attn_mask.shape[:-3]):
+            attn_mask = attn_mask.expand(*batch, -1, -1, -1)
+        attn_mask = attn_mask.flatten(0, -4)
+    out = attend(
+        regular(query, heads),
+        regular(key, key_heads),
+        regular(value, key_heads),
+        attn_mask,
+        scale=query.shape[-1] ** -0.5 if scale is None and query.shape[-1] != width else scale,
+        grouped=True,
+    )
+    shape = (*batch, heads, query.shape[-2], value.shape[-1])[-rank:]
+    return out[..., : value.shape[-1]].contiguous().view(shape)
+
+
+def _is_kept_whole(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+    return (
+        all(x.dim() == 4 and x.stride(-1) == 1 for x in (query, key, value))
+        and key.shape == value.shape
+        and query.shape[0] == key.shape[0]
+        and (enable_gqa or query.shape[1] == key.shape[1])
+        and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
+    )
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x[(None,) * (rank - x.dim())]
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: whole_attention,
+    aten.scaled_dot_product_attention.default: whole_attention,
+    torch.lstm: unrolled_lstm,
+    aten.lstm.input: unrolled_lstm,
+}
