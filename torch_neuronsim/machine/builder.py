@@ -33,6 +33,7 @@ class Builder:
         self.calls: list[tuple[Block, dict[int, int]]] = []
         self._open: list[Instruction] = []
         self._block_count = 0
+        self._constants: dict[Hashable, View] = {}
         self._multiplied: set[tuple[Tile | Argument, int]] = set()
 
     @contextmanager
@@ -64,6 +65,12 @@ class Builder:
         instruction.site = (frame.f_code.co_filename, frame.f_lineno)
         self._open.append(instruction)
         return instruction
+
+    def once_per_block(self, key: Hashable, make: Callable[[], View]) -> View:
+        """A constant tile, which is made at its first use in each block."""
+        if key not in self._constants:
+            self._constants[key] = make()
+        return self._constants[key]
 
     def shared(
         self, steps: Sequence[_Step], locate: Callable[[_Step], tuple[Hashable, Sequence[tuple[View, int]]]]
@@ -106,7 +113,7 @@ class Builder:
         if self._open:
             name = f"{self.name}.{self._block_count}" if self._block_count else self.name
             self.calls.append((Block(name, self._open), {}))
-            self._open = []
+            self._open, self._constants = [], {}
             self._block_count += 1
 
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from .dtypes import DType
 from .instruction import Instruction
-from .memory import Tile
+from .isa.dma import DmaCopy
+from .isa.tensor import NcMatmul
+from .memory import Memory, Tile
 
 
 @dataclass(eq=False)
@@ -15,12 +17,23 @@ class Block:
 
     Each engine issues its own in `issue_order`, a list of positions, or else in the order of the list.
     The block's tiles may use the first `sbuf_bytes` of a partition; the rest holds resident tiles.
+    Kernels that stream operands take `turn` 0 and 1 in turn, so that each can keep clear of the last.
     """
 
     name: str
     instructions: list[Instruction] = field(default_factory=list)
     sbuf_bytes: int | None = None
+    turn: int = 0
     issue_order: list[int] | None = None
+
+    def streamed(self) -> list[DmaCopy]:
+        """The loads that feed the Tensor engine's products directly, which are mostly of weights."""
+        products = (each for each in self.instructions if isinstance(each, NcMatmul) and not each.rearranges)
+        multiplied = {operand.buffer for each in products for operand in (each.stationary, each.moving)}
+        loads = (
+            each for each in self.instructions if isinstance(each, DmaCopy) and each.src.memory is Memory.HBM
+        )
+        return [each for each in loads if each.dst.buffer in multiplied]
 
     def lifetimes(self) -> dict[Tile, list[int]]:
         """The first and last instruction of each of the block's own tiles, in the order of first use."""

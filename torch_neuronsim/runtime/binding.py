@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import linecache
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -109,28 +110,37 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
 
 def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain) -> Program:
     """Keep what can be kept in SBUF, and take each draft through the program passes and the verifier."""
-    target, passes = toolchain.target, toolchain.program_passes
+    target = toolchain.target
     homes, limits = find_homes(program, drafts, target)
 
     @functools.cache
-    def compiled(draft: Draft, at_home: tuple[tuple[int, tuple[Home, int]], ...], limit: int | None) -> Block:
+    def compiled(
+        draft: Draft, at_home: tuple[tuple[int, tuple[Home, int]], ...], limit: int | None, turn: int
+    ) -> Block:
         def compile_copy() -> Block:
-            block = draft.instantiate(dict(at_home), limit)
+            block = draft.instantiate(dict(at_home), limit, turn)
             compile_block(
-                block, passes, BlockContext(toolchain.options, target, limit or target.sbuf_partition_bytes)
+                block,
+                toolchain.program_passes,
+                BlockContext(toolchain.options, target, target.sbuf_partition_bytes),
             )
             return block
 
-        return _blocks.get((draft, at_home, limit, target, passes), compile_copy)
+        return _blocks.get((draft, at_home, limit, turn, toolchain.binding_key), compile_copy)
 
-    def final(call: Call, limit: int | None) -> Call:
-        draft, named = drafts[call.block], enumerate(call.bases) if limit else ()
-        at_home = tuple((n, (homes[b], base)) for n, (b, base) in named if b in homes and draft.accesses[n])
-        return Call(compiled(draft, at_home, limit), call.bases)
-
-    launches = [
-        Launch(origin, tuple(final(call, limit) for call in calls))
-        for (origin, calls), limit in zip(program.launches, limits, strict=True)
-    ]
+    launches, turns = [], itertools.cycle((0, 1))
+    for (origin, calls), limit in zip(program.launches, limits, strict=True):
+        finished = []
+        for block, bases in calls:
+            draft, named = drafts[block], enumerate(bases) if limit else ()
+            at_home = {
+                n: (homes[buffer], base)
+                for n, (buffer, base) in named
+                if buffer in homes and draft.accesses[n]
+            }
+            # A second variant of a block is worth its making only where kernels are small enough to overlap.
+            turn = next(turns) if limit and draft.streamed - at_home.keys() else 0
+            finished.append(Call(compiled(draft, tuple(at_home.items()), limit, turn), bases))
+        launches.append(Launch(origin, tuple(finished)))
     buffers = [buffer._replace(size=0) if n in homes else buffer for n, buffer in enumerate(program.buffers)]
     return Program(buffers, launches, program.inputs, program.outputs)

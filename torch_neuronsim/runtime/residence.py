@@ -58,13 +58,22 @@ class Draft:
                     found[view.buffer.position].append(_by_partition(instruction, view))
         return found
 
+    @functools.cached_property
+    def streamed(self) -> set[int]:
+        """The arguments that are loaded straight for the Tensor engine."""
+        return {
+            load.src.buffer.position
+            for load in self.block.streamed()
+            if isinstance(load.src.buffer, Argument)
+        }
+
     def fits(self, position: int, base: int, width: int) -> bool:
         key = (position, base, width)
         if key not in self._fits:
             self._fits[key] = all(view and _folded(view, base, width) for view in self.accesses[position])
         return self._fits[key]
 
-    def instantiate(self, homes: Mapping[int, tuple[Home, int]], sbuf_bytes: int | None) -> Block:
+    def instantiate(self, homes: Mapping[int, tuple[Home, int]], sbuf_bytes: int | None, turn: int) -> Block:
         """A copy for the passes to edit, in which some arguments are at a base within a home."""
         tiles: dict[Tile, Tile] = {}
         residents = {
@@ -91,7 +100,7 @@ class Draft:
                 assert isinstance(instruction, DmaCopy)
                 instruction = TensorCopy(instruction.dst, instruction.src, site=instruction.site)
             instructions.append(instruction)
-        return Block(self.block.name, instructions, sbuf_bytes)
+        return Block(self.block.name, instructions, sbuf_bytes, turn)
 
 
 def _by_partition(transfer: Instruction, in_hbm: View) -> View | None:

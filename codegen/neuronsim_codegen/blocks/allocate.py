@@ -5,7 +5,7 @@ beside the last one and not on it, and its loads can run during the last one's c
 with no word of it in the kernel.
 
 Prefetched tiles are placed from the top of SBUF and the others from the bottom, so the next kernel's weights
-do not wait for this kernel's scratch.
+do not wait for this kernel's scratch. Every other kernel starts lower down, below the last one's weights.
 """
 
 import bisect
@@ -16,12 +16,13 @@ from collections.abc import Set
 from torch_neuronsim.compiler.context import BlockContext
 from torch_neuronsim.machine.errors import ProgramError
 from torch_neuronsim.machine.isa.dma import DmaCopy
+from torch_neuronsim.machine.isa.tensor import NcMatmul
 from torch_neuronsim.machine.memory import Memory, Tile
 from torch_neuronsim.machine.program import Block, peak_bytes
 from torch_neuronsim.machine.targets import PSUM_BANK_BYTES
 from torch_neuronsim.machine.verify import capacity
 
-_ALIGNMENT = {Memory.SBUF: 64, Memory.PSUM: PSUM_BANK_BYTES}
+_SBUF_ALIGNMENT = 64
 _LEAST_RESTING_BYTES = 32 * 1024
 
 Lifetimes = dict[Tile, list[int]]
@@ -32,62 +33,85 @@ def allocate(block: Block, context: BlockContext) -> None:
     prefetched = {
         each.dst.buffer for each in block.instructions if isinstance(each, DmaCopy) and each.prefetch
     }
-    for memory in _ALIGNMENT:
+    summed = {
+        each.dst.buffer for each in block.instructions if isinstance(each, NcMatmul) and each.accumulate
+    }
+    for memory in (Memory.SBUF, Memory.PSUM):
         tiles = {tile: span for tile, span in lifetimes.items() if tile.memory is memory}
-        limit = capacity(memory, context.target, block) // _ALIGNMENT[memory] * _ALIGNMENT[memory]
-        peak, moment = peak_bytes(tiles, _size)
-        resting = max(2 * peak, _LEAST_RESTING_BYTES)
+        sizes = {tile: _size(tile, tile in summed) for tile in tiles}
+        limit = capacity(memory, context.target, block) // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT
+        peak, moment = peak_bytes(tiles, sizes.__getitem__)
+        arena = _Arena(limit, max(2 * peak, _LEAST_RESTING_BYTES), bool(block.turn) and memory is Memory.SBUF)
         if peak > limit or not (
-            _place_in_order(tiles, limit, prefetched, resting) or _place_largest_first(tiles, limit)
+            arena.place_all(tiles, sizes, prefetched) or _place_largest_first(tiles, sizes, limit)
         ):
             live = sorted(
-                (_size(t) for t, (first, last) in tiles.items() if first <= moment <= last), reverse=True
+                (sizes[t] for t, (first, last) in tiles.items() if first <= moment <= last), reverse=True
             )
             site = "{}:{}: ".format(*site) if (site := block.instructions[moment].site) else ""
             raise ProgramError(
-                f"{site}{memory.upper()} overflows in {block.name}: {len(live)} live tiles need {peak} bytes a "
-                f"partition (the largest: {live[:8]}), and {context.target.name} has {limit}. "
+                f"{site}{memory.upper()} overflows in {block.name}: {len(live)} live tiles need {peak} bytes "
+                f"a partition (the largest: {live[:8]}), and {context.target.name} has {limit}. "
                 "Use smaller tiles, or keep fewer alive."
             )
 
 
-def _size(tile: Tile) -> int:
-    alignment = _ALIGNMENT[tile.memory]
-    return -(-tile.partition_bytes // alignment) * alignment
+def _size(tile: Tile, is_summed: bool) -> int:
+    """In PSUM a sum has its banks to itself, and other small tiles take a half or a quarter of one."""
+    unit = _SBUF_ALIGNMENT if tile.memory is Memory.SBUF else PSUM_BANK_BYTES
+    if tile.memory is Memory.PSUM and not is_summed:
+        unit = next((unit // share for share in (4, 2) if tile.partition_bytes <= unit // share), unit)
+    return -(-tile.partition_bytes // unit) * unit
 
 
-def _place_in_order(tiles: Lifetimes, limit: int, prefetched: Set[object], resting_bytes: int) -> bool:
+def _aligned(address: int, tile: Tile, size: int) -> int:
+    return address if tile.memory is Memory.SBUF else address + -address % min(size, PSUM_BANK_BYTES)
+
+
+class _Arena:
     """First fit, among bytes that have rested. When nothing fits, the longest resting are taken early."""
-    free = [(0, limit)]
-    alive: list[tuple[int, int, int, bool]] = []
-    resting: tuple[deque[tuple[int, int]], ...] = (deque(), deque())
-    rested = [0, 0]
 
-    def wake(side: int) -> None:
-        start, stop = resting[side].popleft()
-        rested[side] -= stop - start
-        _release(free, start, stop)
+    def __init__(self, limit: int, resting_bytes: int, top_is_busy: bool) -> None:
+        cut = limit - min(_LEAST_RESTING_BYTES, limit // 2 // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT) * top_is_busy
+        self._free = [(0, cut)]
+        self._resting_bytes = resting_bytes
+        # One of each for the tiles placed from the bottom, and one for those from the top.
+        self._resting = deque[tuple[int, int]](), deque([(cut, limit)] * top_is_busy)
+        self._rested = [0, limit - cut]
 
-    for tile, (first, last) in tiles.items():
-        while alive and alive[0][0] < first:
-            _, start, stop, side = heapq.heappop(alive)
-            resting[side].append((start, stop))
-            rested[side] += stop - start
-        size, from_top = _size(tile), tile in prefetched
-        while rested[from_top] > resting_bytes:
-            wake(from_top)
-        while not (gaps := [n for n, (start, stop) in enumerate(free) if stop - start >= size]):
-            if not any(resting):
+    def place_all(self, tiles: Lifetimes, sizes: dict[Tile, int], from_top: Set[object]) -> bool:
+        alive: list[tuple[int, int, int, bool]] = []
+        for tile, (first, last) in tiles.items():
+            while alive and alive[0][0] < first:
+                _, start, stop, side = heapq.heappop(alive)
+                self._resting[side].append((start, stop))
+                self._rested[side] += stop - start
+            if (address := self._take(tile, sizes[tile], tile in from_top)) is None:
                 return False
-            wake(from_top if resting[from_top] else not from_top)
+            tile.address = address
+            heapq.heappush(alive, (last, address, address + sizes[tile], tile in from_top))
+        return True
+
+    def _take(self, tile: Tile, size: int, from_top: bool) -> int | None:
+        free = self._free
+        while self._rested[from_top] > self._resting_bytes:
+            self._wake(from_top)
+        while not (
+            gaps := [n for n, (start, stop) in enumerate(free) if _aligned(start, tile, size) + size <= stop]
+        ):
+            if not any(self._resting):
+                return None
+            self._wake(from_top if self._resting[from_top] else not from_top)
         gap = gaps[-1 if from_top else 0]
         start, stop = free[gap]
-        tile.address = stop - size if from_top else start
-        free[gap : gap + 1] = [
-            (a, b) for a, b in ((start, tile.address), (tile.address + size, stop)) if a < b
-        ]
-        heapq.heappush(alive, (last, tile.address, tile.address + size, from_top))
-    return True
+        address = stop - size if from_top else _aligned(start, tile, size)
+        free[gap : gap + 1] = [(a, b) for a, b in ((start, address), (address + size, stop)) if a < b]
+        return address
+
+    def _wake(self, side: bool) -> None:
+        start, stop = self._resting[side].popleft()
+        self._rested[side] -= stop - start
+        _release(self._free, start, stop)
 
 
 def _release(free: list[tuple[int, int]], start: int, stop: int) -> None:
@@ -100,11 +124,11 @@ def _release(free: list[tuple[int, int]], start: int, stop: int) -> None:
     free.insert(index, (start, stop))
 
 
-def _place_largest_first(tiles: Lifetimes, limit: int) -> bool:
+def _place_largest_first(tiles: Lifetimes, sizes: dict[Tile, int], limit: int) -> bool:
     """A tight packing with no double buffering, for a block whose tiles fragment the memory."""
     placed: list[tuple[int, int, int, int]] = []
-    for tile in sorted(tiles, key=_size, reverse=True):
-        (first, last), size, address = tiles[tile], _size(tile), 0
+    for tile in sorted(tiles, key=sizes.__getitem__, reverse=True):
+        (first, last), size, address = tiles[tile], sizes[tile], 0
         for start, stop, born, dies in placed:
             if born <= last and first <= dies:
                 if start - address >= size:

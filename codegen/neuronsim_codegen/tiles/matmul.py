@@ -4,44 +4,70 @@ A block of the left operand's rows stays in SBUF, transposed, while the right op
 panels as wide as a PSUM bank. Each finished tile is yielded from PSUM, for the kernel's epilogue.
 """
 
+import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
+from torch_neuronsim.machine.targets import DMA_ENGINES
 
-from .loops import Starts, ceil_div, pieces, shared
+from .loops import Starts, ceil_div, pieces, shared, target
 from .matrix import Matrix
 from .transpose import LANES
 from .window import Sweep, Window
 
 PANEL = nl.tile_size.gemm_moving_fmax
+# Operands come in chunks this deep: long enough for a DMA's full rate, and soon there and soon free again.
+_CHUNK = 8 * LANES
 # The other banks serve transposes, and the next tiles' sums.
 _OPEN_SUMS = 4
 _MOST_ROW_TILES = 16
 _MATMULS_PER_STEP = 2048
+# Each step transposes its band anew.
+_LEAST_PANELS_PER_STEP = 16
 
 
 class _Blocking(NamedTuple):
+    """The rows of a band, and whether its chunks, and those of a panel, stay in SBUF for their next use."""
+
     rows: int
-    depth: int
     left_stays: bool
+    right_stays: bool
 
 
-def _blocking(rows: int, depth: int, columns: int, itemsize: int, live: int) -> _Blocking:
-    budget = nl.tile_size.total_available_sbuf_size - min(columns, PANEL) * 4 * (live + 4)
-    # A panel takes a sixth of SBUF, and so does its double.
-    chunk = LANES * max(1, budget // 6 // (max(LANES, min(columns, PANEL)) * itemsize))
-    chunk = LANES * ceil_div(depth, LANES * ceil_div(depth, chunk))
-    row_tile_bytes = ceil_div(depth, LANES) * min(rows, LANES) * itemsize
-    fitting = budget // 2 // row_tile_bytes
-    wanted = min(ceil_div(rows, LANES), _MOST_ROW_TILES if depth <= chunk else _OPEN_SUMS)
-    stays = fitting >= min(wanted, 3) and columns > PANEL
-    tiles = min(wanted, fitting) if stays else min(wanted, _MOST_ROW_TILES)
-    return _Blocking(LANES * ceil_div(rows, LANES * ceil_div(rows, LANES * tiles)), chunk, stays)
+def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int) -> _Blocking:
+    """Of the blockings that fit, the one that the engines' rates say is fastest, and then the smallest."""
+    chip, folds, panels = target(), ceil_div(depth, LANES), ceil_div(columns, PANEL)
+    left_bytes, right_bytes = (
+        min(count, most) * dtype.itemsize for count, most in ((rows, LANES), (columns, PANEL))
+    )
+    in_flight = min(folds, _CHUNK // LANES) * (3 * right_bytes + 6 * LANES * dtype.itemsize)
+    room = nl.tile_size.total_available_sbuf_size - in_flight - min(columns, PANEL) * 4 * (live + 4)
+    # Nanoseconds for each element along the depth: of a row or column on its way in, and of a multiply.
+    load_ns = dtype.itemsize / (DMA_ENGINES * chip.dma_engine_bytes_per_ns)
+    cycle_ns = (4 if dtype is nl.float32 else 1) / chip.tensor_ghz / LANES
+
+    def cost(blocking: _Blocking) -> tuple[float, int]:
+        tiles, bands = blocking.rows // LANES, ceil_div(rows, blocking.rows)
+        held = folds * (tiles * left_bytes * blocking.left_stays + right_bytes * blocking.right_stays)
+        left_reads = 1 if blocking.left_stays else panels
+        right_reads = bands * (1 if blocking.right_stays else ceil_div(tiles, _OPEN_SUMS))
+        moving = load_ns * (rows * left_reads + columns * right_reads)
+        multiplying = cycle_ns * ceil_div(rows, LANES) * (columns + 2 * LANES * left_reads)
+        # The faster of the two is never hidden entirely.
+        return (max(moving, multiplying) + min(moving, multiplying) / 8 if held <= room else math.inf), held
+
+    counts = range(1, min(ceil_div(rows, LANES), _MOST_ROW_TILES) + 1)
+    heights = {LANES * ceil_div(rows, LANES * ceil_div(rows, LANES * count)) for count in counts}
+    return min(
+        itertools.starmap(_Blocking, itertools.product(sorted(heights), (False, True), (False, True))),
+        key=cost,
+    )
 
 
 def matmul(
@@ -57,9 +83,10 @@ def matmul(
     if not batches * rows * columns:
         return
     sweep = Sweep(walked, columns)
-    blocking = _blocking(rows, depth, columns, (dtype or a.dtype).itemsize, live)
+    blocking = _blocking(rows, depth, columns, dtype or a.dtype, live)
     per_panel = ceil_div(blocking.rows, LANES) * (ceil_div(depth, LANES) + 8)
-    panels = max(8, _MATMULS_PER_STEP // per_panel)
+    panels = max(_LEAST_PANELS_PER_STEP, _MATMULS_PER_STEP // per_panel)
+    panels = ceil_div(columns, PANEL * ceil_div(columns, PANEL * panels))
     together = max(1, 128 // (per_panel * ceil_div(columns, PANEL))) if rows <= blocking.rows else 1
 
     def locate(step: tuple[range, range, range]) -> tuple[Hashable, Starts]:
@@ -92,21 +119,25 @@ def _multiply(
     dtype: DType | None,
 ) -> Iterator[tuple[range, range, View]]:
     """Both matrices have the summed axis as their rows."""
-    kept: dict[tuple[range, range], View] = {}
+
+    def loader(matrix: Matrix, stays: bool) -> Callable[[range, range], View]:
+        load = functools.partial(matrix.load_folded, dtype=dtype or matrix.tensor.dtype, exact=dtype is None)
+        return functools.cache(load) if stays else load
+
+    stationary = loader(left, blocking.left_stays)
     for panel in pieces(stripe, PANEL):
-        sums = {
-            lanes: nl.ndarray((len(lanes), len(panel)), nl.float32, nl.psum) for lanes in pieces(band, LANES)
-        }
-        for chunk in pieces(depth, blocking.depth):
-            moving = right.load_folded(chunk, panel, dtype or right.tensor.dtype, exact=dtype is None)
-            for lanes, total in sums.items():
-                if not blocking.left_stays or (chunk, lanes) not in kept:
-                    kept[chunk, lanes] = left.load_folded(
-                        chunk, lanes, dtype or left.tensor.dtype, exact=dtype is None
-                    )
-                accumulate(total, kept[chunk, lanes], moving, len(chunk))
-                if chunk.stop == depth:
-                    yield lanes, panel, total
+        moving = loader(right, blocking.right_stays)
+        for group in pieces(band, LANES * (1 if blocking.right_stays else _OPEN_SUMS)):
+            sums = {
+                lanes: nl.ndarray((len(lanes), len(panel)), nl.float32, nl.psum)
+                for lanes in pieces(group, LANES)
+            }
+            for chunk in pieces(depth, _CHUNK):
+                chunk_of_panel = moving(chunk, panel)
+                for lanes, total in sums.items():
+                    accumulate(total, stationary(chunk, lanes), chunk_of_panel, len(chunk))
+                    if chunk.stop == depth:
+                        yield lanes, panel, total
 
 
 def accumulate(total: View, stationary: View, moving: View, depth: int) -> None:

@@ -81,7 +81,7 @@ class Matrix(NamedTuple):
         tile = nl.ndarray((count, len(columns)), dtype)
         for part in map(as_slice, pieces(len(columns), nl.tile_size.psum_bank_fmax)):
             bank = nl.ndarray(tile[:, part].shape, nl.float32, nl.psum)
-            nisa.nc_matmul(bank, ones, row[:, part], is_stationary_onezero=True)
+            nisa.nc_matmul(bank, ones, row[:, part], is_stationary_onezero=True, rearranges=True)
             nisa.tensor_copy(tile[:, part], bank)
         return tile
 

@@ -1,7 +1,10 @@
 """Exchanges the partition axis with a free axis, on the Tensor engine."""
 
+import itertools
+
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine import builder
 from torch_neuronsim.machine.isa.tensor import transposed_dtype
 from torch_neuronsim.machine.memory import View
 
@@ -42,24 +45,38 @@ def _transpose(dst: View, src: View, exact: bool) -> None:
     """dst[f, n, p] = src[p, n, f].
 
     The array takes no integers, and before v3 it spreads a NaN or an Inf to its neighbours. Such data goes
-    through as planes of raw bits, each small enough for a float to hold, unless it need not be `exact`.
+    through as raw bytes, unless it need not be `exact`.
     """
-    if src.dtype.is_float and (target().generation >= 3 or not exact):
-        _through_array(dst, src)
-        return
-    unit, carrier = (nl.uint16, nl.float32) if src.dtype.itemsize > 2 else (nl.uint8, nl.bfloat16)
-    planes = src.dtype.itemsize // unit.itemsize
-    for group in map(as_slice, pieces(src.shape[1], 4)):
-        bits, into = src[:, group].view(unit), dst[:, group].view(unit)
-        for plane in range(planes):
-            _through_array(into[:, :, plane::planes], nl.copy(bits[:, :, plane::planes], carrier))
-
-
-def _through_array(dst: View, src: View) -> None:
+    as_floats = src.dtype.is_float and (target().generation >= 3 or not exact)
     lanes, count, width = src.shape
-    dtype = transposed_dtype(src.dtype, target())
-    for group in pieces(count, nl.tile_size.psum_bank_fmax_bytes // (lanes * dtype.itemsize)):
-        bank = nl.ndarray((width, len(group), lanes), dtype, nl.psum)
-        for slot, index in enumerate(group):
-            nisa.nc_transpose(bank[:, slot], src[:, index])
-        nisa.tensor_copy(dst[:, as_slice(group)], bank)
+    dtype = transposed_dtype(src.dtype, target()) if as_floats else nl.float32
+    for group in pieces(count, nl.tile_size.psum_bank_fmax_bytes // (max(lanes, 32) * dtype.itemsize)):
+        if as_floats:
+            bank = nl.ndarray((width, len(group), lanes), dtype, nl.psum)
+            for slot, index in enumerate(group):
+                nisa.nc_transpose(bank[:, slot], src[:, index])
+            nisa.tensor_copy(dst[:, as_slice(group)], bank)
+        else:
+            _transpose_bytes(dst[:, as_slice(group)], src[:, as_slice(group)])
+
+
+def _transpose_bytes(dst: View, src: View) -> None:
+    """A bfloat16 holds any byte, and PSUM puts two together again as low + 256 * high."""
+    (lanes, count, width), itemsize = src.shape, src.dtype.itemsize
+    unit = nl.uint16 if itemsize > 1 else nl.uint8
+    as_bytes, words = nl.copy(src.view(nl.uint8), nl.bfloat16), itemsize // unit.itemsize
+    for word in range(words):
+        bank = nl.ndarray((width, count, lanes), nl.float32, nl.psum)
+        for slot, byte in itertools.product(range(count), range(unit.itemsize)):
+            plane = as_bytes[:, slot, 2 * word + byte :: itemsize]
+            nisa.nc_matmul(bank[:, slot], plane, _diagonal(256**byte)[:lanes, :lanes], rearranges=True)
+        nisa.tensor_copy(dst.view(unit)[:, :, word::words], bank)
+
+
+def _diagonal(value: int) -> View:
+    def make() -> View:
+        tile = nl.full((LANES, LANES), value, nl.bfloat16)
+        nisa.affine_select(tile, [[-1, LANES]], 1, tile, 0.0)
+        return tile
+
+    return builder.current().once_per_block((_diagonal, value), make)

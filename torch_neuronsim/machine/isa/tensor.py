@@ -45,10 +45,12 @@ class NcMatmul(Instruction):
     is_stationary_onezero: bool = False
     is_moving_onezero: bool = False
     accumulate: bool | None = field(default=None, kw_only=True)
+    # Ours: a transpose or a broadcast done by multiplying, which adds nothing to the model's FLOPs.
+    rearranges: bool = field(default=False, kw_only=True)
 
     @property
     def flops(self) -> int:
-        return 2 * self.moving.shape[0] * self.dst.size
+        return 0 if self.rearranges else 2 * self.moving.shape[0] * self.dst.size
 
     def check(self, target: Target) -> None:
         stationary, moving = self.stationary, self.moving
