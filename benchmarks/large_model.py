@@ -1,0 +1,61 @@
+"""The cost of estimating an 8B Llama at 2,048 tokens, beside that of exporting and decomposing it.
+
+Each is measured in a process of its own, with an empty cache.
+"""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+import transformers
+
+import torch_neuronsim
+
+CONFIG = transformers.LlamaConfig(
+    hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_key_value_heads=8, vocab_size=128256
+)
+
+
+def estimate(model, ids):
+    print(
+        torch_neuronsim.estimate(model, (ids,), {"use_cache": False}, options={"target": "trn1"}),
+        file=sys.stderr,
+    )
+
+
+def export(model, ids):
+    torch.export.export(model, (ids,), {"use_cache": False}).run_decompositions()
+
+
+def measure(work):
+    with torch.device("meta"):
+        model, ids = (
+            transformers.LlamaForCausalLM(CONFIG).bfloat16().eval(),
+            torch.zeros(1, 2048, dtype=torch.long),
+        )
+    start = time.process_time()
+    work(model, ids)
+    print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+
+
+def in_new_process(name):
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"NEURONSIM_CACHE_DIR": empty}
+        done = subprocess.run(
+            [sys.executable, __file__, name], env=environment, check=True, stdout=subprocess.PIPE
+        )
+    return map(float, done.stdout.split())
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        measure({"estimate": estimate, "export": export}[sys.argv[1]])
+    else:
+        (ours, memory), (theirs, _) = in_new_process("estimate"), in_new_process("export")
+        print(
+            f"estimate / export: {ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}; peak memory {memory / 1e9:.2f} GB"
+        )
