@@ -26,6 +26,7 @@ def _needs_a_sort(node: Node) -> str | None:
 
 routine(sorting.sort_keys, primitives.sort_keys)
 routine(sorting.bisect, primitives.bisect)
+routine(ranking.topk, aten.topk.default, refuse=_needs_a_sort)
 
 
 def _running_extreme(op: str, x: Value, columns: Size) -> tuple[Value, Value]:
