@@ -17,8 +17,9 @@ class PluginError(RuntimeError):
     def blaming(cls, subject: str, cause: Exception, switch: str) -> "PluginError":
         """Says what failed, why, at which line of the plugin, and that disabling `switch` gets past it."""
         why = str(cause) if isinstance(cause, PluginError) else f"{type(cause).__name__}: {cause}"
+        why = ", ".join([why.rstrip("."), *getattr(cause, "__notes__", ())])
         return cls(
-            f"{subject}: {why.rstrip('.')}{_vendor_line(cause)}.\nTo go on without it, pass "
+            f"{subject}: {why}{_vendor_line(cause)}.\nTo go on without it, pass "
             f"options={{'disable': [{switch!r}]}} or set NEURONSIM_DISABLE={switch}."
         )
 

@@ -1,14 +1,16 @@
 """Keeps every node's fake value true after a pass has edited the graph."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._torch import FakeTensorMode, enable_python_dispatcher, tree_map
+from .._torch import FakeTensorMode, tree_map
 from . import graph
+from .retrace import faking
 from .sizes import size_of
 
 _INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
@@ -23,14 +25,13 @@ class Metadata:
             node: _signature(node) for node in module.graph.nodes if "val" in node.meta or not node.users
         }
 
-    def refresh(self) -> None:
+    def refresh(self, replace: Callable[[Node], bool] = lambda _: False) -> None:
+        """`replace` may put other nodes, with their values, in the place of one that changed, and says if it did."""
         changed: set[Node] = set()
-        seen = {}
         for node in self._module.graph.nodes:
-            seen[node] = _signature(node)
-            before = self._seen.get(node)
+            before, now = self._seen.get(node), _signature(node)
             if node.op in ("placeholder", "output") or (
-                before == seen[node] and changed.isdisjoint(node.all_input_nodes)
+                before == now and changed.isdisjoint(node.all_input_nodes)
             ):
                 continue
             if before is None:
@@ -40,14 +41,20 @@ class Metadata:
                 node.meta = {
                     key: neighbour.meta[key] for key in _INHERITED if key in neighbour.meta
                 } | node.meta
-            elif changed.isdisjoint(node.all_input_nodes) and _described(before) == _described(seen[node]):
+            elif changed.isdisjoint(node.all_input_nodes) and _described(before) == _described(now):
                 node.meta.pop("neuronsim_layout", None)
                 continue
-            old, new = graph.value(node), self._evaluate(node)
+            try:
+                if replace(node):
+                    continue
+                old, new = graph.value(node), self._evaluate(node)
+            except Exception as error:
+                error.add_note(f"in {node.format_node()}")
+                raise
             if _described(old) != _described(new):
                 node.meta["val"] = new
                 changed.add(node)
-        self._seen = seen
+        self._seen = {node: _signature(node) for node in self._module.graph.nodes}
 
     def _evaluate(self, node: Node) -> Any:
         if node.op == "get_attr":
@@ -60,12 +67,7 @@ class Metadata:
         if not callable(node.target):
             raise TypeError(f"node {node.name} is a {node.op}; an ATen graph takes only call_function")
         args, kwargs = map_arg((node.args, node.kwargs), graph.value)
-        with (
-            self._fake_mode,
-            enable_python_dispatcher(),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
+        with faking(self._fake_mode):
             return node.target(*args, **kwargs)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import graphlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
@@ -43,6 +44,14 @@ class _Pass(Generic[_Subject, _Context]):
 
     def __str__(self) -> str:
         return f"{self.name!r} of plugin {self.plugin!r}" if self.plugin else f"{self.name!r} (built in)"
+
+    @contextmanager
+    def blamed(self, verb: str) -> Iterator[None]:
+        """Whatever goes wrong in the block is reported as this pass's doing."""
+        try:
+            yield
+        except Exception as error:
+            raise PluginError.blaming(f"Pass {self} {verb}", error, self.name) from error
 
     def owned_by(self, plugin: str) -> Self:
         owned = copy.copy(self)

@@ -4,39 +4,81 @@ from collections.abc import Sequence
 
 from torch.fx import GraphModule
 
+from .._torch import unset_fake_temporarily
+from ..errors import PluginError
+from ..machine.instruction import Engine, Instruction
 from ..machine.program import Block
 from ..machine.verify import verify
 from .assemble import assemble
 from .context import BlockContext, Context
-from .dump import Dump
+from .dump import Dump, History
+from .mend import Mender
 from .metadata import Metadata
-from .passes import ProgramPass
+from .passes import GraphPass, ProgramPass
 from .plan import Plan
 
 
 def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
+    toolchain = context.toolchain
     metadata = Metadata(module, context.fake_mode)
-    _dump_graph(dump, "00_input", module)
-    for number, each in enumerate(context.toolchain.graph_passes, 1):
+    history = History(dump, lambda: module.print_readable(print_output=False, include_stride=True))
+    decomposed = False
+    for each in toolchain.graph_passes:
         context.current_pass = each.name
-        each.run(module, context)
-        module.graph.lint()
-        metadata.refresh()
-        _dump_graph(dump, f"{number:02}_{each.name}", module)
+        with history.step(each):
+            if each.plugin:
+                _run_vendors_graph_pass(each, module, context, Mender(module, context, metadata, decomposed))
+            else:
+                each.run(module, context)
+                module.graph.lint()
+                metadata.refresh()
+        decomposed = decomposed or each.name == "decompose"
 
     context.current_pass = "codegen"
     plan = assemble(module, context)
     for number, kernel in enumerate(plan.kernels if dump else ()):
         dump.write(f"kernel_{number:03}_{kernel.name}.py", kernel.source)
+    if toolchain.vendors:
+        toolchain.hook.neuronsim_compiled(graph_module=module, context=context, kernels=plan.kernels)
     return plan
 
 
 def compile_block(block: Block, passes: Sequence[ProgramPass], context: BlockContext) -> None:
+    root = context.options.dump_dir if any(each.plugin for each in passes) else None
+    history = History(Dump(root and f"{root}/blocks", block.name), block.listing)
+    allocated = False
     for each in passes:
-        each.run(block, context)
+        with history.step(each):
+            if each.plugin:
+                _run_vendors_program_pass(each, block, context, allocated)
+            else:
+                each.run(block, context)
+        allocated = allocated or each.name == "allocate"
     verify(block, context.target)
 
 
-def _dump_graph(dump: Dump, name: str, module: GraphModule) -> None:
-    if dump:
-        dump.write(f"{name}.txt", module.print_readable(print_output=False, include_stride=True))
+def _run_vendors_graph_pass(each: GraphPass, module: GraphModule, context: Context, mender: Mender) -> None:
+    with unset_fake_temporarily():
+        with each.blamed("failed"):
+            returned = each.run(module, context)
+            if isinstance(returned, GraphModule) and returned is not module:
+                raise PluginError("it returns a new module; edit the one that it is given, or set its .graph")
+        with each.blamed("broke the graph"):
+            mender.finish()
+
+
+def _run_vendors_program_pass(
+    each: ProgramPass, block: Block, context: BlockContext, allocated: bool
+) -> None:
+    # A fault that the kernel had already is not this pass's.
+    verify(block, context.target, allocated=allocated)
+    with each.blamed("failed"):
+        returned = each.run(block, context)
+        if isinstance(returned, list) and returned != block.instructions:
+            raise PluginError("it returns a new list; assign that to block.instructions")
+    with each.blamed("broke the program"):
+        block.instructions = list(block.instructions)
+        for instruction in block.instructions:
+            if isinstance(instruction, Instruction):
+                instruction.engine = Engine(instruction.engine)
+        verify(block, context.target, allocated=allocated)

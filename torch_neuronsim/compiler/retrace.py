@@ -1,28 +1,112 @@
 """Turns whatever a pass put in a graph, such as a method call or a torch function, into ATen ops."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_aggregate, map_arg
 
-from .._torch import FakeTensorMode, enable_python_dispatcher
+from .._torch import FakeTensor, FakeTensorMode, enable_python_dispatcher
+from ..errors import PluginError
+from . import graph
+from .sizes import SYMBOLIC
+
+aten = torch.ops.aten
 
 
 @contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
-    with mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
+    was_allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        with mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        mode.allow_non_fake_inputs = was_allowed
 
 
 def trace(
     function: Callable[..., Any], values: Sequence[Any], mode: FakeTensorMode, rules: Mapping[Any, Any]
 ) -> GraphModule:
-    with faking(mode):
-        # Two arguments that are one tensor would become one placeholder.
-        distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in values]
-        traced = make_fx(function, rules)(*distinct)
+    """The function as ATen ops. Its only writes in place are final copies to its arguments."""
+
+    def attempt(function: Callable[..., Any]) -> GraphModule:
+        with faking(mode):
+            # Two arguments that are one tensor would become one placeholder.
+            distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in values]
+            return make_fx(function, rules)(*distinct)
+
+    traced = attempt(function)
+    if any(map(graph.written_by, traced.graph.nodes)):
+        traced = attempt(torch.func.functionalize(function))
     traced.graph.eliminate_dead_code()
     return traced
+
+
+def add_constant(module: GraphModule, tensor: torch.Tensor) -> str:
+    """Hold the tensor in the module, and return its name there."""
+    if isinstance(tensor, FakeTensor):
+        raise PluginError("a fake tensor has no values, so it cannot be a constant; pass its node instead")
+    name = next(name for n in range(len(vars(module)) + 1) if not hasattr(module, name := f"_constant{n}"))
+    setattr(module, name, tensor.detach())
+    return name
+
+
+def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mapping[Any, Any]) -> None:
+    """Put in the node's place the ATen ops that it amounts to, with their fake values."""
+    inputs, results = node.all_input_nodes, []
+
+    def apply(*values: Any) -> list[Any]:
+        given: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        results[:] = [_function(module, node)(*given[0], **given[1])]
+        traced: list[Any] = []
+        map_aggregate(results[0], lambda x: traced.append(x) if _is_traced(x) else None)
+        return traced
+
+    traced = trace(apply, list(map(graph.value, inputs)), mode, rules)
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    with module.graph.inserting_before(node):
+        returned: Any = module.graph.graph_copy(traced.graph, copies)
+    added = [copy for original, copy in copies.items() if original.op != "placeholder"]
+    for new in added:
+        new.meta = node.meta | {"val": graph.value(new)}
+        if new.op == "get_attr":
+            held = getattr(traced, str(new.target))
+            new.target, new.meta["val"] = (
+                add_constant(module, held),
+                mode.from_tensor(held, static_shapes=True),
+            )
+    remaining = iter(returned)
+    result = map_aggregate(results[0], lambda x: next(remaining) if _is_traced(x) else x)
+    for user in list(node.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: result if x is node else x)  # type: ignore[assignment]
+    module.graph.erase_node(node)
+    for write in (new for new in added if new.target is aten.copy_.default):
+        _drop_write(write)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, *SYMBOLIC))
+
+
+def _function(module: GraphModule, node: Node) -> Callable[..., Any]:
+    if node.op == "call_method":
+        return lambda subject, *args, **kwargs: getattr(subject, str(node.target))(*args, **kwargs)
+    return node.target if callable(node.target) else operator.attrgetter(str(node.target))(module)
+
+
+def _drop_write(write: Node) -> None:
+    """Have later nodes read the new value, which is all that a write to an intermediate result means."""
+    changed, new = write.all_input_nodes[0], write.all_input_nodes[-1]
+    if (
+        changed.op != "call_function"
+        or graph.is_view(changed)
+        or any(map(graph.is_view, (u for u in changed.users if u < write)))
+    ):
+        raise PluginError("it writes in place to an input or to a view; use the op's out-of-place form")
+    changed.replace_all_uses_with(new, lambda user: user > write)
+    write.replace_all_uses_with(new)
+    write.graph.erase_node(write)

@@ -41,6 +41,10 @@ class Answers:
     graph_passes: list[GraphPass]
     program_passes: list[ProgramPass]
 
+    @property
+    def passes(self) -> list[GraphPass | ProgramPass]:
+        return [*self.graph_passes, *self.program_passes]
+
 
 def new_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager(hookspecs.PROJECT)

@@ -14,6 +14,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from torch._dynamo.source import GlobalStateSource
+
+from .._torch import TracingContext
 from ..errors import OptionError, PluginError, suggest
 from ..hookspecs import PROJECT
 
@@ -68,6 +71,25 @@ def use_plugins(*plugins: object, disable: Iterable[str] = ()) -> Iterator[None]
 def open_blocks() -> Request:
     """What the `use_plugins` blocks around the caller ask for."""
     return _blocks.get() or Request()
+
+
+def guard_open_blocks() -> None:
+    """Have Dynamo reuse the frame that it is compiling only under the same `use_plugins` blocks."""
+    request = open_blocks()
+
+    def holds(_frame: object) -> bool:
+        now = open_blocks()
+        return now.disable == request.disable and _identities(now) == _identities(request)
+
+    def install(builder: Any, _guard: object) -> None:
+        builder.guard_manager.root.add_lambda_guard(holds, ["the same use_plugins blocks are open"], None)
+
+    if TracingContext.try_get():
+        TracingContext.get().guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+
+
+def _identities(request: Request) -> list[str | int]:
+    return [each if isinstance(each, str) else id(each) for each in request.plugins]
 
 
 def from_environment() -> Request:

@@ -51,7 +51,7 @@ class Toolchain:
         ambient = discovery.from_environment()
         active, idle = discovery.select(request, ambient)
         manager = new_manager()
-        answers = [ask(plugin, manager) for plugin in active]
+        answers = _without_repeats([ask(plugin, manager) for plugin in active])
         builtin = [each for each in answers if each.plugin.is_builtin]
         vendors = [each for each in answers if not each.plugin.is_builtin]
 
@@ -147,6 +147,14 @@ class Toolchain:
         return None if None in parts else fingerprint("", repr((parts, names, self.target)))
 
 
+def _without_repeats(answers: list[Answers]) -> list[Answers]:
+    """Leave out a pass that was given by itself, if a plugin supplies it too."""
+    bare = [each for each in answers if not each.functions and each.passes]
+    supplied = [(one.name, one.run) for each in answers if each.functions for one in each.passes]
+    repeats = [each for each in bare if (each.passes[0].name, each.passes[0].run) in supplied]
+    return [each for each in answers if not any(each is repeat for repeat in repeats)]
+
+
 def _claimed(
     answers: Iterable[Answers], noun: str, claims: Callable[[Answers], Mapping[Any, _Item]]
 ) -> dict[Any, _Item]:
@@ -217,4 +225,4 @@ class _Switches:
 
 
 def _pass_names(answers: Iterable[Answers]) -> set[str]:
-    return {one.name for each in answers for one in (*each.graph_passes, *each.program_passes)}
+    return {one.name for each in answers for one in each.passes}

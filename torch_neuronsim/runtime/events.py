@@ -46,6 +46,16 @@ def listening(listener: Listener) -> Iterator[None]:
             _everyone.remove(listener)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Keep this thread's runs from every listener."""
+    token = _own.set((lambda _: None,))
+    try:
+        yield
+    finally:
+        _own.reset(token)
+
+
 def announce(event: Callable[[], Event]) -> None:
     """Tell this thread's listeners or, if it has none, everyone's: it may be a worker of theirs."""
     if listeners := _own.get() or tuple(_everyone):
