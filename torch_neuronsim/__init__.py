@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import nki as nki
+    from .compiler.context import Context as Context
     from .compiler.lowering import Lowering as Lowering
     from .compiler.passes import GraphPass as GraphPass
     from .compiler.passes import ProgramPass as ProgramPass
     from .compiler.patterns import Pattern as Pattern
+    from .compiler.weights import find_weights as find_weights
     from .errors import FallbackError as FallbackError
     from .errors import FallbackWarning as FallbackWarning
     from .errors import OptionError as OptionError
     from .errors import PluginError as PluginError
     from .hookspecs import hookimpl as hookimpl
     from .machine.errors import ProgramError as ProgramError
+    from .machine.targets import TARGETS as TARGETS
     from .machine.targets import Target as Target
     from .plugins.discovery import use_plugins as use_plugins
     from .reports.dry_run import estimate as estimate
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that importing the package does not import torch.
 _HOMES = {
+    "Context": "compiler.context",
     "FallbackError": "errors",
     "FallbackWarning": "errors",
     "GraphPass": "compiler.passes",
@@ -33,9 +37,11 @@ _HOMES = {
     "PluginError": "errors",
     "ProgramError": "machine.errors",
     "ProgramPass": "compiler.passes",
+    "TARGETS": "machine.targets",
     "Target": "machine.targets",
     "estimate": "reports.dry_run",
     "explain": "reports.explanation",
+    "find_weights": "compiler.weights",
     "hookimpl": "hookspecs",
     "profile": "reports.profile",
     "stats": "runtime.counters",

@@ -52,7 +52,11 @@ class Mender:
         module = self._module
 
         def lifted(item: Any) -> Any:
-            return module.graph.get_attr(add_constant(module, item)) if torch.is_tensor(item) else item
+            return (
+                module.graph.create_node("get_attr", add_constant(module, item))
+                if torch.is_tensor(item)
+                else item
+            )
 
         for node in list(module.graph.nodes):
             if any(map(torch.is_tensor, tree_leaves((node.args, node.kwargs)))):

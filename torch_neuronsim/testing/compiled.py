@@ -83,7 +83,7 @@ class Compiled:
         for call, summary in self._summaries():
             if summary["latency_s"] > seconds:
                 raise AssertionError(
-                    f"{call} has a predicted latency of {summary['latency_s']:.3g} s, over the budget of {seconds:.3g} s."
+                    f"{call} is predicted to take {summary['latency_s']:.3g} s; the budget is {seconds:.3g} s."
                 )
 
     def assert_max_recompiles(self, most: int) -> None:
