@@ -6,7 +6,7 @@ row's parts for each level of reductions, and a last one for the results.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -62,19 +62,18 @@ def write_loop(source: Source, stores: list[Store], columns: Size | None, contex
     source.lines += [header, *(f"    {line}" for line in body.lines)]
 
 
-def _in_order(roots: Sequence[Value]) -> Iterator[Value]:
-    """Every value that the roots need, each after its operands."""
+def _in_order(roots: Sequence[Value], is_leaf: Callable[[Value], bool] = lambda _: False) -> Iterator[Value]:
+    """Every value that the roots need, each after its operands. A chain may be deeper than Python's stack."""
     seen: set[Value] = set()
-
-    def visit(value: Value) -> Iterator[Value]:
-        if value not in seen:
-            seen.add(value)
-            for operand in _operands(value):
-                yield from visit(operand)
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        value, is_ready = pending.pop()
+        if is_ready:
             yield value
-
-    for root in roots:
-        yield from visit(root)
+        elif value not in seen:
+            seen.add(value)
+            pending.append((value, True))
+            pending += [] if is_leaf(value) else [(each, False) for each in reversed(_operands(value))]
 
 
 def _operands(value: Value) -> list[Value]:
@@ -154,18 +153,19 @@ class _Body:
         return self._name(value)
 
     def _name(self, value: Value) -> str:
-        if value not in self.names:
-            if value.op in ("constant", "product"):
-                self.names[value] = (
-                    value.op if value.op == "product" else self._source.literal(value.constant)
-                )
-            elif self._outer and value.per_row:
-                self.names[value] = self._outer._name(value)
-            elif self._outer and value.op == ".scan":
-                self.names[value] = self.carried(value)
-            else:
-                self.names[value] = self._assign(self._call(value), value)
+        for each in _in_order([value], lambda each: each in self.names or bool(self._outer and each.per_row)):
+            if each not in self.names:
+                self.names[each] = self._define(each)
         return self.names[value]
+
+    def _define(self, value: Value) -> str:
+        if value.op in ("constant", "product"):
+            return value.op if value.op == "product" else self._source.literal(value.constant)
+        if self._outer and value.per_row:
+            return self._outer._name(value)
+        if self._outer and value.op == ".scan":
+            return self.carried(value)
+        return self._assign(self._call(value), value)
 
     def _call(self, value: Value) -> str:
         if value.op == ".load":
