@@ -114,3 +114,13 @@ def test_equal_layers_and_equal_steps_share_blocks():
         return sum(map(len, seen))
 
     assert blocks_of(layers=6, rows=65536) == blocks_of(layers=1, rows=16384)
+
+
+def test_an_activation_stays_in_sbuf_between_kernels():
+    def fn(x, w):
+        return torch.cat([x, x]).softmax(-1) @ w
+
+    x, w = torch.randn(128, 256), torch.randn(256, 64)
+    got, summary = run(fn, x, w)
+    assert_same(got, fn(x, w), rtol=1e-4, atol=1e-4)
+    assert (summary["kernels"], summary["hbm_write_bytes"]) == (3, got.nbytes)

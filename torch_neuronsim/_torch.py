@@ -96,3 +96,8 @@ def upsampling_kept_whole() -> Iterator[None]:
         for op, kernels in saved.items():
             op.py_kernels = kernels
             op._dispatch_cache.clear()
+
+
+def trace_recurrent_modules() -> None:
+    """Left alone, Dynamo runs nn.LSTM and its kin in eager between graphs, where no profile can see them."""
+    torch._dynamo.config.allow_rnn = True

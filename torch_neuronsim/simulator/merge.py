@@ -140,7 +140,7 @@ def _forward(steps: list[Step]) -> list[Step]:
                     and src.buffer not in changing
                 )
                 alias = Alias.of_copy(view, src) if constant else None
-                if alias:
+                if alias and not view.buffer.resident:
                     unread.add(position)
                 if alias or view.buffer in history:
                     write = _Write(*_bounds(view), position, (alias, src) if alias else None)
