@@ -9,6 +9,7 @@ from . import decompositions
 from .auto_cast import auto_cast
 from .decompose import decompose
 from .fuse import fuse
+from .narrow_writes import narrow_writes
 from .partition import partition
 from .prepare_weights import prepare_weights
 from .simplify import simplify
@@ -19,6 +20,7 @@ def neuronsim_graph_passes() -> list[GraphPass]:
     return [
         GraphPass("decompose", decompose),
         GraphPass("simplify", simplify, after=("decompose",)),
+        GraphPass("narrow_writes", narrow_writes, after=("simplify",), before=("partition",)),
         GraphPass("partition", partition, after=("simplify",)),
         GraphPass("prepare_weights", prepare_weights, after=("partition",)),
         GraphPass("auto_cast", auto_cast, after=("prepare_weights",)),
