@@ -1,17 +1,31 @@
+import importlib.metadata
+import logging
 import os
+import shutil
 
 import pytest
 import torch
 
+import torch_neuronsim
+
 
 def pytest_configure(config):
+    installed = importlib.metadata.entry_points(group="torch_neuronsim")
+    os.environ["NEURONSIM_DISABLE"] = ",".join(entry.name for entry in installed)
+    os.environ.pop("NEURONSIM_PLUGINS", None)
+    # pytest gives a handler to every logger that does not propagate, and Dynamo then prints each graph for it.
+    trace_log = logging.getLogger("torch.__trace")
+    trace_log.handlers, trace_log.propagate = [], True
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def cache_root(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+    """Each test has a cache of its own, so that none depends on what ran before it."""
+    root = tmp_path_factory.mktemp("cache")
+    yield root
+    shutil.rmtree(root, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)
@@ -19,5 +33,15 @@ def isolated(monkeypatch, cache_root):
     torch.compiler.reset()
     torch.manual_seed(0)
     monkeypatch.setenv("NEURONSIM_CACHE_DIR", str(cache_root))
-    for name in ("NEURON_CC_FLAGS", "NEURON_RT_STOCHASTIC_ROUNDING_EN"):
+    for name in ("NEURON_CC_FLAGS", "NEURONSIM_CACHE_MAX_MB", "NEURON_RT_STOCHASTIC_ROUNDING_EN"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def counted():
+    """A function that gives what `stats()` has gained since the test began."""
+    before = torch_neuronsim.stats()
+    return lambda: {
+        name: now[len(before[name]) :] if isinstance(now, list) else now - before[name]
+        for name, now in torch_neuronsim.stats().items()
+    }

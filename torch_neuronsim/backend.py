@@ -8,15 +8,18 @@ import torch
 from torch.fx import GraphModule
 
 from . import _torch
+from .cache.entries import GraphCache
 from .compiler import graph
-from .compiler.attention import keep_attention_whole
 from .compiler.context import Context, Phase
 from .compiler.dump import Dump
 from .compiler.pipeline import compile_graph
+from .compiler.rewrites import rewrite_calls
+from .compiler.seeds import keep_seeds
 from .errors import OptionError
 from .options import Options
 from .plugins import Toolchain
-from .runtime import counters
+from .runtime import counters, recompiles
+from .runtime.buckets import Bucketed
 from .runtime.runner import Runner
 
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -33,17 +36,38 @@ def neuronsim(
     if mode not in _MODES:
         raise OptionError(f"Unknown mode {mode!r}. This backend needs none; pass options={{...}}.")
     toolchain = Toolchain.of(Options.parse(options))
-    keep_attention_whole(module)
+    trace = functools.partial(_trace, toolchain)
+    compiled: Callable[..., Any]
+    if toolchain.options.buckets:
+        compiled = Bucketed(module, example_inputs, toolchain.options, trace)
+    else:
+        compiled = trace(module, example_inputs)
+    recompiles.record_compile()
+    return compiled
+
+
+recompiles.watch(neuronsim)
+
+
+def _trace(toolchain: Toolchain, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    rewrite_calls(module)
     floats = [_torch.is_python_float(node) for node in module.graph.find_nodes(op="placeholder")]
     compiler = functools.partial(_compile, toolchain, floats)
-    return _torch.aot_autograd(
+    trace = _torch.aot_autograd(
         inference_compiler=functools.partial(compiler, "inference"),
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=lambda *args: compiler("backward", *args),
-        partition_fn=_torch.default_partition,
+        partition_fn=_partition,
         decompositions=toolchain.tracing_decompositions,
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    with _torch.upsampling_kept_whole():
+        return trace(module, example_inputs)
+
+
+def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    keep_seeds(joint)
+    return _torch.default_partition(joint, *args, **kwargs)
 
 
 def _compile(
@@ -66,9 +90,20 @@ def _compile(
         context.float_inputs = {node for node in doubles if floats[node.meta["desc"].idx]}
         context.returned_outputs = traced.num_forward_returns if phase == "forward" else None
     dump = Dump(toolchain.options.dump_dir, phase)
-    plan = compile_graph(module, context, dump)
+    make = functools.partial(compile_graph, module, context, dump)
+    cache = GraphCache(module, context) if _may_use_cache(toolchain.options) else None
+    plan = cache.plan(context, make) if cache else make()
     counters.count("graphs_compiled")
-    return Runner(plan, toolchain, dump)
+    if cache:
+        counters.count("cache_hits" if cache.was_hit else "cache_misses")
+    if phase != "backward":
+        recompiles.record_guards(plan, context.assumed)
+    return Runner(plan, toolchain, dump, cache)
+
+
+def _may_use_cache(options: Options) -> bool:
+    watches_passes = options.dump_dir is not None or options.check_passes
+    return options.cache and not watches_passes and not torch.compiler.config.force_disable_caches
 
 
 def _is_lone_double(tensor: torch.Tensor) -> bool:

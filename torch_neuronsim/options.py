@@ -6,11 +6,30 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from .errors import OptionError, suggest
 
 _FLAGS = {"--target": "target", "--auto-cast": "auto_cast", "--auto-cast-type": "auto_cast_type"}
+
+
+class Bucket(NamedTuple):
+    """The sizes that one dimension of an input is padded to. With no `sizes`, they are the powers of two."""
+
+    input: str
+    axis: int
+    sizes: tuple[int, ...]
+    fill: float
+
+    def holding(self, size: int) -> int:
+        if not self.sizes:
+            return 1 << (size - 1).bit_length()
+        if size > self.sizes[-1]:
+            raise OptionError(
+                f"Dimension {self.axis} of {self.input!r} is {size}, and its largest bucket is "
+                f"{self.sizes[-1]}. Add a larger bucket, or cut the input."
+            )
+        return next(each for each in self.sizes if each >= size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +48,13 @@ class Options:
     max_subgraph_count: int = -1
     model_support_percentage_threshold: float = 0.0
 
+    buckets: tuple[Bucket, ...] = ()
+    check_padding: bool = False
+    cache: bool = True
+
     plugins: tuple[object, ...] = ()
     disable: tuple[str, ...] = ()
+    check_passes: bool = False
     dump_dir: str | None = None
 
     def __post_init__(self) -> None:
@@ -51,10 +75,13 @@ class Options:
         """Options from the environment, overridden by `compiler_args`, overridden by the other keys."""
         named = dict(given or {})
         flags = named.pop("compiler_args", None) or ()
+        named["buckets"] = _buckets(named.pop("buckets", None), named.pop("pad_values", {}))
         known = [field.name for field in fields(cls)]
         for key in named:
             if key not in known:
-                raise OptionError(f"Unknown option {key!r}. {suggest(key, [*known, 'compiler_args'])}")
+                raise OptionError(
+                    f"Unknown option {key!r}. {suggest(key, [*known, 'compiler_args', 'pad_values'])}"
+                )
         return cls(**{**_from_environment(), **_from_flags(flags, "compiler_args"), **named})
 
 
@@ -75,6 +102,31 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     ):
         raise OptionError(f"Option {name} takes {getattr(kind, '__name__', kind)}, not {value!r}.")
     return value
+
+
+def _buckets(given: Any, fills: Any) -> list[Bucket]:
+    if given is None:
+        return []
+    if not isinstance(given, Mapping) or not all(isinstance(axes, Mapping) for axes in given.values()):
+        raise OptionError(
+            f"Option buckets takes sizes by input and dimension, as in {{'x': {{1: [64, 128]}}}}, not {given!r}."
+        )
+    buckets = []
+    for name, axes in given.items():
+        fill = fills.get(name) if isinstance(fills, Mapping) else fills
+        if not isinstance(fill, int | float):
+            raise OptionError(
+                f"Give the number that {name!r} is padded with, as in pad_values={{{name!r}: 0}}."
+            )
+        for axis, sizes in axes.items():
+            is_list = isinstance(sizes, list | tuple | range | set) and all(type(n) is int for n in sizes)
+            if type(axis) is not int or not (min(sizes, default=0) > 0 if is_list else sizes == "pow2"):
+                raise OptionError(
+                    f"buckets has {{{axis!r}: {sizes!r}}} for {name!r}; give the number of a dimension, "
+                    "and 'pow2' or a list of sizes of 1 or more."
+                )
+            buckets.append(Bucket(name, axis, tuple(sorted(set(sizes))) if is_list else (), fill))
+    return buckets
 
 
 def _from_environment() -> dict[str, Any]:

@@ -14,8 +14,9 @@ from ..machine.dtypes import FROM_TORCH, DType
 from ..machine.targets import Target
 from ..options import Options
 from . import graph
+from .guards import Guard, Guards
 from .lowering import Lowering
-from .sizes import size_of, to_source
+from .sizes import size_of
 
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -40,12 +41,6 @@ class Placement(NamedTuple):
     reason: str = ""
 
 
-class Guard(NamedTuple):
-    guard: str
-    added_by: str
-    reason: str
-
-
 @dataclass(eq=False)
 class Context:
     """One graph's compile."""
@@ -58,14 +53,31 @@ class Context:
     float_inputs: set[Node] = field(default_factory=set)
     # How many of the first outputs go back to the host. The others are kept for the backward graph.
     returned_outputs: int | None = None
-    current_pass: str = ""
 
     placements: dict[Node, Placement] = field(default_factory=dict)
     groups: dict[Node, int] = field(default_factory=dict)
     stored_as: dict[Node, DType] = field(default_factory=dict)
     multiplied_as: dict[Node, DType] = field(default_factory=dict)
-    guards: list[Guard] = field(default_factory=list)
     declined_fusions: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.assumed = Guards(self.shape_env, closed=self.phase == "backward")
+        self._current_pass = ""
+
+    @property
+    def current_pass(self) -> str:
+        return self._current_pass
+
+    @current_pass.setter
+    def current_pass(self, name: str) -> None:
+        self.assumed.attribute(self._current_pass)
+        self._current_pass = name
+
+    @property
+    def guards(self) -> list[Guard]:
+        """Every guard added so far, through `guard` or by using the value of a symbolic size."""
+        self.assumed.attribute(self._current_pass)
+        return [self.assumed.describe(each) for each in self.assumed.conditions]
 
     @property
     def options(self) -> Options:
@@ -80,7 +92,7 @@ class Context:
         return self.fake_mode.shape_env
 
     def lowering(self, node: Node) -> Lowering:
-        return self.toolchain.lowerings[node.target]
+        return self.toolchain.lowering(node)
 
     def storage_dtype(self, node: Node) -> DType:
         """The dtype in which the node's elements lie in HBM."""
@@ -89,21 +101,14 @@ class Context:
     def guard(self, condition: Any, reason: str) -> bool:
         """The truth of a condition on sizes. Dynamo compiles again when a later call changes it.
 
-        A backward graph cannot be compiled again, so there the answer is True only if it holds for
-        every size. Write the condition so that False chooses code that is always right.
+        A backward graph cannot be compiled again, and neither a size that depends on data nor one with
+        bounds from `mark_dynamic` can be guarded. There the answer is True only if it holds for every size.
+        Write the condition so that False chooses code that is always right.
         """
         condition = size_of(condition)
         if not isinstance(condition, sympy.Basic) or not condition.free_symbols:
             return bool(condition)
-        assert self.shape_env is not None
-        known = self.shape_env.bound_sympy(condition)
-        if known.is_singleton() or self.phase == "backward":
-            return bool(known.lower)
-        holds = bool(self.shape_env.evaluate_expr(condition))
-        record = Guard(to_source(condition if holds else sympy.Not(condition)), self.current_pass, reason)
-        if record not in self.guards:
-            self.guards.append(record)
-        return holds
+        return self.assumed.decide(condition, self._current_pass, reason)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from torch.fx import Node
 
 from ..machine.dtypes import DType
 from ..machine.program import Origin
-from .context import Guard, Phase, Place
+from .context import Phase, Place
 from .graph import Layout
+from .guards import Guard
 from .sizes import Size
 
 

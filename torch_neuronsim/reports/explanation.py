@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from ..compiler.context import Guard
+from ..compiler.guards import Guard
 from ..compiler.plan import Fallback, Plan, Region
-from ..runtime import events
+from ..runtime import events, recompiles
 from .dry_run import dry_run
+
+_RECOMPILE = "recompiled when this failed: {guard}, added by {added_by}: {reason}"
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Explanation:
     """Print it to read it."""
 
     _plans: list[Plan]
+    _histories: list[recompiles.History]
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -31,8 +34,15 @@ class Explanation:
 
     @property
     def guards(self) -> list[Guard]:
-        """The guards that passes added, each with `guard`, `added_by` and `reason`."""
-        return [guard for plan in self._plans for guard in plan.guards]
+        """What passes added to any graph of the model, each with `guard`, `added_by` and `reason`."""
+        return list(
+            dict.fromkeys(guard for each in (*self._plans, *self._histories) for guard in each.guards)
+        )
+
+    @property
+    def recompiles(self) -> list[dict[str, str]]:
+        """Those of `stats()["recompiles"]` that were of the model's functions."""
+        return [cause._asdict() for history in self._histories for cause in history.recompiles]
 
     def __str__(self) -> str:
         lines = []
@@ -48,9 +58,8 @@ class Explanation:
                 elif step.fallback:
                     lines.append(f"  host: {step.fallback}")
             lines += [f"  not fused ({n} x): {text}" for text, n in Counter(plan.declined_fusions).items()]
-            lines += [
-                f"  guard {each.guard}, added by {each.added_by}: {each.reason}" for each in plan.guards
-            ]
+        lines += [f"guard {each.guard}, added by {each.added_by}: {each.reason}" for each in self.guards]
+        lines += [_RECOMPILE.format(**each) for each in self.recompiles]
         return "\n".join(lines) or "No graph was compiled: the model runs no tensor op that Dynamo can trace."
 
     __repr__ = __str__
@@ -64,7 +73,10 @@ def explain(
     options: Mapping[str, Any] | None = None,
     train: bool = False,
 ) -> Explanation:
-    """Regions, fusions, fallbacks and guards, with their reasons. The model is not run or changed."""
+    """Regions, fusions, fallbacks, guards and recompiles, with their reasons. The model is not run or changed.
+
+    A model that is compiled already is explained under the options that it was compiled with.
+    """
     plans: dict[Plan, None] = {}
 
     def hear(event: events.Event) -> None:
@@ -73,4 +85,4 @@ def explain(
 
     with events.listening(hear):
         dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train)
-    return Explanation(list(plans))
+    return Explanation(list(plans), recompiles.histories(plans))

@@ -4,6 +4,8 @@ import copy
 import threading
 from typing import Any
 
+from ..compiler.guards import Guard
+
 _lock = threading.Lock()
 _stats: dict[str, Any] = {"graphs_compiled": 0, "cache_hits": 0, "cache_misses": 0, "recompiles": []}
 
@@ -11,6 +13,11 @@ _stats: dict[str, Any] = {"graphs_compiled": 0, "cache_hits": 0, "cache_misses":
 def count(name: str) -> None:
     with _lock:
         _stats[name] += 1
+
+
+def recompiled(cause: Guard) -> None:
+    with _lock:
+        _stats["recompiles"].append(cause._asdict())
 
 
 def stats() -> dict[str, Any]:

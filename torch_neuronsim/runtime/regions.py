@@ -1,11 +1,13 @@
 """Runs one device region: finds its program for a call's sizes, and gives it the call's tensors."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 
 from .._torch import storage_identity
+from ..cache.entries import GraphCache
 from ..compiler.context import Place
 from ..compiler.dump import Dump
 from ..compiler.plan import Region, Role, TensorSpec
@@ -28,9 +30,11 @@ class _Prepared(NamedTuple):
 
 
 class RegionRunner:
-    def __init__(self, region: Region, number: int, toolchain: Toolchain, dump: Dump) -> None:
+    def __init__(
+        self, region: Region, number: int, toolchain: Toolchain, dump: Dump, cache: GraphCache | None
+    ) -> None:
         self._region, self._number, self._toolchain, self._dump = region, number, toolchain, dump
-        self._symbols = _symbols_of(region)
+        self._cache, self._symbols = cache, _symbols_of(region)
         self._programs: Recent[Hashable, tuple[Program, Loader | None]] = Recent(_PROGRAMS_HELD)
         self._rounding = device.rounding_noise(toolchain.options)
 
@@ -56,7 +60,8 @@ class RegionRunner:
 
     def _bind(self, sizes: Bindings) -> tuple[Program, Loader | None]:
         region = self._region
-        program = bind_region(region, sizes, self._toolchain)
+        bind = functools.partial(bind_region, region, sizes, self._toolchain)
+        program = self._cache.program(self._number, sizes.all(self._symbols), bind) if self._cache else bind()
         if self._dump:
             named = "".join(f"_{symbol}={sizes[symbol]}" for symbol in self._symbols)
             self._dump.write(f"program_{self._number}_{region.place}{named}.txt", program.listing())

@@ -8,6 +8,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from .._torch import FakeTensor, tree_leaves
+from ..cache.entries import GraphCache
 from ..compiler.dump import Dump
 from ..compiler.plan import HostStep, Plan, Slot, SymbolSource
 from ..compiler.sizes import Bindings
@@ -20,19 +21,22 @@ from .regions import RegionRunner
 class Runner:
     """The compiled form of a graph. It takes its arguments as a list, which it empties."""
 
-    def __init__(self, plan: Plan, toolchain: Toolchain, dump: Dump) -> None:
+    def __init__(self, plan: Plan, toolchain: Toolchain, dump: Dump, cache: GraphCache | None = None) -> None:
         self._boxed_call = True
         self._plan, self._toolchain = plan, toolchain
         self._regions = {
-            region: RegionRunner(region, n, toolchain, dump) for n, region in enumerate(plan.regions)
+            region: RegionRunner(region, n, toolchain, dump, cache) for n, region in enumerate(plan.regions)
         }
         self._dead_after = _last_uses(plan)
-        self._unreported = list({fallback.op: fallback for fallback in reversed(plan.fallbacks)}.values())[
-            ::-1
-        ]
+        first_of_op = {fallback.op: fallback for fallback in reversed(plan.fallbacks)}
+        self._unreported = [each for each in dict.fromkeys(plan.fallbacks) if each == first_of_op[each.op]]
 
     def __call__(self, args: list[Any]) -> list[Any]:
         self._report_fallbacks()
+        with self._toolchain.observed(self._plan.phase):
+            return self._run(args)
+
+    def _run(self, args: list[Any]) -> list[Any]:
         plan = self._plan
         sizes = Bindings({name: _read_symbol(args, source) for name, source in plan.symbols.items()})
         slots = dict(enumerate(args)) | plan.constants

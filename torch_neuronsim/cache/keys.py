@@ -1,0 +1,109 @@
+"""Keys: digests of everything that a compile's result depends on."""
+
+import dataclasses
+import hashlib
+import operator
+import sys
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+
+from .. import _torch
+from ..compiler import graph
+from ..compiler.context import Context
+from ..compiler.sizes import SYMBOLIC, size_of, to_source
+from ..plugins import Toolchain
+from .pickling import Unstorable, name_of, tensor_bytes
+
+_PLAIN = (type(None), bool, int, float, complex, str, slice, torch.dtype, torch.device, torch.layout)
+# A pass may choose by module, so the names of modules are part of the key.
+_MODULE_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def _toolchain_key(toolchain: Toolchain) -> object:
+    if toolchain.fingerprint is None:
+        raise Unstorable("a plugin's state cannot be read")
+    versions = sys.version_info[:2], torch.__version__, torch.version.git_version, sympy.__version__
+    # The fingerprint covers the plugins, and padding is over before a graph is compiled.
+    options = dataclasses.replace(toolchain.options, plugins=(), buckets=(), check_padding=False)
+    return versions, toolchain.fingerprint, toolchain.target, options
+
+
+def graph_key(module: GraphModule, context: Context, lines: list[str]) -> str:
+    """Covers which nodes share a model line, and not the lines themselves, which an edit may move."""
+    tools, describe = _toolchain_key(context.toolchain), _Describer(module)
+    first_use: dict[str, int] = {"": 0}
+    nodes = []
+    for node, line in zip(module.graph.nodes, lines, strict=True):
+        target = operator.attrgetter(node.target)(module) if node.op == "get_attr" else node.target
+        nodes.append(
+            (
+                node.op,
+                describe.constant(target) if node.op == "get_attr" else describe.target(target),
+                describe((node.args, node.kwargs, graph.value(node))),
+                (node in context.static_inputs, node in context.float_inputs),
+                [list(node.meta[name].values()) for name in _MODULE_STACKS if node.meta.get(name)],
+                node.meta.get("custom"),
+                first_use.setdefault(line, len(first_use)),
+            )
+        )
+    modes = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+    known = _known_of(describe.symbols, context)
+    return digest(tools, context.phase, context.returned_outputs, modes, known, nodes)
+
+
+def _known_of(symbols: set[sympy.Symbol], context: Context) -> object:
+    """What is settled about the sizes already, and so can decide a pass's question without a new guard."""
+    env = context.shape_env
+    if env is None or not symbols:
+        return None
+    ranges = [(s.name, str(env.var_to_range.get(s)), s in context.assumed.bounded) for s in symbols]
+    asserted = [each for group in env.deferred_runtime_asserts.values() for each in group]
+    return sorted(ranges), sorted({str(each.expr) for each in (*env.guards, *asserted)})
+
+
+class _Describer:
+    """Turns what a graph holds into values whose `repr` is complete, and the same in every process."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._positions = {node: position for position, node in enumerate(module.graph.nodes)}
+        self._targets: dict[Any, str] = {}
+        self.symbols: set[sympy.Symbol] = set()
+
+    def __call__(self, item: Any) -> Any:
+        if isinstance(item, (*_PLAIN, torch.memory_format)):
+            return item
+        if isinstance(item, Node):
+            return {"node": self._positions[item]}
+        if isinstance(item, list | tuple):
+            return [self(each) for each in item]
+        if isinstance(item, dict):
+            return {name: self(each) for name, each in item.items()}
+        if isinstance(item, SYMBOLIC):
+            size = size_of(item)
+            self.symbols.update(getattr(size, "free_symbols", ()))
+            return {"size": to_source(size)}
+        if isinstance(item, _torch.FakeTensor) and item.layout == torch.strided:
+            place = self((item.shape, item.stride(), item.storage_offset()))
+            return {"tensor": (item.dtype, item.device, place, item.is_conj(), item.is_neg())}
+        raise Unstorable(f"a graph holds a {type(item).__name__}")
+
+    def target(self, target: Any) -> str:
+        if target not in self._targets:
+            is_op = isinstance(target, _torch.OpOverload)
+            self._targets[target] = (
+                f"{_torch.schema(target)} {target.tags}"
+                if is_op
+                else (target if isinstance(target, str) else name_of(target))
+            )
+        return self._targets[target]
+
+    def constant(self, held: Any) -> Any:
+        content = hashlib.sha256(tensor_bytes(held)).digest()
+        return held.dtype, held.shape, held.stride(), content

@@ -1,0 +1,190 @@
+"""Why Dynamo compiled a function again, and a loud word when it gives up and runs the function eagerly."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import threading
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+import sympy
+from torch._dynamo.cache_size import exceeds_recompile_limit
+from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.utils import ExactWeakKeyDictionary, register_hook_for_recompile_user_context
+from torch._guards import CompileContext
+
+from ..compiler.guards import Guard, Guards, readable
+from ..compiler.plan import Plan
+from ..compiler.sizes import Bindings
+from ..errors import FallbackError, FallbackWarning
+from . import counters
+
+_SIZE_OF_ONE = "Dynamo compiles sizes of 0 and 1 apart from all others"
+# What Dynamo's words for a failed guard mean, by the first pattern that they match.
+_MEANINGS = {
+    r"size mismatch.*(expected|actual) [01]\b": _SIZE_OF_ONE,
+    r"size mismatch": "the earlier graph had this size fixed; dynamic=True or mark_dynamic leaves it symbolic",
+    r"stride mismatch|rank mismatch|dtype mismatch|requires_grad mismatch|dispatch key set mismatch": (
+        "the earlier graph was traced for another kind of tensor"
+    ),
+    r"GLOBAL_STATE": "the earlier graph was traced under other global settings",
+    r"BACKEND_MATCH": "the earlier graph was compiled with another backend or other options",
+    r"\.(size|stride)\(\)": "tracing the model took a path that depends on these sizes",
+    r"": "the earlier graph was traced with another Python value",
+}
+
+
+class _Ours(NamedTuple):
+    guard: Guard
+    expression: sympy.Basic
+    sources: dict[str, str]
+
+
+@dataclass(eq=False)
+class History:
+    """The compiles of one function of one model: our guards by Dynamo's compile id, and the recompiles."""
+
+    graphs: dict[str, list[_Ours]] = field(default_factory=dict)
+    recompiles: list[Guard] = field(default_factory=list)
+
+    @property
+    def guards(self) -> list[Guard]:
+        return [each.guard for guards in self.graphs.values() for each in guards]
+
+
+@dataclass
+class _Compile:
+    """The frame that Dynamo is compiling. Its `cause` is reported once it has a graph for us."""
+
+    identity: str
+    history: History
+    cause: Guard | None
+
+
+_histories = ExactWeakKeyDictionary()
+_by_plan: weakref.WeakKeyDictionary[Plan, History] = weakref.WeakKeyDictionary()
+_thread = threading.local()
+
+
+def watch(backend: Callable[..., Any]) -> None:
+    """Listen to Dynamo, which calls no backend for a frame that is past the recompile limit."""
+    register_hook_for_recompile_user_context(functools.partial(_before_compile, backend))
+    backend.reset = _histories.clear  # type: ignore[attr-defined]
+
+
+def record_compile() -> None:
+    """Dynamo has handed over a graph."""
+    if (current := _current()) and current.cause:
+        current.history.recompiles.append(current.cause)
+        counters.recompiled(current.cause)
+        current.cause = None
+
+
+def record_guards(plan: Plan, assumed: Guards) -> None:
+    if current := _current():
+        _by_plan[plan] = current.history
+        current.history.graphs[current.identity] = [
+            _Ours(assumed.describe(each), each.expression, assumed.sources(each))
+            for each in assumed.conditions
+        ]
+
+
+def histories(plans: Iterable[Plan]) -> list[History]:
+    """Those of the functions that the plans were compiled from."""
+    return list(dict.fromkeys(_by_plan[plan] for plan in plans if plan in _by_plan))
+
+
+def subject_of(frame_locals: Mapping[str, Any]) -> Any:
+    """The module or function that a frame runs, if it is a method or a wrapper. Many share one wrapper."""
+    return next((frame_locals[name] for name in ("self", "fn", "func") if name in frame_locals), None)
+
+
+def _current() -> _Compile | None:
+    current = getattr(_thread, "compile", None)
+    return current if current and current.identity == str(CompileContext.current_compile_id()) else None
+
+
+def _before_compile(ours: Callable[..., Any]) -> str:
+    """Dynamo's hook takes no arguments, so what it knows is read from the function that calls it."""
+    _thread.compile = None
+    caller: Any = sys._getframe(1)
+    while caller and caller.f_code.co_name != "_compile":
+        caller = caller.f_back
+    known = caller.f_locals if caller else {}
+    if not {"code", "frame", "compiler_fn", "compile_id", "cache_size", "cache_entries"} <= known.keys():
+        return ""
+    code, backend = known["code"], innermost_backend(known["compiler_fn"])
+    if code not in _histories:
+        _histories[code] = defaultdict(History)
+    history, cause = _histories[code][id(subject_of(known["frame"].f_locals))], None
+    if failures := known.get("reasons"):
+        comparable = {str(each.compile_id) for each in known["cache_entries"] if each.backend == backend}
+        graphs = {name: guards for each in _histories[code].values() for name, guards in each.graphs.items()}
+        cause = _cause(failures, {name: graphs.get(name, []) for name in comparable}, known["frame"])
+    _thread.compile = _Compile(str(known["compile_id"]), history, cause)
+    exceeded, limit = exceeds_recompile_limit(known["cache_size"], known["compile_id"])
+    if exceeded and getattr(backend, "compiler_fn", backend) is ours:
+        _report_limit(code, limit, cause, getattr(backend, "kwargs", {}).get("options", {}))
+    return ""
+
+
+def _cause(failures: list[str], ours: dict[str, list[_Ours]], frame: Any) -> Guard:
+    """Dynamo gives the first failed guard of each earlier graph. `ours` has those of the same options."""
+    failed = dict(failure.partition("\n")[0].partition(": ")[::2] for failure in failures)
+    failed = {graph: text for graph, text in failed.items() if graph in ours} or failed
+    scope = {**frame.f_locals, "L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()}
+    # Dynamo checks sizes last, so a graph that failed on a guard of ours is the nearest miss.
+    for graph, text in failed.items():
+        for each in ours.get(graph, ()):
+            if _is_broken(each, text.partition("  #")[0], scope):
+                return each.guard
+    guard, _, note = (part.strip() for part in next(iter(failed.values())).partition("  #"))
+    if bounds := re.fullmatch(r"(\d+) <= (\S+\.size\(\)\[\d+\])( <= \d+)?", guard):
+        size = _read(bounds[2], scope)
+        if size in (0, 1):
+            return Guard(guard, "dynamo", _SIZE_OF_ONE)
+        if bounds[3] and size is not None:
+            note = re.split(r"(?<=\)) and ", note)[0 if size < int(bounds[1]) else -1]
+    meaning = next(words for pattern, words in _MEANINGS.items() if re.search(pattern, guard))
+    return Guard(guard, "dynamo", f"{meaning}: {note}" if note else meaning)
+
+
+def _is_broken(ours: _Ours, failed: str, scope: dict[str, Any]) -> bool:
+    """Dynamo merges guards into ranges, so its text tells which sizes failed but not whose guard it was."""
+    if not all(readable(source) in failed for source in ours.sources.values()):
+        return False
+    sizes = {symbol: _read(source, scope) for symbol, source in ours.sources.items()}
+    return not any(size in (None, 0, 1) for size in sizes.values()) and not Bindings(sizes)[ours.expression]
+
+
+def _read(source: str, scope: dict[str, Any]) -> Any:
+    """What one of Dynamo's sources holds in the new call, or None if that call has no such thing."""
+    try:
+        return eval(source, scope)
+    except (NameError, LookupError, AttributeError, TypeError, SyntaxError):
+        return None
+
+
+def _report_limit(code: CodeType, limit: str, cause: Guard | None, options: dict[str, Any]) -> None:
+    message = (
+        f"{code.co_name} ({code.co_filename}:{code.co_firstlineno}) has reached Dynamo's {limit}. Calls that "
+        "match none of its graphs now run in eager PyTorch on the host, and no profile counts them. "
+        + (
+            f"The last guard to fail was `{cause.guard}`, added by {cause.added_by}: {cause.reason}. "
+            if cause
+            else ""
+        )
+        + f"Pass dynamic=True, call torch.compiler.reset() or raise torch._dynamo.config.{limit}; "
+        "torch_neuronsim.stats()['recompiles'] lists the earlier causes."
+    )
+    if options.get("fallback") == "error":
+        raise FallbackError(f"fallback='error' forbids what would follow: {message}")
+    warnings.warn(message, FallbackWarning, stacklevel=1)
