@@ -17,9 +17,10 @@ from .compiler.rewrites import rewrite_calls
 from .compiler.seeds import keep_seeds
 from .errors import OptionError
 from .options import Options
-from .plugins import Toolchain
+from .plugins import Toolchain, guard_open_blocks
 from .runtime import counters, recompiles
 from .runtime.buckets import Bucketed
+from .runtime.checking import compile_checked
 from .runtime.runner import Runner
 
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -36,6 +37,7 @@ def neuronsim(
     if mode not in _MODES:
         raise OptionError(f"Unknown mode {mode!r}. This backend needs none; pass options={{...}}.")
     toolchain = Toolchain.of(Options.parse(options))
+    guard_open_blocks()
     trace = functools.partial(_trace, toolchain)
     compiled: Callable[..., Any]
     if toolchain.options.buckets:
@@ -72,7 +74,7 @@ def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModu
 
 def _compile(
     toolchain: Toolchain, floats: list[bool], phase: Phase, module: GraphModule, example_inputs: Sequence[Any]
-) -> Runner:
+) -> Callable[[list[Any]], list[Any]]:
     inputs = module.graph.find_nodes(op="placeholder")
     values = [graph.value(node) for node in module.graph.nodes]
     fake_mode = _torch.detect_fake_mode(values) or _torch.FakeTensorMode()
@@ -90,10 +92,12 @@ def _compile(
         context.float_inputs = {node for node in doubles if floats[node.meta["desc"].idx]}
         context.returned_outputs = traced.num_forward_returns if phase == "forward" else None
     dump = Dump(toolchain.options.dump_dir, phase)
+    counters.count("graphs_compiled")
+    if toolchain.options.check_passes:
+        return compile_checked(module, context, dump)
     make = functools.partial(compile_graph, module, context, dump)
     cache = GraphCache(module, context) if _may_use_cache(toolchain.options) else None
     plan = cache.plan(context, make) if cache else make()
-    counters.count("graphs_compiled")
     if cache:
         counters.count("cache_hits" if cache.was_hit else "cache_misses")
     if phase != "backward":
@@ -102,8 +106,7 @@ def _compile(
 
 
 def _may_use_cache(options: Options) -> bool:
-    watches_passes = options.dump_dir is not None or options.check_passes
-    return options.cache and not watches_passes and not torch.compiler.config.force_disable_caches
+    return options.cache and options.dump_dir is None and not torch.compiler.config.force_disable_caches
 
 
 def _is_lone_double(tensor: torch.Tensor) -> bool:
