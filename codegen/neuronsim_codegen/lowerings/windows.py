@@ -14,7 +14,6 @@ from .. import expression
 from ..expression import Value
 from ..tiles import pooling, resampling
 from ..tiles.convolution import convolution
-from .products import _unfit_for_array
 from .registry import Site, product, routine
 
 aten = torch.ops.aten
@@ -22,6 +21,12 @@ aten = torch.ops.aten
 
 def _all_but_channels(node: Node) -> Sequence[int]:
     return [0, *range(2, graph.value(node).dim())]
+
+
+def _unfit_for_array(node: Node) -> str | None:
+    if not graph.value(node).is_floating_point():
+        return "the Tensor engine takes no integers"
+    return "it sums over nothing" if graph.layout(graph.first_input(node)).shape[1] == 0 else None
 
 
 def _filters_last(rank: int) -> Sequence[int]:

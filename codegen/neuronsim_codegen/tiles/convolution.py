@@ -123,7 +123,7 @@ def convolution(
 def _with_filters_innermost(problem: _Problem) -> _Problem:
     """Weights that no load program has packed, as in training, are transposed once and not at every step."""
     weight = problem.weight
-    if weight.strides[-1] == 1 or problem.filters == 1:
+    if 1 in (weight.strides[-1], weight.strides[1], problem.filters):
         return problem
     packed = nl.ndarray(weight.shape, problem.dtype, nl.hbm)
     copy(packed, weight)

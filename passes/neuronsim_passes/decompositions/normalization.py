@@ -28,6 +28,10 @@ def batch_norm_in_eval(
 
 
 borrow(
+    aten._batch_norm_no_update,
+    aten._batch_norm_with_update,
+    aten._batch_norm_with_update_functional,
+    aten.batch_norm_backward,
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_functional,
     aten.native_batch_norm,

@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_neuronsim._torch import suggest_memory_format
-
 from .registry import decomposition
 
 aten = torch.ops.aten
@@ -29,6 +27,37 @@ def _windows(x: Tensor, size: Ints, kernel: Ints, stride: Ints, padding: Ints, d
     batch, channel, *steps = x.stride()
     strides = [step * n for factors in (dilation, stride) for step, n in zip(steps, factors, strict=True)]
     return x.as_strided((*x.shape[:2], *kernel, *size), (batch, channel, *strides))
+
+
+@decomposition(aten.convolution.default)
+def multiply_and_sum(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Any:
+    """For what the Tensor engine cannot take: integers, and empty tensors."""
+    if transposed or x.shape[1] == 0:
+        return NotImplemented
+    kernel, rank = weight.shape[2:], x.dim() - 2
+    geometry = [_per_axis(each, rank) for each in (stride, padding, dilation)]
+    size = _positions(x.shape[2:], kernel, *geometry)
+    windows = _windows(x, size, kernel, *geometry).unflatten(1, (groups, 1, weight.shape[1]))
+    products = windows * weight.unflatten(0, (groups, -1))[(..., *[None] * rank)]
+    total = products.sum(list(range(3, 4 + rank)), dtype=x.dtype).flatten(1, 2)
+    return total if bias is None else total + bias.view(-1, *[1] * rank)
+
+
+@decomposition(aten.conv_tbc.default)
+def time_first_convolution(x: Tensor, weight: Tensor, bias: Tensor, padding: int = 0) -> Tensor:
+    return (
+        F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, 1, padding).permute(2, 0, 1).contiguous()
+    )
 
 
 def _weight_gradient(x: Tensor, gradient: Tensor, kernel: Ints, groups: int, *geometry: Ints) -> Tensor:
@@ -71,17 +100,12 @@ def convolution_backward(
         for_x = aten.convolution(gradient, weight, None, *geometry, not transposed, unread, groups)
         if transposed and any(extra != 0 for extra in output_padding):
             for_x = for_x[(_ALL, _ALL, *map(slice, x.shape[2:]))]
-        for_x = _laid_out_as(x, for_x)
     if wanted[1]:
         wide, narrow = (gradient, x) if transposed else (x, gradient)
-        for_weight = _laid_out_as(weight, _weight_gradient(wide, narrow, kernel, groups, *geometry))
+        for_weight = _weight_gradient(wide, narrow, kernel, groups, *geometry)
     if wanted[2]:
         for_bias = gradient.sum([0, *range(2, gradient.dim())])
     return for_x, for_weight, for_bias
-
-
-def _laid_out_as(model: Tensor, x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=suggest_memory_format(model))
 
 
 def _spelled_out(op: Any, position: int, rank: int, *args: Any) -> Any:
