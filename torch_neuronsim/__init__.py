@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .machine.targets import TARGETS as TARGETS
     from .machine.targets import Target as Target
     from .plugins.discovery import use_plugins as use_plugins
+    from .reports.buckets import suggest_buckets as suggest_buckets
     from .reports.dry_run import estimate as estimate
     from .reports.explanation import explain as explain
     from .reports.profile import profile as profile
@@ -45,6 +46,7 @@ _HOMES = {
     "hookimpl": "hookspecs",
     "profile": "reports.profile",
     "stats": "runtime.counters",
+    "suggest_buckets": "reports.buckets",
     "use_plugins": "plugins.discovery",
 }
 __all__ = [*_HOMES, "nki"]
