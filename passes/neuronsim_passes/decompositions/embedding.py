@@ -12,6 +12,7 @@ from .registry import RULES, decomposition
 aten = torch.ops.aten
 
 _MEAN, _MAX = 1, 2
+_DEFAULTS: tuple[Any, ...] = (False, 0, False, None, False, -1)
 
 
 def _bags(indices: Tensor, offsets: Tensor, count: int, padding_idx: int) -> Tensor:
@@ -28,7 +29,7 @@ def _tally(index: Tensor, size: int) -> Tensor:
 def _embedding_bag(
     op: Any, weight: Tensor, indices: Tensor, offsets: Tensor, *args: Any
 ) -> tuple[Tensor, ...]:
-    _, mode, _, scales, _, padding_idx = (*args, *(False, 0, False, None, False, -1)[len(args) :])
+    _, mode, _, scales, _, padding_idx = args + _DEFAULTS[len(args) :]
     # The shapes of the results after the first depend on the path that PyTorch's own kernel would take.
     with disable_proxy_modes_tracing():
         out, *shapes = (each.shape for each in op(weight, indices, offsets, *args))
@@ -107,7 +108,7 @@ def embedding_bag_scales_backward(
 
 @decomposition(aten.embedding_renorm.default)
 def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
-    rows = weight[indices]
+    rows = aten.index.Tensor(weight, [indices])
     norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True)
     return weight.index_put(
         (indices,), torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)

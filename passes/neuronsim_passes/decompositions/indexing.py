@@ -13,11 +13,6 @@ from .registry import decomposition
 aten = torch.ops.aten
 
 
-def laid_out_as(template: Tensor, values: Tensor) -> Tensor:
-    """The values with the dtype and strides of a new tensor like the template."""
-    return aten.copy.default(torch.empty_like(template), values)
-
-
 def _repeated(value: Any, shape: Sequence[int], like: Tensor) -> Tensor:
     return torch.full(shape[-1:], value, dtype=like.dtype, device=like.device).expand(shape)
 
@@ -39,7 +34,7 @@ def _mean(add: Callable[[Tensor, Tensor], Tensor], x: Tensor, src: Tensor, inclu
     count = add(torch.zeros_like(x, dtype=counted), torch.ones_like(src, dtype=counted))
     total = add(x if include_self else torch.where(count > 0, torch.zeros_like(x), x), src)
     count = count + 1 if include_self else count.clamp(min=1)
-    return laid_out_as(x, total / count if x.is_floating_point() else total // count)
+    return (total / count if x.is_floating_point() else total // count).to(x.dtype)
 
 
 @decomposition(aten.scatter_reduce.two)
@@ -57,7 +52,7 @@ def index_mean(
 ) -> Tensor:
     if reduce != "mean":
         return NotImplemented
-    return _mean(lambda base, each: base.index_add(dim, index, each), x, source, include_self).contiguous()
+    return _mean(lambda base, each: base.index_add(dim, index, each), x, source, include_self)
 
 
 @decomposition(aten.index_add.default)
@@ -73,10 +68,16 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return filled if x.dim() else filled.squeeze(0)
 
 
+@decomposition(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """PyTorch's rule subscripts, which reads an index with no axes on the host."""
+    return aten.index.Tensor(x.reshape(-1), [index])
+
+
 @decomposition(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     flat = aten.index_put.default(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
-    return laid_out_as(x, flat.view(x.shape))
+    return flat.view(x.shape)
 
 
 def _ranks(mask: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ def index_put_masked(
             return x.clone()
         values = aten.index.Tensor(values, [*[None] * first, _ranks(mask).clamp(max=count - 1)])
     mask = mask.reshape([*mask.shape, *[1] * after])
-    return laid_out_as(x, torch.where(mask, x + values if accumulate else values, x))
+    return torch.where(mask, x + values if accumulate else values, x)
 
 
 @decomposition(aten.masked_scatter.default)
@@ -118,9 +119,9 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         mask.sum() <= count, "masked_scatter's mask picks more elements than its source has"
     )
     if size_of(count) == 0:
-        return x.clone(memory_format=torch.contiguous_format)
+        return x.clone()
     picked = aten.index.Tensor(source.reshape(-1), [_ranks(mask).clamp(max=count - 1)])
-    return torch.where(mask, picked, x).contiguous()
+    return torch.where(mask, picked, x)
 
 
 @decomposition(aten.masked_scatter_backward.default)

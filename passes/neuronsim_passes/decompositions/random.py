@@ -13,7 +13,6 @@ from torch_neuronsim.compiler.primitives import draw_seed
 from torch_neuronsim.compiler.sizes import size_of
 
 from ..support import unsupported_tensor
-from .indexing import laid_out_as
 from .registry import RULES, decomposition
 
 aten = torch.ops.aten
@@ -35,7 +34,7 @@ def _draw(sample: Sampler, like: Tensor, *args: Any, generator: Any = None, **kw
     if generator is not None or unsupported_tensor(like):
         return NotImplemented
     values = sample(like, *args, **kwargs)
-    return values if values is NotImplemented else laid_out_as(like, values)
+    return values if values is NotImplemented else values.to(like.dtype)
 
 
 def _unit(like: Tensor) -> Tensor:
@@ -126,8 +125,8 @@ def _new(
     sample: Sampler, default: torch.dtype | None, *args: Any, generator: Any = None, **options: Any
 ) -> Tensor:
     """An op whose last positional argument is the size."""
-    like = torch.empty(args[-1], **options | {"dtype": options.get("dtype") or default})
-    return _draw(sample, like, *args[:-1], generator=generator)
+    options["dtype"] = options.get("dtype") or default
+    return _draw(sample, torch.empty(args[-1], **options), *args[:-1], generator=generator)
 
 
 def _new_like(sample: Sampler, x: Tensor, *args: Any, generator: Any = None, **options: Any) -> Tensor:
@@ -163,8 +162,6 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     keep = bernoulli(x, 1 - p)
-    if not x.is_contiguous():
-        keep = laid_out_as(torch.empty_like(x, dtype=torch.bool), keep)
     return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
 
 
@@ -180,7 +177,7 @@ def rrelu(
     if generator is not None:
         return NotImplemented
     slope = torch.where(x <= 0, uniform(x, lower, upper) if training else (lower + upper) / 2, 1.0)
-    return laid_out_as(x, x * slope), laid_out_as(noise, slope if training else noise)
+    return (x * slope).to(x.dtype), (slope if training else noise).to(noise.dtype, copy=True)
 
 
 @decomposition(aten.randperm.default, aten.randperm.generator)

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch_neuronsim.compiler.primitives import bisect, sort_keys
 from torch_neuronsim.compiler.sizes import size_of
 
-from .indexing import laid_out_as
 from .registry import decomposition
 
 aten = torch.ops.aten
@@ -44,7 +43,7 @@ def _rows(x: Tensor, dim: int) -> Tensor:
 def _picked(x: Tensor, dim: int, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The elements at positions in `_rows`, and the positions, both with their axis back at `dim`."""
     values, positions = (each.transpose(dim, -1) for each in (_rows(x, dim).gather(-1, positions), positions))
-    return (values.contiguous(), positions.contiguous()) if x.dim() else (values[0], positions[0])
+    return (values, positions) if x.dim() else (values[0], positions[0])
 
 
 def _one_of_each_row(x: Tensor, dim: int, keepdim: bool, positions: Tensor) -> tuple[Tensor, ...]:
@@ -56,10 +55,7 @@ def _one_of_each_row(x: Tensor, dim: int, keepdim: bool, positions: Tensor) -> t
 def sort(
     x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Tensor, ...]:
-    picked = _picked(x, dim, _order(_rows(x, dim), descending))
-    if x.is_contiguous():
-        return picked
-    return tuple(laid_out_as(torch.empty_like(x, dtype=each.dtype), each) for each in picked)
+    return _picked(x, dim, _order(_rows(x, dim), descending))
 
 
 @decomposition(aten.topk.default)
@@ -132,5 +128,5 @@ def searchsorted(
 
 
 @decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(values: Any, boundaries: Tensor, **options: bool) -> Tensor:
+def bucketize(values: Any, boundaries: Tensor, **options: Any) -> Tensor:
     return searchsorted(boundaries, values, **options)
