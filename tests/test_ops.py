@@ -194,10 +194,10 @@ FLOAT_REDUCTION = expressions(
     [
         (float32, (129, 127), 1, "trn2"),
         (float32, (129, 3, 9), 0, "trn1"),
-        (float32, (8, 40_001), -1, "trn1"),
+        (float32, (8, 16_383), -1, "trn1"),
         (bfloat16, (127, 513), 1, "trn2"),
         (int64, (128, 129), 0, "trn2"),
-        (int8, (2, 40_001), 1, "trn1"),
+        (int8, (2, 16_383), 1, "trn1"),
         (torch.bool, (130, 3), 1, "trn2"),
     ],
     ids=str,
@@ -232,3 +232,39 @@ def test_an_op_on_float64_runs_whole_on_the_host():
     x = torch.rand(4, dtype=torch.float64)
     (fallback,) = torch_neuronsim.explain(F.hardswish, x).fallbacks
     assert (fallback.op, fallback.reason) == ("aten.hardswish", "the chip has no float64 dtype")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((3, 5, 4096), None), ((2, 50_257), 1), ((20_000, 3), 0)], ids=str
+)
+def test_long_reductions_are_spread_over_the_lanes(shape, dim):
+    def reductions(x):
+        folds = (torch.sum, torch.mean, torch.amax, torch.amin, torch.argmax, torch.argmin)
+        return [fold(x, dim) for fold in folds] + [(x > 4).any(), x.bfloat16().sum(dim), x.long().sum(dim)]
+
+    x = torch.randint(-5, 6, shape).float()
+    check(reductions, x)
+    spread, in_one_lane = (check(lambda x: x.amax(dim), x, dynamic=dynamic) for dynamic in (False, True))
+    assert spread["engine_active_s"]["vector"] < in_one_lane["engine_active_s"]["vector"] / 10
+
+
+def test_scalars_are_converted_as_in_eager():
+    def mixed(x, small):
+        counted = torch.arange(0.5, 5, 1.5, dtype=torch.int64)
+        return x * 2**63, small < 300, small + 300, torch.where(x > 0, small.long(), 2**62 + 1), counted
+
+    check(mixed, torch.randn(5), values(uint8, 0)[:5])
+
+
+@pytest.mark.parametrize("op", [lambda x: x.clamp(max=300), lambda x: x**-1])
+def test_scalars_that_eager_refuses_are_refused(op):
+    with pytest.raises(RuntimeError, match=r"overflow|negative integer powers"):
+        on_device(op, fallback="allow")(torch.ones(3, dtype=int8))
+
+
+def test_fake_quantization():
+    def quantized(x, scales):
+        by_channel = torch.fake_quantize_per_channel_affine(x, scales.detach(), scales.int(), 1, -8, 7)
+        return by_channel + torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15) * scales
+
+    check_gradients(quantized, torch.randn(40, 3) * 2, torch.tensor([0.1, 0.3, 1.5]))

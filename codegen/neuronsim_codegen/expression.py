@@ -118,7 +118,8 @@ def constant(number: Any, dtype: DType) -> Value:
     """A number as a tensor of the dtype would hold it. An expression in sizes is taken as it is."""
     if isinstance(number, int | float) and dtype in dtypes.FROM_TORCH.values():
         with unset_fake_temporarily():
-            held = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
+            is_real = isinstance(number, float) or dtype.is_float
+            held = torch.tensor(number, dtype=torch.float64 if is_real else torch.int64)
             converted = held.to(torch.bool if dtype is bool_ else dtype.storage).item()
         # The engines round a float32 constant themselves, and the source keeps the digits that were written.
         number = float(number) if dtype is float32 else converted

@@ -1,7 +1,7 @@
 """Expands the nodes that the lowering table does not take, if they have a decomposition.
 
 Most ops are decomposed while AOTAutograd traces. This pass serves those that a lowering refuses, such as
-an integer matmul, and those that an earlier pass added.
+an integer matmul, and those that an earlier pass added. It also cuts long reductions in two.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.symbols import symbol_sources
 
+from .spread import spread_reduction
 from .support import is_forced_to_host, refusal, unsupported_operands
 
 
@@ -26,13 +27,8 @@ def decompose(module: GraphModule, context: Context) -> None:
     for node in pending:
         if not graph.results(node) or graph.is_item(node) or graph.is_view(node):
             continue
-        rule = _rule(node, context)
-        if (
-            rule
-            and not is_forced_to_host(node, context)
-            and refusal(node, context)
-            and not unsupported_operands(node, known)
-        ):
+        rule = _rule(node, context) if refusal(node, context) else spread_reduction(node)
+        if rule and not is_forced_to_host(node, context) and not unsupported_operands(node, known):
             pending += [new for new in _expand(module, node, rule, context) if new.op == "call_function"]
 
 

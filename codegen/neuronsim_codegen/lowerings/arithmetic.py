@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from torch_neuronsim.compiler import graph, primitives
 from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, bool_, float16, float32, int64
@@ -82,7 +83,13 @@ def _reciprocal_serves(divisor: Value, site: Site) -> bool:
     return abs(exponent) < 126 and (abs(mantissa) == 0.5 or site.dtype is not float32)
 
 
-@pointwise(aten.pow.Tensor_Scalar, promote="common")
+def _negative_integer_power(node: Node) -> str | None:
+    exponent = node.args[1]
+    is_invalid = isinstance(exponent, int) and exponent < 0 and not graph.value(node).is_floating_point()
+    return "eager raises an error for an integer to a negative power" if is_invalid else None
+
+
+@pointwise(aten.pow.Tensor_Scalar, promote="common", refuse=_negative_integer_power)
 def power_by_number(x: Value, y: Value, *, dtype: DType) -> Value:
     """Eager has these special cases too, so that pow(-inf, 0.5) is NaN and not C's infinity."""
     square = activation("square", x) if x.dtype.is_float else x * x
@@ -97,7 +104,16 @@ def power(x: Value, y: Value) -> Value:
     return call("nl.power", x, y, dtype=float32) if x.dtype.is_float else exact("power", x, y)
 
 
-@pointwise(aten.clamp.default, aten.clamp.Tensor)
+def _bound_overflows(node: Node) -> str | None:
+    dtype = graph.value(node).dtype
+    if dtype is torch.bool:
+        return None
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    bounds = [bound for bound in node.args[1:] if isinstance(bound, int | float) and math.isfinite(bound)]
+    return None if all(info.min <= bound <= info.max for bound in bounds) else f"a bound overflows {dtype}"
+
+
+@pointwise(aten.clamp.default, aten.clamp.Tensor, refuse=_bound_overflows)
 def clamp(x: Value, least: Value | None, most: Value | None) -> Value:
     x = x if least is None else x.maximum(least)
     return x if most is None else x.minimum(most)
@@ -164,7 +180,7 @@ pointwise(aten.full.default)(lambda _, value: value)
 pointwise(aten.scalar_tensor.default)(lambda value: value)
 
 
-def _repeats_elements(node: torch.fx.Node) -> str | None:
+def _repeats_elements(node: Node) -> str | None:
     shape, strides, _ = graph.layout(node)
     repeats = any(stride == 0 and size != 1 for size, stride in zip(shape, strides, strict=True))
     return "its elements share memory" if repeats and 0 not in shape else None
@@ -179,6 +195,8 @@ def empty(*, dtype: DType) -> Value:
 @pointwise(aten.arange.start_step, promote="none")
 def arange(start: Any, _: Any, step: Any, *, site: Site) -> Value:
     """Whole numbers are counted exactly, and converted last."""
+    if not site.dtype.is_float:
+        start, step = (int(n) if isinstance(n, float) else n for n in (start, step))
     is_whole = all(isinstance(n, int) or getattr(n, "is_integer", None) is True for n in (start, step))
     per_row = site.frame.repeat != 1
     count = Value(".row_index" if per_row else ".flat_index", (), int64 if is_whole else float32, per_row)
@@ -191,7 +209,7 @@ def iota(length: Any, start: Any, step: Any, *, site: Site) -> Value:
     return arange(start, length, step, site=site)
 
 
-def _changes_width(node: torch.fx.Node) -> str | None:
+def _changes_width(node: Node) -> str | None:
     same = graph.value(node).element_size() == graph.value(graph.first_input(node)).element_size()
     return None if same else "it views elements as a dtype of another width"
 

@@ -102,7 +102,7 @@ def lgamma(x: Value) -> Value:
     log_size, is_small = log(size), size < 0.75
     shifted = where(is_small, size + 1, size)
     roots = where(is_small, size, size - 1) * where(is_small, size - 1, size - 2)
-    near = _fitted(_lgamma_over_roots, shifted, 0.75, 3, 13) * roots - where(is_small, log_size, 0.0)
+    near = _fitted(_lgamma_over_roots, shifted, 0.75, 3, 13) * roots + where(is_small, -log_size, 0.0)
     far = (size - 0.5) * (log_size - 1) + _fitted(_stirling_rest, inverse(size), 0, 1 / 3, 5)
     result = where(size < 3, near, far)
     sine = abs(_sin_pi(x - round_even(x)))

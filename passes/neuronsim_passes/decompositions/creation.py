@@ -1,11 +1,12 @@
 """Ops that make tensors, or copies of them."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .registry import borrow, decomposition, keep_whole
+from .registry import RULES, borrow, decomposition, keep_whole
 
 aten = torch.ops.aten
 
@@ -57,3 +58,20 @@ def empty_strided(shape: list[int], strides: list[int], **options: Any) -> Tenso
 @decomposition(aten.view_copy.default)
 def view_copy(x: Tensor, shape: list[int]) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(shape)
+
+
+def _triangle_indices(is_lower: bool, rows: int, columns: int, offset: int = 0, **options: Any) -> Tensor:
+    """Each element of the triangle is written to its rank, and the others to a spare place at the end."""
+    count = sum(min(max(row + offset + is_lower, 0), columns) for row in range(rows))
+    count = count if is_lower else rows * columns - count
+    flat = torch.arange(rows * columns, device=options.get("device"))
+    places = torch.stack([flat // max(columns, 1), flat % max(columns, 1)])
+    inside = places[1] - places[0] <= offset if is_lower else places[1] - places[0] >= offset
+    listed = places.new_empty(2, count + 1).index_copy(
+        1, torch.where(inside, inside.cumsum(0) - 1, count), places
+    )
+    return listed[:, :count].to(options.get("dtype") or torch.int64, copy=True).contiguous()
+
+
+RULES[aten.tril_indices.default] = functools.partial(_triangle_indices, True)
+RULES[aten.triu_indices.default] = functools.partial(_triangle_indices, False)

@@ -1,6 +1,7 @@
 """Pointwise ops that are short compositions of others."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,3 +33,19 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     mantissa = (bits & ~0x7F800000 | 0x3F000000).view(torch.float32)
     exponent = (bits >> 23 & 0xFF) - 126 - is_subnormal.int() * 24
     return torch.where(has_digits, mantissa.to(x.dtype), x), exponent * has_digits
+
+
+@decomposition(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def fake_quantize(x: Tensor, scale: Any, zero_point: Any, least: int, most: int) -> tuple[Tensor, Tensor]:
+    """The rounded values, and where none was clamped."""
+    scale = scale if isinstance(scale, Tensor) else torch.scalar_tensor(scale)
+    level = (x.float() * scale.reciprocal()).round() + zero_point
+    return ((level.clamp(least, most) - zero_point) * scale).to(x.dtype), (level >= least) & (level <= most)
+
+
+@decomposition(aten.fake_quantize_per_channel_affine_cachemask.default)
+def fake_quantize_channels(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *limits: int) -> Any:
+    if zero_point.is_floating_point():
+        return NotImplemented
+    shape = [-1 if each == axis else 1 for each in range(x.dim())]
+    return fake_quantize(x, scale.view(shape), zero_point.view(shape), *limits)

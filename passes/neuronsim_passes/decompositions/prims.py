@@ -9,8 +9,17 @@ from .registry import RULES, decomposition
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+# Each of these means what the function of its name does.
+_NAMESAKES = """
+    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh
+    digamma eq erf erfc exp exp2 expm1 floor fmax fmin fmod ge gt hypot isfinite le lgamma log log10 log1p log2
+    lt maximum minimum ne neg nextafter pow reciprocal remainder round rsqrt sign signbit sin sinh sqrt sum tan
+    tanh trunc where
+"""
+
+RULES.update({getattr(prims, name).default: getattr(torch, name) for name in _NAMESAKES.split()})
 RULES.update({prims.view_of.default: aten.alias.default, prims.transpose.default: aten.permute.default})
-RULES.update({prims.fill.default: torch.full_like, prims.where.default: torch.where})
+RULES[prims.fill.default] = torch.full_like
 
 
 @decomposition(prims.broadcast_in_dim.default)
