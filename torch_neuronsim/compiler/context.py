@@ -113,8 +113,7 @@ class Context:
 
 @dataclass(frozen=True)
 class BlockContext:
-    """What a program pass is told. The block's tiles may use the first `sbuf_bytes` of each partition."""
+    """What a program pass is told."""
 
     options: Options
     target: Target
-    sbuf_bytes: int

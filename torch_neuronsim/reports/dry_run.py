@@ -9,6 +9,7 @@ import torch
 
 from .. import _torch
 from ..backend import neuronsim
+from .compiled import uncompiled
 from .profile import Profile, profile
 
 
@@ -45,12 +46,16 @@ def dry_run(
                 torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
             )
             fakes[id(tensor)] = wrap(made, tensor.requires_grad)
+            marks = {name: mark for name, mark in vars(tensor).items() if "_dynamo_" in name}
+            vars(fakes[id(tensor)]).update(marks)
         return fakes[id(tensor)]
 
     args, kwargs = _torch.tree_map_only(
         torch.Tensor, fake, ((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
     )
     with contextlib.ExitStack() as stack:
+        model, compiled_with, dynamic = stack.enter_context(uncompiled(model))
+        options = compiled_with | dict(options or {})
         if isinstance(model, torch.nn.Module):
             named = itertools.chain(
                 model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
@@ -59,7 +64,7 @@ def dry_run(
         stack.enter_context(torch.set_grad_enabled(train))
         stack.enter_context(mode)
         compiled = torch.compile(  # type: ignore[call-overload]
-            model, backend=neuronsim, dynamic=False, options=dict(options or {}), isolate_recompiles=True
+            model, backend=neuronsim, dynamic=dynamic, options=options, isolate_recompiles=True
         )
         outputs = _torch.tree_leaves(compiled(*args, **kwargs or {}))
         if train:

@@ -122,7 +122,7 @@ def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain
             compile_block(
                 block,
                 toolchain.program_passes,
-                BlockContext(toolchain.options, target, target.sbuf_partition_bytes),
+                BlockContext(toolchain.options, target),
             )
             return block
 

@@ -5,7 +5,8 @@ beside the last one and not on it, and its loads can run during the last one's c
 with no word of it in the kernel.
 
 Prefetched tiles are placed from the top of SBUF and the others from the bottom, so the next kernel's weights
-do not wait for this kernel's scratch. Every other kernel starts lower down, below the last one's weights.
+do not wait for this kernel's scratch. They keep to a third of SBUF if they can, and every other kernel
+starts below that third.
 """
 
 import bisect
@@ -23,7 +24,6 @@ from torch_neuronsim.machine.targets import PSUM_BANK_BYTES
 from torch_neuronsim.machine.verify import capacity
 
 _SBUF_ALIGNMENT = 64
-_LEAST_RESTING_BYTES = 32 * 1024
 
 Lifetimes = dict[Tile, list[int]]
 
@@ -41,7 +41,10 @@ def allocate(block: Block, context: BlockContext) -> None:
         sizes = {tile: _size(tile, tile in summed) for tile in tiles}
         limit = capacity(memory, context.target, block) // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT
         peak, moment = peak_bytes(tiles, sizes.__getitem__)
-        arena = _Arena(limit, max(2 * peak, _LEAST_RESTING_BYTES), bool(block.turn) and memory is Memory.SBUF)
+        ahead = peak_bytes({tile: tiles[tile] for tile in tiles if tile in prefetched}, sizes.__getitem__)[0]
+        zone = limit // 3 // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT if memory is Memory.SBUF else 0
+        resting = max(2 * peak, zone or limit), max(2 * ahead, zone - 2 * ahead)
+        arena = _Arena(limit, resting, zone * block.turn)
         if peak > limit or not (
             arena.place_all(tiles, sizes, prefetched) or _place_largest_first(tiles, sizes, limit)
         ):
@@ -69,15 +72,18 @@ def _aligned(address: int, tile: Tile, size: int) -> int:
 
 
 class _Arena:
-    """First fit, among bytes that have rested. When nothing fits, the longest resting are taken early."""
+    """First fit, among bytes that have rested. When nothing fits, the longest resting are taken early.
 
-    def __init__(self, limit: int, resting_bytes: int, top_is_busy: bool) -> None:
-        cut = limit - min(_LEAST_RESTING_BYTES, limit // 2 // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT) * top_is_busy
-        self._free = [(0, cut)]
+    Its pairs have one item for the tiles placed from the bottom, and one for those placed from the top.
+    The `busy_bytes` at the top are taken last of all.
+    """
+
+    def __init__(self, limit: int, resting_bytes: tuple[int, int], busy_bytes: int) -> None:
+        self._free = [(0, limit - busy_bytes)]
+        self._busy = [(limit - busy_bytes, limit)] if busy_bytes else []
         self._resting_bytes = resting_bytes
-        # One of each for the tiles placed from the bottom, and one for those from the top.
-        self._resting = deque[tuple[int, int]](), deque([(cut, limit)] * top_is_busy)
-        self._rested = [0, limit - cut]
+        self._resting = deque[tuple[int, int]](), deque[tuple[int, int]]()
+        self._rested = [0, 0]
 
     def place_all(self, tiles: Lifetimes, sizes: dict[Tile, int], from_top: Set[object]) -> bool:
         alive: list[tuple[int, int, int, bool]] = []
@@ -94,14 +100,17 @@ class _Arena:
 
     def _take(self, tile: Tile, size: int, from_top: bool) -> int | None:
         free = self._free
-        while self._rested[from_top] > self._resting_bytes:
+        while self._rested[from_top] > self._resting_bytes[from_top]:
             self._wake(from_top)
         while not (
             gaps := [n for n, (start, stop) in enumerate(free) if _aligned(start, tile, size) + size <= stop]
         ):
-            if not any(self._resting):
+            if any(self._resting):
+                self._wake(from_top if self._resting[from_top] else not from_top)
+            elif self._busy:
+                _release(free, *self._busy.pop())
+            else:
                 return None
-            self._wake(from_top if self._resting[from_top] else not from_top)
         gap = gaps[-1 if from_top else 0]
         start, stop = free[gap]
         address = stop - size if from_top else _aligned(start, tile, size)

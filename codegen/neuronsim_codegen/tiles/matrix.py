@@ -134,11 +134,11 @@ class Matrix(NamedTuple):
         return tile
 
     def _folded_boxes(self, tile: View, rows: range, columns: range) -> Iterator[tuple[View, View]]:
-        if len(self.row_dims) != 1 or len(self.column_dims) != 1:
+        if len(self.row_dims) != 1 or len(self.column_dims) > 1:
             for index, part in enumerate(pieces(rows, LANES)):
                 yield from self.boxes(tile[: len(part), index], part, columns)
             return
-        down, across = self.row_dims[0][1], self.column_dims[0][1]
+        down, across = self.row_dims[0][1], self.column_dims[0][1] if self.column_dims else 0
         for span, height in panels(len(rows)):
             pattern = [(down, height), (down * LANES, len(span)), (across, len(columns))]
             start = (rows.start + span.start * LANES) * down + columns.start * across
