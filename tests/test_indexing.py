@@ -314,3 +314,16 @@ def test_any_shape_and_strides(seed):
     args = _strided(data(*shape, dtype=dtype), rng), index, first, second
     compiled = on_device(every, target=rng.choice(["trn1", "trn2"]), dynamic=rng.random() < 0.3)
     assert_same(compiled(*args), every(*args), rtol=0, atol=0)
+
+
+def test_a_mask_whose_sizes_change_apart_from_its_tensor():
+    def masked(x, mask):
+        y = x * 2
+        y[mask] = 1.0
+        return y
+
+    compiled = on_device(masked)
+    for size in (4, 6, 9):
+        x, mask = torch.randn(size, 3, requires_grad=True), torch.rand(size) < 0.5
+        got, want = compiled(x, mask), masked(x, mask)
+        assert_same((got, torch.autograd.grad(got.sum(), x)), (want, torch.autograd.grad(want.sum(), x)))

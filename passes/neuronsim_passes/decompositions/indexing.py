@@ -96,7 +96,7 @@ def index_put_masked(
         return NotImplemented
     first, mask = given[0][0], given[0][1].bool()
     after = x.dim() - first - mask.dim()
-    if any(size_of(a) != size_of(b) for a, b in zip(mask.shape, x.shape[first:], strict=False)):
+    if any(a != b for a, b in zip(mask.shape, x.shape[first:], strict=False)):
         return NotImplemented
     rank = first + 1 + after
     values = values.reshape(([1] * rank + list(values.shape))[-rank:]).to(x.dtype)
