@@ -8,18 +8,28 @@ from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 import torch  # isort: skip
+
+# What a fake tensor raises when Python asks for its values.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 __all__ = [
     "FakeTensor",
@@ -34,10 +44,10 @@ __all__ = [
     "decomposition_table",
     "default_partition",
     "detect_fake_mode",
+    "dynamo_config",
     "enable_python_dispatcher",
     "get_decompositions",
     "is_dense",
-    "reparametrize_module",
     "suggest_memory_format",
     "tree_leaves",
     "tree_map",

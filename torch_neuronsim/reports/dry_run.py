@@ -1,16 +1,21 @@
 """Runs a model on tensors that have no values, so that everything happens but the execution."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch
 from ..backend import neuronsim
+from ..runtime import events
 from .compiled import uncompiled
-from .profile import Profile, profile
+from .profile import Profile
+
+StandIn = Callable[[torch.Tensor], torch.Tensor]
 
 
 def estimate(
@@ -22,9 +27,7 @@ def estimate(
     train: bool = False,
 ) -> Profile:
     """The profile that a run would give, with no values computed. Weights may be on the meta device."""
-    with profile() as recorded:
-        dry_run(model, args, kwargs, options, train)
-    return recorded
+    return Profile(dry_run(model, args, kwargs, options, train))
 
 
 def dry_run(
@@ -33,40 +36,87 @@ def dry_run(
     kwargs: Mapping[str, Any] | None,
     options: Mapping[str, Any] | None,
     train: bool,
-) -> None:
-    mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
-    fakes: dict[int, torch.Tensor] = {}
+) -> list[events.Event]:
+    """What a run would announce. A model whose Python asks for values is run in earnest, on copies."""
+    inputs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
+    with uncompiled(model) as (plain, compiled_with, dynamic):
+        run = functools.partial(_run, plain, inputs, compiled_with | dict(options or {}), dynamic, train)
+        try:
+            with _torch.FakeTensorMode(allow_non_fake_inputs=True):
+                return run(_without_values)
+        except _torch.NEEDS_VALUES as error:
+            needs = error
+        with torch.random.fork_rng(devices=[]):
+            return run(functools.partial(_copy, needs))
 
-    def fake(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in fakes:
-            with mode:
-                # PyTorch picks some ops by device, so a meta tensor must pass for one on the CPU.
-                made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    # PyTorch picks some ops by device, so a meta tensor must pass for one on the CPU.
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+
+def _copy(needs: Exception, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_meta:
+        raise ValueError(
+            f"What the model does depends on the values of its tensors ({needs}), and one is on the meta "
+            "device. Give it real weights and inputs, or estimate a part that does not depend on values."
+        ) from needs
+    return tensor.detach().clone()
+
+
+def _run(
+    model: Callable[..., Any], inputs: Any, options: dict[str, Any], dynamic: bool, train: bool, make: StandIn
+) -> list[events.Event]:
+    made: dict[int, torch.Tensor] = {}
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in made:
             wrap = (
                 torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
             )
-            fakes[id(tensor)] = wrap(made, tensor.requires_grad)
-            marks = {name: mark for name, mark in vars(tensor).items() if "_dynamo_" in name}
-            vars(fakes[id(tensor)]).update(marks)
-        return fakes[id(tensor)]
-
-    args, kwargs = _torch.tree_map_only(
-        torch.Tensor, fake, ((args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
-    )
-    with contextlib.ExitStack() as stack:
-        model, compiled_with, dynamic = stack.enter_context(uncompiled(model))
-        options = compiled_with | dict(options or {})
-        if isinstance(model, torch.nn.Module):
-            named = itertools.chain(
-                model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+            made[id(tensor)] = wrap(make(tensor), tensor.requires_grad)
+            vars(made[id(tensor)]).update(
+                {name: mark for name, mark in vars(tensor).items() if "_dynamo_" in name}
             )
-            stack.enter_context(_torch.reparametrize_module(model, {name: fake(x) for name, x in named}))
-        stack.enter_context(torch.set_grad_enabled(train))
-        stack.enter_context(mode)
+        return made[id(tensor)]
+
+    args, kwargs = _torch.tree_map_only(torch.Tensor, stand_in, inputs)
+    heard: list[events.Event] = []
+    with (
+        _with_stand_ins(model, stand_in),
+        torch.set_grad_enabled(train),
+        events.muted(heard.append),
+        # Each estimate is a compile of its own, and a sweep may make any number.
+        _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
+    ):
         compiled = torch.compile(  # type: ignore[call-overload]
             model, backend=neuronsim, dynamic=dynamic, options=options, isolate_recompiles=True
         )
-        outputs = _torch.tree_leaves(compiled(*args, **kwargs or {}))
-        if train:
-            roots = [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
-            torch.autograd.backward(roots, [torch.empty_like(x) for x in roots])
+        outputs = compiled(*args, **kwargs)
+        loss = getattr(outputs, "loss", None)
+        roots = [
+            x
+            for x in _torch.tree_leaves(outputs if loss is None else loss)
+            if getattr(x, "requires_grad", False)
+        ]
+        if train and roots:
+            torch.autograd.backward(roots, [torch.ones_like(x) for x in roots])
+    return heard
+
+
+@contextlib.contextmanager
+def _with_stand_ins(model: Callable[..., Any], stand_in: StandIn) -> Iterator[None]:
+    """Replace the tensors of a module, or of those that a method or a function is plainly tied to."""
+    tied = [model, getattr(model, "__self__", None)]
+    if inspect.isfunction(model):
+        variables = inspect.getclosurevars(model)
+        tied += [*variables.nonlocals.values(), *variables.globals.values()]
+    with contextlib.ExitStack() as stack:
+        for module in torch.nn.ModuleList(
+            each for each in tied if isinstance(each, torch.nn.Module)
+        ).modules():
+            for held in (module._parameters, module._buffers, vars(module)):
+                tensors = {name: x for name, x in held.items() if isinstance(x, torch.Tensor)}
+                stack.callback(held.update, tensors)
+                held.update({name: stand_in(x) for name, x in tensors.items()})  # type: ignore[misc]
+        yield

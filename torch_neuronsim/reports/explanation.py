@@ -77,12 +77,6 @@ def explain(
 
     A model that is compiled already is explained under the options that it was compiled with.
     """
-    plans: dict[Plan, None] = {}
-
-    def hear(event: events.Event) -> None:
-        if isinstance(event, events.PlanRun):
-            plans[event.plan] = None
-
-    with events.listening(hear):
-        dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train)
-    return Explanation(list(plans), recompiles.histories(plans))
+    heard = dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train)
+    plans = list(dict.fromkeys(event.plan for event in heard if isinstance(event, events.PlanRun)))
+    return Explanation(plans, recompiles.histories(plans))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -29,13 +29,15 @@ def _timing(program: Program, target: Target) -> Timing:
 class Profile:
     """Timing is worked out when it is first asked for, so an open profile costs a run almost nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, heard: Iterable[events.Event] = ()) -> None:
         self._runs: Counter[tuple[Program, Target]] = Counter()
         self._loads: dict[Hashable, tuple[Program, Target]] = {}
         self._transfer_ns = 0.0
         self._host_ops: Counter[str] = Counter()
         self._resident: dict[Hashable, tuple[Role, int]] = {}
         self._resident_buffers: dict[Program, set[int]] = {}
+        for event in heard:
+            self._hear(event)
 
     def _hear(self, event: events.Event) -> None:
         if isinstance(event, events.PlanRun):
@@ -109,6 +111,8 @@ class Profile:
             "host ops": ", ".join(f"{op} x{count}" for op, count in summary["host_ops"].items()) or "none",
         }
         return "\n".join(f"{name:18} {text}" for name, text in rows.items())
+
+    __repr__ = __str__
 
 
 def _mib(nbytes: int) -> str:

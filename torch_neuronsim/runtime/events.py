@@ -47,9 +47,9 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def muted() -> Iterator[None]:
-    """Keep this thread's runs from every listener."""
-    token = _own.set((lambda _: None,))
+def muted(but: Listener = lambda _: None) -> Iterator[None]:
+    """Keep this thread's runs from every listener but one."""
+    token = _own.set((but,))
     try:
         yield
     finally:

@@ -1,0 +1,152 @@
+"""Estimates equal runs, and predictions respect what AWS publishes of the chips."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_neuronsim
+import torch_neuronsim.nki.isa as nisa
+import torch_neuronsim.nki.language as nl
+from support import on_device
+from torch_neuronsim import estimate, nki
+
+# For one core: bf16 FLOP/s, and bytes/s of its 16 DMA engines.
+PEAKS = {
+    "trn1": (91.75e12, 272e9),
+    "inf2": (91.75e12, 272e9),
+    "trn2": (78.65e12, 368e9),
+    "trn3": (78.65e12, 528e9),
+}
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def linear(rows, depth, columns, target, dtype=torch.bfloat16):
+    layer = nn.Linear(depth, columns, dtype=dtype, device="meta")
+    return estimate(layer, (meta(rows, depth, dtype=dtype),), options={"target": target}).summary()
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_an_estimate_on_meta_weights_equals_a_run(train):
+    model = nn.Sequential(
+        nn.Conv1d(8, 70, 3), nn.BatchNorm1d(70), nn.Linear(128, 64), nn.LayerNorm(64)
+    ).train(train)
+    x = torch.randn(2, 8, 130)
+    estimated = estimate(copy.deepcopy(model).to("meta"), (x.to("meta"),), train=train)
+    with torch.set_grad_enabled(train), torch_neuronsim.profile() as profile:
+        y = on_device(model)(x)
+        if train:
+            y.backward(torch.ones_like(y))
+    assert estimated.summary() == profile.summary()
+
+
+def test_an_estimate_leaves_the_model_and_open_profiles_alone():
+    model, x = nn.BatchNorm1d(4), torch.randn(8, 4)
+    before, weight = copy.deepcopy(model.state_dict()), model.weight
+    with torch_neuronsim.profile() as profile:
+        summary = estimate(lambda x: model(x), (x,), train=True).summary()
+    torch.testing.assert_close(model.state_dict(), before)
+    assert model.weight is weight and weight.grad is None
+    assert summary["hbm_bytes"]["state"] == 2 * 4 * 4 + 8 and profile.summary()["kernels"] == 0
+
+
+def test_a_model_that_branches_on_values_needs_real_ones():
+    def fn(x):
+        x.add_(1)
+        return x.exp() if x.sum() > 0 else x
+
+    x = torch.ones(5)
+    assert ("aten.exp",) in torch_neuronsim.explain(fn, (x,)).fusions
+    assert x.tolist() == [1] * 5
+    with pytest.raises(ValueError, match="depends on the values"):
+        estimate(fn, (x.to("meta"),))
+
+
+def test_a_model_too_large_for_the_core_does_not_fit():
+    small, large = (linear(1, 81920, 81920, target) for target in ("trn2", "trn1"))
+    assert (small["fits"], large["fits"]) == (False, True)
+    assert large["hbm_bytes"]["weights"] == 2 * 81920 * 81921
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_prediction_beats_the_roofline(seed):
+    rng = random.Random(seed)
+    target, dtype = rng.choice(list(PEAKS)), rng.choice([torch.bfloat16, torch.float32])
+    batch, rows, depth, columns = rng.choice([1, 3]), *(round(2 ** rng.uniform(0, 11.5)) for _ in range(3))
+    a, b = meta(batch, rows, depth, dtype=dtype), meta(batch, depth, columns, dtype=dtype)
+    finish = rng.choice([torch.relu, F.gelu, lambda y: y.softmax(-1)])
+    time = estimate(lambda a, b: finish(a @ b), (a, b), options={"target": target}).summary()["device_time_s"]
+    flops, bandwidth = PEAKS[target]
+    assert time > 2 * a.numel() * columns / flops * (4 if dtype is torch.float32 else 1)
+    assert time > (a.nbytes + b.nbytes + batch * rows * columns * dtype.itemsize) / bandwidth
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (3001, 4099, 4001)])
+def test_a_large_linear_layer_is_predicted_near_the_arrays_peak(shape):
+    summary = linear(*shape, "trn1")
+    assert summary["matmul_flops"] == 2 * shape[0] * shape[1] * shape[2]
+    assert 0.8 <= summary["matmul_flops"] / summary["device_time_s"] / PEAKS["trn1"][0] < 1
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+def test_streaming_work_is_predicted_near_the_dma_bandwidth(target):
+    x = meta(4096, 4096)
+    pointwise = estimate(lambda x: F.gelu(x) * x, (x,), options={"target": target}).summary()
+    for nbytes, summary in ((2 * x.nbytes, pointwise), (x.nbytes, linear(1, 4096, 4096, target))):
+        assert 0.8 <= nbytes / summary["device_time_s"] / PEAKS[target][1] < 1
+
+
+def extra_time(repeat, target, few, many):
+    """Nanoseconds that each repeat adds between two counts."""
+
+    def total(count):
+        with torch_neuronsim.profile() as profile:
+            nki.jit(lambda: repeat(count), target=target)()
+        return profile.summary()["device_time_s"] * 1e9
+
+    return (total(many) - total(few)) / (many - few)
+
+
+def matmuls(dtype):
+    def repeat(count):
+        tile, total = nl.zeros((128, 512), dtype), nl.ndarray((128, 512), nl.float32, nl.psum)
+        for _ in range(count):
+            nisa.nc_matmul(total, tile[:, :128], tile)
+
+    return repeat
+
+
+def test_fp32_multiplies_at_a_quarter_of_the_rate():
+    assert extra_time(matmuls(nl.bfloat16), "trn1", 10, 20) == pytest.approx(512 / 2.8, abs=0.01)
+    assert extra_time(matmuls(nl.float32), "trn1", 10, 20) == pytest.approx(4 * 512 / 2.8, abs=0.01)
+
+
+def test_a_burst_of_matmuls_on_v3_starts_throttled():
+    cold, warm = (extra_time(matmuls(nl.bfloat16), "trn2", *counts) for counts in ((1, 2), (50, 60)))
+    assert warm == pytest.approx(512 / 2.4, abs=0.01) and 1.6 < cold / warm <= 2
+
+
+@pytest.mark.parametrize(("target", "expected_ns"), [("trn1", 512 / 1.12 + 512 / 1.4), ("trn2", 512 / 0.96)])
+def test_vector_and_scalar_take_turns_at_psum_only_on_v2(target, expected_ns):
+    def repeat(count):
+        tiles = [
+            (nl.zeros((128, 512), nl.float32, nl.psum), nl.ndarray((128, 512), nl.float32)) for _ in range(2)
+        ]
+        for _ in range(count):
+            for (src, dst), engine in zip(tiles, (nisa.engine.vector, nisa.engine.scalar), strict=True):
+                nisa.tensor_copy(dst, src, engine=engine)
+
+    assert extra_time(repeat, target, 50, 150) == pytest.approx(expected_ns, rel=0.02)
+
+
+def test_only_trn3_is_labelled_uncalibrated():
+    labelled = [
+        t for t in PEAKS if "uncalibrated" in str(estimate(torch.neg, (meta(4),), options={"target": t}))
+    ]
+    assert labelled == ["trn3"]
