@@ -59,7 +59,6 @@ _traces: Recent[Hashable, Trace] = Recent(
 _blocks: Recent[Hashable, Block] = Recent(_HELD_INSTRUCTIONS, lambda block: len(block.instructions))
 
 
-@functools.lru_cache(maxsize=1024)
 def _function(kernel: Kernel) -> Callable[..., Any]:
     filename = f"<kernel {kernel.name} {hashlib.sha256(kernel.source.encode()).hexdigest()[:8]}>"
     linecache.cache[filename] = (len(kernel.source), None, kernel.source.splitlines(True), filename)
@@ -90,7 +89,7 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
     launches: list[Launch] = []
     drafts: dict[Block, Draft] = {}
     # A program's own traces are held until it is bound, however few the cache keeps.
-    traced = functools.cache(lambda *key: _traces.get(key, lambda: _trace(*key)))
+    traced = functools.cache(lambda *key: _traces.get((*key, toolchain.tracing_key), lambda: _trace(*key)))
     for spec in region.launches:
         # Tensors that are one and the same, as in a write in place, become one argument.
         arguments: dict[tuple[tuple[int, int], Parameter], int] = {}
