@@ -1,0 +1,42 @@
+"""Collectives as graph ops. Each names all the groups of its world, so one graph serves every rank.
+
+`ranks` lists the groups one after another, `size` ranks each. Gathers and scatters work on the first axis.
+The CPU forms, for a graph that runs on the host, go through the same fabric as the instructions do.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..machine import fabric
+from .primitives import define
+
+
+def _exchange(kind: str, x: torch.Tensor, op: str, ranks: Sequence[int], size: int) -> torch.Tensor:
+    return fabric.current().exchange(kind, op, x.contiguous(), fabric.groups_of(ranks, size))
+
+
+all_reduce = define(
+    "all_reduce(Tensor x, str op, int[] ranks, int size) -> Tensor",
+    lambda x, op, ranks, size: _exchange("all_reduce", x, op, ranks, size).to(x.dtype, copy=True),
+    lambda x, op, ranks, size: x.new_empty(x.shape),
+)
+all_gather = define(
+    "all_gather(Tensor x, int[] ranks, int size) -> Tensor",
+    lambda x, ranks, size: _exchange("all_gather", x, "add", ranks, size).clone(),
+    lambda x, ranks, size: x.new_empty((x.shape[0] * size, *x.shape[1:])),
+)
+reduce_scatter = define(
+    "reduce_scatter(Tensor x, str op, int[] ranks, int size) -> Tensor",
+    lambda x, op, ranks, size: _exchange("reduce_scatter", x, op, ranks, size).to(x.dtype, copy=True),
+    lambda x, op, ranks, size: x.new_empty((x.shape[0] // size, *x.shape[1:])),
+)
+
+# The calling rank's place in its group, as an int32 tensor with no axes.
+group_rank = define(
+    "group_rank(int[] ranks, int size) -> Tensor",
+    lambda ranks, size: torch.tensor(list(ranks).index(fabric.current().rank) % size, dtype=torch.int32),
+    lambda ranks, size: torch.empty((), dtype=torch.int32),
+)
+
+COLLECTIVES = (all_reduce, all_gather, reduce_scatter)

@@ -1,0 +1,66 @@
+"""What joins the cores of a world: the interface through which a collective reaches the other ranks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+import torch
+
+from .errors import ProgramError
+
+Groups = tuple[tuple[int, ...], ...]
+
+COMBINE = {"add": torch.add, "maximum": torch.maximum, "minimum": torch.minimum}
+
+
+class Fabric(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    def exchange(self, kind: str, op: str, values: torch.Tensor, groups: Groups) -> torch.Tensor:
+        """This rank's result of a collective within its group. It is shared, and must not be written to."""
+        ...
+
+
+def groups_of(ranks: Sequence[int], size: int) -> Groups:
+    return tuple(tuple(ranks[start : start + size]) for start in range(0, len(ranks), size))
+
+
+def combined(kind: str, op: str, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each rank's result from each rank's values. Floats are summed in fp32, in the order of the ranks."""
+    if kind == "all_gather":
+        return [torch.cat(list(parts))] * len(parts)
+    total = parts[0].to(torch.float32 if parts[0].is_floating_point() else parts[0].dtype, copy=True)
+    for part in parts[1:]:
+        COMBINE[op](total, part, out=total)
+    return [total] * len(parts) if kind == "all_reduce" else list(total.tensor_split(len(parts)))
+
+
+class _Alone:
+    rank = 0
+
+    def exchange(self, kind: str, op: str, values: torch.Tensor, groups: Groups) -> torch.Tensor:
+        if len(groups[0]) > 1:
+            raise ProgramError(
+                f"an {kind} over {len(groups[0])} ranks ran on one rank alone; run the model on all its ranks, "
+                "as NxDModel does, or use estimate() for its time"
+            )
+        return values
+
+
+_current: ContextVar[Fabric] = ContextVar("fabric")
+
+
+def current() -> Fabric:
+    return _current.get(_Alone())
+
+
+@contextmanager
+def joined(fabric: Fabric) -> Iterator[None]:
+    """Run this thread as a rank of the fabric."""
+    token = _current.set(fabric)
+    try:
+        yield
+    finally:
+        _current.reset(token)
