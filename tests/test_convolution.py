@@ -1,8 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from support import check, check_gradients
+import torch_neuronsim
+from support import assert_same, check, check_gradients, on_device
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -51,3 +53,42 @@ def test_convolution_matches_eager(name):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "long_window"])
 def test_gradients_match_eager(name):
     check_gradients(*case(name), atol=1e-3, target="trn1")
+
+
+@pytest.mark.parametrize("name", ["stem", "grouped", "depthwise", "transposed"])
+def test_nan_and_inf_reach_only_the_windows_that_hold_them(name):
+    fn, x, weight, bias = case(name)
+    x[0, 1, 0, 0], x[1, 2, -1, -1] = torch.nan, torch.inf
+    check(fn, x.contiguous(memory_format=torch.channels_last), weight, bias, target="trn1", **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_rounds_once(dtype):
+    fn, *args = case("padded", dtype)
+    assert_same(on_device(fn)(*args), fn(*(each.float() for each in args)).to(dtype))
+
+
+@pytest.mark.parametrize("name", ["stem", "depthwise"])
+def test_auto_cast_narrows_the_operands(name):
+    fn, x, weight, bias = case(name)
+    want = fn(x.bfloat16().float(), weight.bfloat16().float(), bias)
+    assert_same(on_device(fn, auto_cast="matmult")(x, weight, bias), want, **CLOSE)
+
+
+def test_batch_norm_residual_and_relu_share_the_kernel():
+    block = nn.Sequential(nn.Conv2d(40, 40, 3, padding=1), nn.BatchNorm2d(40)).eval()
+    block[1].running_mean.normal_()
+    with torch.no_grad():
+        assert check(lambda x: (block(x) + x).relu(), torch.randn(2, 40, 9, 9), **CLOSE)["kernels"] == 1
+
+
+def test_one_graph_trains_on_images_of_any_size():
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.ConvTranspose2d(4, 2, 2, 2)
+    )
+    run, before = on_device(model, dynamic=True), torch_neuronsim.stats()["graphs_compiled"]
+    for shape in [(2, 3, 17, 20), (4, 3, 30, 23)]:
+        x = torch.randn(shape)
+        got, want = (torch.autograd.grad(f(x).square().mean(), model.parameters()) for f in (run, model))
+        assert_same(got, want, **CLOSE)
+    assert torch_neuronsim.stats()["graphs_compiled"] - before == 2

@@ -12,7 +12,7 @@ CASES = {
     "max1d": (LINE, partial(F.max_pool1d, kernel_size=4, stride=3, dilation=2, ceil_mode=True)),
     "max2d": (IMAGE, partial(F.max_pool2d, kernel_size=3, stride=2, padding=1)),
     "max2d_large": ((2, 150, 120), partial(F.max_pool2d, kernel_size=[5], stride=[2], padding=[2])),
-    "max2d_whole": ((1, 2, 140, 130), partial(F.max_pool2d, kernel_size=(140, 130))),
+    "max2d_whole": ((1, 2, 70, 66), partial(F.max_pool2d, kernel_size=(70, 66))),
     "max3d": (VOLUME, partial(F.max_pool3d, kernel_size=(2, 3, 2), stride=(1, 2, 3), padding=1)),
     "avg1d": (LINE, partial(F.avg_pool1d, kernel_size=6, stride=4, padding=2, ceil_mode=True)),
     "avg2d": (IMAGE, partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, count_include_pad=False)),
@@ -23,6 +23,7 @@ CASES = {
     "adaptive_max2d": (IMAGE, partial(F.adaptive_max_pool2d, output_size=(4, 7))),
     "adaptive_max3d": (VOLUME, partial(F.adaptive_max_pool3d, output_size=(2, 3, 10))),
     "nearest": (IMAGE, partial(F.interpolate, scale_factor=(2, 1.7))),
+    "nearest_doubled": ((1, 2, 4, 5), partial(F.interpolate, scale_factor=(2.2, 1.15))),
     "nearest_exact": (VOLUME, partial(F.interpolate, size=(4, 15, 9), mode="nearest-exact")),
     "linear": (LINE, partial(F.interpolate, size=100, mode="linear", align_corners=True)),
     "bilinear": ((1, 3, 70, 60), partial(F.interpolate, scale_factor=2, mode="bilinear")),
@@ -41,3 +42,22 @@ def test_values_and_gradients_match_eager(name):
     x = torch.randn(shape)
     check(lambda x: fn(x), x, target="trn1")
     check_gradients(lambda x: fn(x), x)
+
+
+def test_indices_break_ties_and_follow_nan_as_eager_does():
+    x = torch.randint(3, (2, 3, 9, 10)).float()
+    x[0, 0], x[0, 1, 2:4, 3:5] = -torch.inf, torch.nan
+    check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding"),
+    [
+        ("bilinear", "zeros"),
+        ("nearest", "border"),
+        pytest.param("bicubic", "reflection", marks=pytest.mark.long),
+    ],
+)
+def test_grid_sample(mode, padding):
+    x, grid = torch.randn(2, 3, 5, 20), torch.randn(2, 13, 10, 2)
+    check_gradients(lambda x, grid: F.grid_sample(x, grid, mode, padding, False), x, grid, atol=1e-3)

@@ -14,6 +14,7 @@ from .. import expression
 from ..expression import Value
 from ..tiles import pooling, resampling
 from ..tiles.convolution import convolution
+from ..tiles.convolution_backward import convolution_backward
 from .registry import Site, product, routine
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ def _all_but_channels(node: Node) -> Sequence[int]:
 
 
 def _unfit_for_array(node: Node) -> str | None:
-    if not graph.value(node).is_floating_point():
+    if not graph.value(graph.first_input(node)).is_floating_point():
         return "the Tensor engine takes no integers"
     return "it sums over nothing" if graph.layout(graph.first_input(node)).shape[1] == 0 else None
 
@@ -79,6 +80,15 @@ def convolve(
         dtype=site.narrowed,
     )
     return total if bias is None else total + _by_channel(bias)
+
+
+routine(
+    convolution_backward,
+    aten.convolution_backward.default,
+    refuse=_unfit_for_array,
+    multiplied=dict.fromkeys(range(3)),
+    any_storage=True,
+)
 
 
 def _unfit_for_lanes(node: Node) -> str | None:

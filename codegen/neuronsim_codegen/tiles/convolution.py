@@ -137,13 +137,7 @@ def _with_packed_taps(problem: _Problem) -> _Problem:
     most = min(_MOST_PACKED_CHANNELS, LANES // first.taps)
     if first.transposed or first.taps == 1 or problem.channels > most or not in_runs:
         return problem
-    margins = [max(0, axis.padding) for axis in problem.axes]
-    if any(margins) or x.strides[-1] != 1:
-        inside = [nl.ds(*each) for each in zip(margins, x.shape[2:], strict=True)]
-        sizes = [size + 2 * margin for size, margin in zip(x.shape[2:], margins, strict=True)]
-        x = nl.ndarray((*x.shape[:2], *sizes), problem.dtype, nl.hbm)
-        fill(x, 0)
-        copy(x[(_ALL, _ALL, *inside)], problem.x)
+    x = with_margins(x, [axis.padding for axis in problem.axes], problem.dtype)
     groups, channels, images, (down, _), *rest = zip(x.strides, x.shape, strict=True)
     taps, rows = (down * first.dilation, first.taps), (down * first.stride, problem.shape[1])
     return problem._replace(
@@ -152,6 +146,18 @@ def _with_packed_taps(problem: _Problem) -> _Problem:
         axes=(batch, Axis(), *(axis._replace(padding=0) for axis in others)),
         channel_axes=2,
     )
+
+
+def with_margins(x: View, margins: Sequence[int], dtype: DType) -> View:
+    """The tensor with zeros round its last axes, and with neighbours along the last one side by side."""
+    if not any(margins) and x.strides[-1] == 1:
+        return x
+    pairs = list(zip([*[0] * (x.ndim - len(margins)), *margins], x.shape, strict=True))
+    grown = nl.ndarray([size + 2 * margin for margin, size in pairs], dtype, nl.hbm)
+    if any(margins):
+        fill(grown, 0)
+    copy(grown[tuple(nl.ds(*pair) for pair in pairs)], x)
+    return grown
 
 
 def _blocking(problem: _Problem, channels: int, filters: int, live: int) -> _Blocking:

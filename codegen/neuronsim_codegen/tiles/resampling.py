@@ -18,13 +18,21 @@ def _stencils(mode: _Mode, x: View, resized: View, scales: Sequence[Scale]) -> s
     return list(map(mode, x.shape[2:], resized.shape[2:], scales))
 
 
+def _snaps(x: View, size: Ints) -> bool:
+    """Whether eager would take its kernel for small or channels-last images."""
+    is_channels_last = len(size) > 1 and x.shape[1] > 3 and x.strides[1] == 1
+    return is_channels_last or (len(size) == 2 and sum(size) <= 128)
+
+
 def _nearest(centred: bool) -> _Routines:
     mode = partial(stencils.nearest, centred=centred)
 
     def forward(
         out: View, x: View, size: Ints, scale_0: Scale, scale_1: Scale = None, scale_2: Scale = None
     ) -> None:
-        separable.fold(out, x, _stencils(mode, x, out, (scale_0, scale_1, scale_2)))
+        separable.fold(
+            out, x, _stencils(partial(mode, snaps=_snaps(x, size)), x, out, (scale_0, scale_1, scale_2))
+        )
 
     def backward(
         out: View,
@@ -35,7 +43,9 @@ def _nearest(centred: bool) -> _Routines:
         scale_1: Scale = None,
         scale_2: Scale = None,
     ) -> None:
-        separable.spread(out, gradient, _stencils(mode, out, gradient, (scale_0, scale_1, scale_2)))
+        separable.spread(
+            out, gradient, _stencils(partial(mode, snaps=True), out, gradient, (scale_0, scale_1, scale_2))
+        )
 
     return _named(forward, backward, "nearest_exact" if centred else "nearest")
 

@@ -25,6 +25,8 @@ Stencils = Sequence[Sequence[Stencil]]
 
 # With more taps than this, one reduction is quicker than an instruction for each.
 _MOST_UNROLLED_TAPS = 3
+# Where a pixel is repeated, each copy joins another run. A longer burst is a run by itself.
+_OPEN_RUNS = 4
 _TILES_PER_STEP = 8
 _ALL = slice(None)
 
@@ -47,11 +49,17 @@ class _Run(NamedTuple):
 
 def _runs(stencils: Sequence[Stencil]) -> list[_Run]:
     alike: dict[Stencil, list[_Run]] = defaultdict(list)
-    for output, stencil in enumerate(stencils):
+    bursts, singles = [], []
+    for stencil, group in itertools.groupby(range(len(stencils)), stencils.__getitem__):
+        equal = list(group)
+        if len(equal) > _OPEN_RUNS:
+            bursts.append(_Run(range(equal[0], equal[-1] + 1), stencil, 0))
+        else:
+            singles += [(output, stencil) for output in equal]
+    for output, stencil in singles:
         first = stencil[0][0] if stencil else 0
         runs = alike[tuple((source - first, weight) for source, weight in stencil)]
-        # Equal stencils may come in bursts, as when a pixel is repeated, so several runs stay open.
-        for index in range(max(0, len(runs) - 8), len(runs)):
+        for index in range(max(0, len(runs) - _OPEN_RUNS), len(runs)):
             outputs, taps, shift = runs[index]
             moved = first - (taps[0][0] if taps else 0)
             if len(outputs) == 1 and (moved > 0 or not taps):
@@ -62,7 +70,7 @@ def _runs(stencils: Sequence[Stencil]) -> list[_Run]:
                 break
         else:
             runs.append(_Run(range(output, output + 1), stencil, 0))
-    return [run for runs in alike.values() for run in runs]
+    return bursts + [run for runs in alike.values() for run in runs]
 
 
 def _hull(stencils: Stencils, box: Box) -> Box:

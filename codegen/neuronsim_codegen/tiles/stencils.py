@@ -54,7 +54,9 @@ def _sources(inputs: int, outputs: int, scale: float | None, align_corners: bool
     return (ratio * steps if align_corners else ratio * (steps + 0.5) - 0.5).astype(_single).tolist()
 
 
-def nearest(inputs: int, outputs: int, scale: float | None, centred: bool) -> list[Stencil]:
+def nearest(inputs: int, outputs: int, scale: float | None, centred: bool, snaps: bool) -> list[Stencil]:
+    """Some of eager's kernels ignore the scale where a size is kept or doubled: that is what `snaps` asks."""
+    scale = None if snaps and not centred and outputs in (inputs, 2 * inputs) else scale
     places = (np.arange(outputs, dtype=_single) + _single(centred / 2)) * _ratio(inputs, outputs, scale)
     return [((min(int(place), inputs - 1), 1.0),) for place in places]
 

@@ -13,7 +13,6 @@ from .registry import decomposition
 aten = torch.ops.aten
 
 Ints = Sequence[int]
-_ALL = slice(None)
 
 
 def _per_axis(values: Ints, rank: int) -> list[int]:
@@ -58,54 +57,6 @@ def time_first_convolution(x: Tensor, weight: Tensor, bias: Tensor, padding: int
     return (
         F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, 1, padding).permute(2, 0, 1).contiguous()
     )
-
-
-def _weight_gradient(x: Tensor, gradient: Tensor, kernel: Ints, groups: int, *geometry: Ints) -> Tensor:
-    """Its sum runs over positions, which must lie on the partitions, so here the windows are written out."""
-    (_, filters, *size), rank = gradient.shape, len(kernel)
-    windows = _windows(x, size, kernel, *geometry).unflatten(1, (groups, -1))
-    gradient = gradient.unflatten(1, (groups, -1))
-    shape = (filters, windows.shape[2], *kernel)
-    if (groups > 1 and windows.shape[2] == 1) or not gradient.numel():
-        products = windows.unsqueeze(2).float() * gradient[(_ALL,) * 3 + (None,) * (1 + rank)]
-        return products.sum([0, *range(-rank, 0)]).reshape(shape).to(x.dtype)
-    right = windows.movedim(0, 2 + rank).flatten(2 + rank).flatten(1, 1 + rank)
-    return torch.bmm(gradient.movedim(0, 2).flatten(2), right.mT).view(shape)
-
-
-@decomposition(aten.convolution_backward.default)
-def convolution_backward(
-    gradient: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias_sizes: Ints | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    transposed: bool,
-    output_padding: Ints,
-    groups: int,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    kernel, rank = weight.shape[2:], x.dim() - 2
-    geometry = [_per_axis(each, rank) for each in (stride, padding, dilation)]
-    for_x = for_weight = for_bias = None
-    if wanted[0]:
-        unread = [
-            0 if transposed else size - ((count - 1) * step - 2 * width + gap * (taps - 1) + 1)
-            for size, count, taps, step, width, gap in zip(
-                x.shape[2:], gradient.shape[2:], kernel, *geometry, strict=True
-            )
-        ]
-        for_x = aten.convolution(gradient, weight, None, *geometry, not transposed, unread, groups)
-        if transposed and any(extra != 0 for extra in output_padding):
-            for_x = for_x[(_ALL, _ALL, *map(slice, x.shape[2:]))]
-    if wanted[1]:
-        wide, narrow = (gradient, x) if transposed else (x, gradient)
-        for_weight = _weight_gradient(wide, narrow, kernel, groups, *geometry)
-    if wanted[2]:
-        for_bias = gradient.sum([0, *range(2, gradient.dim())])
-    return for_x, for_weight, for_bias
 
 
 def _spelled_out(op: Any, position: int, rank: int, *args: Any) -> Any:
