@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import re
 import weakref
@@ -32,8 +33,6 @@ class GraphCache:
         self._toolchain, self._store = context.toolchain, Store.from_environment()
         self._lines = [graph.origin(node).line for node in module.graph.nodes]
         self._positions = {line: position for position, line in enumerate(self._lines) if line}
-        escaped = map(re.escape, sorted(self._positions, key=len, reverse=True))
-        self._any_line = re.compile(f"({'|'.join(escaped) or '(?!)'})(?!\\d)")
         self._constants = [
             operator.attrgetter(node.target)(module) for node in module.graph.nodes if node.op == "get_attr"
         ]
@@ -75,6 +74,11 @@ class GraphCache:
                 self._store.write(key, content, variant)
                 return content
         return None
+
+    @functools.cached_property
+    def _any_line(self) -> re.Pattern[str]:
+        escaped = map(re.escape, sorted(self._positions, key=len, reverse=True))
+        return re.compile(f"({'|'.join(escaped) or '(?!)'})(?!\\d)")
 
     def _refer(self, item: Any) -> tuple[Any, ...] | None:
         if type(item) in (int, tuple):

@@ -17,7 +17,18 @@ from ..compiler.sizes import SYMBOLIC, size_of, to_source
 from ..plugins import Toolchain
 from .pickling import Unstorable, name_of, tensor_bytes
 
-_PLAIN = (type(None), bool, int, float, complex, str, slice, torch.dtype, torch.device, torch.layout)
+_PLAIN = {
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+}
 # A pass may choose by module, so the names of modules are part of the key.
 _MODULE_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 
@@ -77,7 +88,7 @@ class _Describer:
         self.symbols: set[sympy.Symbol] = set()
 
     def __call__(self, item: Any) -> Any:
-        if isinstance(item, (*_PLAIN, torch.memory_format)):
+        if type(item) in _PLAIN:
             return item
         if isinstance(item, Node):
             return {"node": self._positions[item]}

@@ -20,6 +20,8 @@ from .recent import Recent
 from .weights import Loaded, Loader
 
 _PROGRAMS_HELD = 16
+# AOTAutograd makes a graph's first call under a dispatch mode, which would see every simulated instruction.
+_unwatched = torch._C._DisableTorchDispatch
 
 
 class _Prepared(NamedTuple):
@@ -45,7 +47,8 @@ class RegionRunner:
         given = {buffer: slots[specs[buffer].slot] for buffer in region.inputs}
         made: dict[int, Any]
         if loader:
-            loaded = {} if dry else loader.load(self._hbm(program, given, sizes))
+            with _unwatched():
+                loaded = {} if dry else loader.load(self._hbm(program, given, sizes))
             made = {b: _Prepared(loaded.get(b), _identity_of_result(specs[b], slots)) for b in region.outputs}
         else:
             made = {buffer: _allocate(specs[buffer], sizes) for buffer in region.outputs}
@@ -53,7 +56,8 @@ class RegionRunner:
                 prepared = {b: x.loaded for b, x in given.items() if isinstance(x, _Prepared) and x.loaded}
                 aliases = {buffer: loaded.alias for buffer, loaded in prepared.items() if loaded.alias}
                 hbm = self._hbm(program, given | made, sizes)
-                device.core_for(self._toolchain.target).run(program, hbm, aliases, self._rounding)
+                with _unwatched():
+                    device.core_for(self._toolchain.target).run(program, hbm, aliases, self._rounding)
         slots.update((specs[buffer].slot, value) for buffer, value in made.items())
         if program.launches:
             events.announce(lambda: self._event(program, given))
