@@ -217,7 +217,9 @@ def test_reductions(dtype, shape, dim, target):
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_reductions_over_nothing():
     ops = (torch.sum, torch.prod, torch.mean, torch.var, torch.any, torch.all, torch.logsumexp, torch.cumsum)
-    check(lambda x: [op(x, 1) for op in ops] + [x.norm(2, 1)], torch.ones(3, 0))
+    check(
+        lambda x: [op(x, 1) for op in ops] + [x.norm(2, 1), torch.cdist(x.T, x.T, math.inf)], torch.ones(3, 0)
+    )
 
 
 @pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, math.inf])

@@ -93,7 +93,7 @@ def _negative_integer_power(node: Node) -> str | None:
 def power_by_number(x: Value, y: Value, *, dtype: DType) -> Value:
     """Eager has these special cases too, so that pow(-inf, 0.5) is NaN and not C's infinity."""
     square = activation("square", x) if x.dtype.is_float else x * x
-    cases = {2: square, 3: square * x}
+    cases: dict[float, Value] = {2: square, 3: square * x}
     if dtype.is_float and dtype is not float16:
         cases |= {0.5: sqrt(x), -0.5: rsqrt(x), -1: reciprocal(x), -2: reciprocal(square)}
     return cases[y.constant] if y.constant in cases else power(x, y)

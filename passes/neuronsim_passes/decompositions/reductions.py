@@ -29,13 +29,10 @@ for _identity, _ops in (
     RULES.update({op: functools.partial(_identity_over_nothing, op, _identity) for op in _ops})
 
 
-def _length(differences: Tensor, p: float) -> Tensor:
-    return torch.linalg.vector_norm(differences, p, -1) if differences.shape[-1] else differences.sum(-1)
-
-
 @decomposition(aten._cdist_forward.default)
 def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    return _length(a.unsqueeze(-2) - b.unsqueeze(-3), p).contiguous()
+    differences = a.unsqueeze(-2) - b.unsqueeze(-3)
+    return torch.linalg.vector_norm(differences, p, -1) if differences.numel() else differences.sum(-1)
 
 
 @decomposition(aten._cdist_backward.default)
