@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# The plugins are installed apart, so that they leave the demo and the benchmarks as they are.
+PLUGIN_SITE := $(abspath $(VENV))/plugins
 
 .PHONY: demo test test-long lint benchmark
 
@@ -10,6 +12,8 @@ demo: $(READY)
 
 test: $(READY) lint
 	$(BIN)/pytest -q -n 2
+	$(BIN)/pip install -q --no-deps --upgrade --target $(PLUGIN_SITE) $(wildcard ./plugins/*/)
+	PYTHONPATH=$(PLUGIN_SITE) $(BIN)/pytest -q -n 2 plugins
 
 test-long: $(READY)
 	$(BIN)/pytest -q -m long

@@ -257,3 +257,15 @@ def test_a_pattern_takes_any_number_and_any_size():
 
     x = torch.randn(5, 12)
     assert_same(on_device(model, dynamic=True, plugins=[pattern])(x), [x + 3, x.tanh() * 0.5])
+
+
+def test_a_pass_after_the_last_may_still_reorder_a_block():
+    def load_in_reverse(block, context):
+        assert [each.name for each in block.instructions[:2]] == ["dma_copy"] * 2
+        block.instructions[:2] = block.instructions[1::-1]
+
+    x, y = torch.randn(4, 6), torch.randn(4, 6)
+    late = ProgramPass("late", load_in_reverse, after="schedule")
+    with torch_neuronsim.profile() as profile:
+        assert_same(on_device(lambda x, y: x - y, plugins=[late])(x, y), x - y)
+    assert profile.summary()["device_time_s"] > 0

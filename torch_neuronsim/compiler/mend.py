@@ -127,9 +127,8 @@ class Mender:
     def _check_outputs(self) -> bool:
         """Callers rely on each output's strides and on its having memory of its own. Says if it added copies."""
         output = self._module.graph.output_node()
-        if not isinstance(output.args[0], list | tuple):
-            output.args = ((output.args[0],),)
-        results = list(output.args[0])
+        given: list[Any] = tree_leaves(output.args)
+        results = list(given)
         if len(results) != len(self._outputs):
             raise PluginError(f"the graph had {len(self._outputs)} outputs, and now has {len(results)}")
         for position, (before, was_computed) in enumerate(self._outputs):
@@ -140,9 +139,8 @@ class Mender:
                 raise PluginError(f"output {position} was {_summary(before)}, and is now {_summary(after)}")
             if was_computed and (not _is_computed(results[position]) or _strides(after) != _strides(before)):
                 results[position] = self._laid_out_like(results[position], before, output)
-        added = results != list(output.args[0])
         output.args = (tuple(results),)
-        return added
+        return results != given
 
     def _laid_out_like(self, source: Node, model: torch.Tensor, reader: Node) -> Node:
         order = sorted(range(model.dim()), key=lambda axis: -(_hint(model.stride(axis)) or 0))

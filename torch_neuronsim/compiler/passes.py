@@ -87,7 +87,7 @@ def in_order(passes: Sequence[Pass], is_switched_off: Callable[[str], bool] = la
                     f"Pass {each} is ordered against {other!r}, which is unknown. {suggest(other, named)}"
                 )
         sorter.add(each.name, *(other for other in each.after if other in named))
-        for other in (other for other in each.before if other in named):
+        for other in named.keys() & each.before:
             sorter.add(other, each.name)
     try:
         sorter.prepare()

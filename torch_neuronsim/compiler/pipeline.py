@@ -72,6 +72,7 @@ def _run_vendors_program_pass(
 ) -> None:
     # A fault that the kernel had already is not this pass's.
     verify(block, context.target, allocated=allocated)
+    engines = {instruction: instruction.engine for instruction in block.instructions}
     with each.blamed("failed"):
         returned = each.run(block, context)
         if isinstance(returned, list) and returned != block.instructions:
@@ -79,6 +80,8 @@ def _run_vendors_program_pass(
     with each.blamed("broke the program"):
         block.instructions = list(block.instructions)
         for instruction in block.instructions:
-            if isinstance(instruction, Instruction):
-                instruction.engine = Engine(instruction.engine)
+            if isinstance(instruction, Instruction) and instruction.engine is not engines.get(instruction):
+                instruction.engine, instruction.any_engine = Engine(instruction.engine), False
+        if block.instructions != list(engines):
+            block.issue_order = None
         verify(block, context.target, allocated=allocated)

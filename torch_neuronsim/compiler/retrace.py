@@ -57,7 +57,8 @@ def add_constant(module: GraphModule, tensor: torch.Tensor) -> str:
 
 def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mapping[Any, Any]) -> None:
     """Put in the node's place the ATen ops that it amounts to, with their fake values."""
-    inputs, results = node.all_input_nodes, []
+    inputs = node.all_input_nodes
+    results: list[Any] = []
 
     def apply(*values: Any) -> list[Any]:
         given: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
@@ -82,7 +83,7 @@ def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mappin
     remaining = iter(returned)
     result = map_aggregate(results[0], lambda x: next(remaining) if _is_traced(x) else x)
     for user in list(node.users):
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: result if x is node else x)  # type: ignore[assignment]
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: result if x is node else x)
     module.graph.erase_node(node)
     for write in (new for new in added if new.target is aten.copy_.default):
         _drop_write(write)

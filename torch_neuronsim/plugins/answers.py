@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +41,15 @@ class Answers:
     lowerings: dict[Any, Lowering]
     graph_passes: list[GraphPass]
     program_passes: list[ProgramPass]
+
+    @property
+    def packages(self) -> list[str]:
+        """Those in which the plugin's own code lies."""
+        hooks = self.plugin.hooks
+        parts = [getattr(hooks, field, None) for field in ("run", "rule", "replacement")]
+        modules = [getattr(each, "__module__", None) for each in (hooks, *parts, *self.functions)]
+        modules.append(hooks.__name__ if isinstance(hooks, types.ModuleType) else None)
+        return sorted({module.partition(".")[0] for module in modules if module})
 
     @property
     def passes(self) -> list[GraphPass | ProgramPass]:

@@ -8,7 +8,6 @@ import importlib.metadata
 import inspect
 import os
 import sys
-import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,11 +29,6 @@ class Plugin(NamedTuple):
     @property
     def is_builtin(self) -> bool:
         return self.name in DEFAULT_PLUGINS
-
-    @property
-    def package(self) -> str:
-        is_module = isinstance(self.hooks, types.ModuleType)
-        return (self.hooks.__name__ if is_module else type(self.hooks).__module__).partition(".")[0]
 
 
 class Request(NamedTuple):

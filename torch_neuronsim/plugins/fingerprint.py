@@ -13,7 +13,7 @@ import logging
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,12 @@ def own_fingerprint() -> str:
     return xxhash.xxh3_128_hexdigest("".join(map(_files_digest, OWN_PACKAGES)).encode())
 
 
-def fingerprint(package: str, reachable: object) -> str | None:
+def fingerprint(packages: Sequence[str], reachable: object) -> str | None:
     """None if something in reach does not show its state, as a lock or an open file does not."""
-    walk = _Walk(package)
+    walk = _Walk(packages)
     try:
-        walk.add_package(package)
+        for package in packages:
+            walk.add_package(package)
         walk.add(reachable)
     except Exception:  # An object's own __reduce_ex__ may refuse with anything.
         return None
@@ -85,9 +86,9 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 class _Walk:
-    def __init__(self, package: str) -> None:
+    def __init__(self, packages: Sequence[str]) -> None:
         self.digest = xxhash.xxh3_128()
-        self._package = package
+        self._packages = packages
         self._is_library: dict[str, bool] = {}
         # Holding each object keeps its id from being given to another.
         self._seen: dict[int, tuple[int, object]] = {}
@@ -99,7 +100,10 @@ class _Walk:
             is_library = self._is_library[package] = (
                 package in (*OWN_PACKAGES, "torch")
                 or package in sys.stdlib_module_names
-                or (package != self._package and any("-packages" in str(root) for root in _roots(package)))
+                or (
+                    package not in self._packages
+                    and any("-packages" in str(root) for root in _roots(package))
+                )
             )
             version = getattr(sys.modules.get(package), "__version__", "")
             self._write(package, version if is_library else _files_digest(package))

@@ -112,16 +112,16 @@ class Toolchain:
         return not self.vendors or self.fingerprint == self._read_fingerprint()
 
     @functools.cached_property
+    def tracing_key(self) -> Hashable:
+        """Equal for toolchains under which one kernel's source gives the same instructions."""
+        lowering = (each for each in self.vendors if each.lowerings)
+        return tuple(fingerprint(each.packages, each.lowerings) or object() for each in lowering)
+
+    @functools.cached_property
     def binding_key(self) -> Hashable:
-        """Equal for toolchains that make the same blocks of one kernel."""
-        if any(each.plugin for each in self.program_passes):
-            return object()
-        rules = tuple(
-            fingerprint(each.plugin.package, each.lowerings) or object()
-            for each in self.vendors
-            if each.lowerings
-        )
-        return self.target, self.program_passes, rules
+        """Equal for toolchains that make the same block of the same instructions."""
+        has_vendors = any(each.plugin for each in self.program_passes)
+        return object() if has_vendors else (self.target, self.program_passes, self.tracing_key)
 
     @contextmanager
     def observed(self, phase: str) -> Iterator[None]:
@@ -142,9 +142,9 @@ class Toolchain:
                 each.program_passes,
             )
             if any(supplied):
-                parts.append(fingerprint(each.plugin.package, supplied))
-        names = [each.name for each in (*self.graph_passes, *self.program_passes)]
-        return None if None in parts else fingerprint("", repr((parts, names, self.target)))
+                parts.append(fingerprint(each.packages, supplied))
+        names = [each.name for each in self.graph_passes], [each.name for each in self.program_passes]
+        return None if None in parts else fingerprint((), repr((parts, names, self.target)))
 
 
 def _without_repeats(answers: list[Answers]) -> list[Answers]:

@@ -27,7 +27,8 @@ _VendorPass = GraphPass | ProgramPass
 def compile_checked(module: GraphModule, context: Context, dump: Dump) -> Callable[[list[Any]], list[Any]]:
     """Compile the graph with none of the vendors' passes, with the first, with the first two, and so on."""
     toolchain = context.toolchain
-    suspects = [each for each in (*toolchain.graph_passes, *toolchain.program_passes) if each.plugin]
+    passes: list[_VendorPass] = [*toolchain.graph_passes, *toolchain.program_passes]
+    suspects = [each for each in passes if each.plugin]
     stages = [_compile_without(suspects[n:], module, context) for n in range(len(suspects) + 1) if suspects]
     runner = Runner(compile_graph(module, context, dump), toolchain, dump)
     is_narrowed = toolchain.options.auto_cast != "none"

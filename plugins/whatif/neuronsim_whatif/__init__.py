@@ -1,0 +1,17 @@
+"""Imagined chips as targets: those in `chips/`, and the TOML files that NEURONSIM_CHIPS lists."""
+
+import os
+from pathlib import Path
+
+from torch_neuronsim import Target, hookimpl
+
+from .reader import ChipError, load
+
+__all__ = ["ChipError", "load"]
+
+
+@hookimpl
+def neuronsim_targets() -> list[Target]:
+    listed = filter(None, os.environ.get("NEURONSIM_CHIPS", "").split(os.pathsep))
+    shipped = sorted(Path(__file__).with_name("chips").glob("*.toml"))
+    return [*map(load, shipped), *map(load, listed)]
