@@ -251,7 +251,7 @@ class Program:
             f"copy_({spread}.clone())",
             f"add_({spread} * 0.5)",
             f"sub_({target}{window}.mean({self.pick(0, -1)}, keepdim=True))",
-            f"copy_({target}{window}.mT * 2)",
+            f"copy_({target}{window}.transpose(-1, -2) * 2)",
             f"copy_({target}{window}.cumsum(-1) / {target}.shape[-1])",
             "mul_(0.5)",
             "fill_(2)",

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torch_neuronsim
 from support import assert_same, check, check_gradients, on_device
 
-TARGETS = ["trn1", "trn2"]
+TARGETS = [pytest.param("trn1", marks=pytest.mark.long), "trn2"]
 
 
 def operands(batch=1, heads=2, key_heads=None, length=130, key_length=None, width=32):
@@ -48,7 +48,7 @@ def test_keys_that_outgrow_sbuf_are_taken_in_stripes(is_causal):
 
 
 @pytest.mark.parametrize("shape", [(130, 520), (2, 1, 1, 520), (1, 2, 130, 520), (2, 130, 520)], ids=str)
-@pytest.mark.parametrize("boolean", [False, True])
+@pytest.mark.parametrize("boolean", [pytest.param(False, marks=pytest.mark.long), True])
 def test_masks_with_fully_masked_rows(shape, boolean):
     keep = torch.rand(shape) > 0.3
     keep[0] = False

@@ -9,6 +9,8 @@ import torch_neuronsim
 from support import assert_same, check, check_gradients, on_device
 from torch_neuronsim.errors import FallbackWarning
 
+static_and_dynamic = pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+
 
 def swap(x, y):
     old = x.clone()
@@ -59,7 +61,7 @@ WRITES = [
 ]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@static_and_dynamic
 @pytest.mark.parametrize("write", WRITES)
 def test_writes_to_inputs(write, dynamic):
     check(write, torch.randn(260, 260), torch.randn(260, 260), dynamic=dynamic, rtol=1e-4, atol=1e-4)
@@ -140,7 +142,7 @@ def test_each_call_has_fresh_outputs():
     assert_same(compiled(), expected)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@static_and_dynamic
 @pytest.mark.parametrize(
     "view",
     [
@@ -217,7 +219,7 @@ def loop(x):
     )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@static_and_dynamic
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [

@@ -40,6 +40,7 @@ def test_a_reduction_of_what_is_constant_along_a_row(columns):
     check(fn, torch.randn(3, 1), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_kernel_with_many_inputs_and_outputs_fits_in_sbuf():
     def fn(*xs):
         total = sum(xs[1:], xs[0])
@@ -48,6 +49,7 @@ def test_a_kernel_with_many_inputs_and_outputs_fits_in_sbuf():
     check(fn, *torch.randn(19, 130, 4096), target="trn1")
 
 
+@pytest.mark.long
 def test_a_product_with_an_epilogue_of_many_tensors():
     def fn(a, b, *xs):
         product = a @ b

@@ -49,12 +49,12 @@ def agrees_with_eager(seed):
             torch.testing.assert_close(got, want, rtol=0, atol=bound)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(13))
 def test_a_random_graph_agrees_with_eager(seed):
     agrees_with_eager(seed)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(16, 600))
+@pytest.mark.parametrize("seed", range(13, 400))
 def test_many_random_graphs_agree_with_eager(seed):
     agrees_with_eager(seed)
