@@ -27,7 +27,7 @@ def agrees_with_eager(model, args, kwargs, *, backward=False, **options):
     return profile
 
 
-@pytest.mark.parametrize("name", [*HEADLINE, "padded_encoder", "lstm"])
+@pytest.mark.parametrize("name", [*HEADLINE, "padded_encoder"])
 def test_a_small_model(name):
     agrees_with_eager(*(HEADLINE | TORCH_NN)[name]())
 

@@ -2,7 +2,8 @@
 
 import operator
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -28,7 +29,7 @@ class _Assembler:
         self.slots = {node: slot for slot, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self.constants: dict[int, Any] = {}
         self.steps: list[Region | HostStep] = []
-        self.outputs: Any = module.graph.output_node().args[0]
+        self.outputs = cast(Sequence[Any], module.graph.output_node().args[0])
         returned = self.outputs[: context.returned_outputs]
         self.returned = {graph.owner(node) for node in returned if graph.is_tensor(node)}
 

@@ -96,7 +96,8 @@ class Scores(NamedTuple):
     @classmethod
     def of(cls, query: View, mask: View | None, scale: float | None) -> Self:
         width = query.shape[-1]
-        return cls(width, mask and Matrix.of(mask, mask.shape[-1]), width**-0.5 if scale is None else scale)
+        bias = Matrix.of(mask, mask.shape[-1]) if mask else None
+        return cls(width, bias, width**-0.5 if scale is None else scale)
 
     def tile(
         self, queries: View, keys: View, rows: range, seen: range, position: int | None

@@ -9,7 +9,7 @@ stripes, the queries' gradients wait in HBM between them, in fp32.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
@@ -50,10 +50,10 @@ def attention_backward(
     like_query = [query, spread(mask, query, key), log_sum, grad_out, out, results[0]]
     for by_key, (q, bias, sums, *by_query) in key_heads([key, value, *results[1:]], like_query):
         assert q and sums
-        matrices = (x and Matrix.of(x, width) for x in (*by_key, q, *by_query, waiting))
+        matrices: list[Any] = [x and Matrix.of(x, width) for x in (*by_key, q, *by_query, waiting)]
         head = _Head(
             Scores.of(q, bias, scale), dtype or q.dtype, dtype is None, Matrix.of(sums, 1), *matrices
-        )  # type: ignore[arg-type]
+        )
         for stripe in stripes:
             resident = [head.load(keys) for keys in pieces(stripe, PANEL)]
             for rows, position in row_tiles(q, is_causal):
