@@ -39,4 +39,6 @@ group_rank = define(
     lambda ranks, size: torch.empty((), dtype=torch.int32),
 )
 
-COLLECTIVES = (all_reduce, all_gather, reduce_scatter)
+# Every rank must run these, in one order: none may be dropped, merged, reordered or moved to load time.
+for _op in (all_reduce, all_gather, reduce_scatter):
+    torch.fx.has_side_effect(_op)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from . import patterns
 from .dtypes import DType
 from .errors import ProgramError
 from .instruction import Instruction
+from .isa.collective import Collective
 from .isa.tensor import NcMatmul
 from .memory import Argument, Tile, View
 from .program import Block, Buffer
@@ -22,15 +23,23 @@ _Step = TypeVar("_Step")
 _current: ContextVar[Builder] = ContextVar("builder")
 
 
+class TracedCall(NamedTuple):
+    """A block, how far the base of each argument is shifted, and the core that runs it."""
+
+    block: Block
+    shifts: dict[int, int]
+    core: int = 0
+
+
 class Builder:
-    """One kernel at one set of sizes. Each of its `calls` is a block and how far each argument is shifted."""
+    """One kernel at one set of sizes."""
 
     def __init__(self, name: str, target: Target) -> None:
         self.name = name
         self.target = target
         self.arguments: list[Argument] = []
         self.scratch: list[Buffer] = []
-        self.calls: list[tuple[Block, dict[int, int]]] = []
+        self.calls: list[TracedCall] = []
         self._open: list[Instruction] = []
         self._block_count = 0
         self._constants: dict[Hashable, View] = {}
@@ -63,7 +72,11 @@ class Builder:
         while frame.f_back and frame.f_globals.get("__package__") == "torch_neuronsim.nki":
             frame = frame.f_back
         instruction.site = (frame.f_code.co_filename, frame.f_lineno)
+        if isinstance(instruction, Collective):
+            self._close_block()
         self._open.append(instruction)
+        if isinstance(instruction, Collective):
+            self._close_block()
         return instruction
 
     def once_per_block(self, key: Hashable, make: Callable[[], View]) -> View:
@@ -79,26 +92,29 @@ class Builder:
 
         `locate(step)` gives a key, and for each HBM tensor that the loop touches the offset at which the
         step starts in it. Only the first step with a key is yielded; later ones call its blocks with moved
-        bases. Tiles do not live from one step to the next, nor into or out of the loop.
+        bases. Tiles do not live from one step to the next, nor into or out of the loop. A rank's cores
+        share the steps between them.
         """
         if len(steps) == 1:
             yield steps[0]
             return
         self._close_block()
-        traced: dict[Hashable, tuple[list[tuple[Block, dict[int, int]]], list[int]]] = {}
-        for step in steps:
+        traced: dict[Hashable, tuple[list[TracedCall], list[int]]] = {}
+        for number, step in enumerate(steps):
             key, starts = locate(step)
+            first = len(self.calls)
             shifts = self._shifts(starts, traced[key][1]) if key in traced else None
             if shifts is None:
-                first = len(self.calls)
                 yield step
                 self._close_block()
                 traced[key] = self.calls[first:], [offset for _, offset in starts]
             else:
-                for block, inner in traced[key][0]:
+                for block, inner, _ in traced[key][0]:
                     self.calls.append(
-                        (block, {n: shifts.get(n, 0) + inner.get(n, 0) for n in (*shifts, *inner)})
+                        TracedCall(block, {n: shifts.get(n, 0) + inner.get(n, 0) for n in (*shifts, *inner)})
                     )
+            core = number * self.target.cores // len(steps)
+            self.calls[first:] = [call._replace(core=core) for call in self.calls[first:]]
 
     @staticmethod
     def _shifts(starts: Sequence[tuple[View, int]], originals: list[int]) -> dict[int, int] | None:
@@ -112,7 +128,7 @@ class Builder:
     def _close_block(self) -> None:
         if self._open:
             name = f"{self.name}.{self._block_count}" if self._block_count else self.name
-            self.calls.append((Block(name, self._open), {}))
+            self.calls.append(TracedCall(Block(name, self._open), {}))
             self._open, self._constants = [], {}
             self._block_count += 1
 

@@ -56,8 +56,9 @@ def cost(instruction: Instruction, target: Target) -> Cost:
             if instruction.prefetch
             else Queue.LOAD
         )
-        rest = max(0.0, target.dma_latency_ns - target.dma_issue_ns)
-        return Cost(queue, picoseconds(instruction.transfer_ns(target)), picoseconds(rest))
+        return Cost(
+            queue, picoseconds(instruction.transfer_ns(target)), picoseconds(instruction.latency_ns(target))
+        )
     engine, cycles = instruction.engine, instruction.cycles(target)
     ghz = getattr(target, f"{engine}_ghz")
     latency = target.tensor_latency_ns if engine == Engine.tensor else target.lane_latency_cycles / ghz

@@ -27,6 +27,14 @@ def groups_of(ranks: Sequence[int], size: int) -> Groups:
     return tuple(tuple(ranks[start : start + size]) for start in range(0, len(ranks), size))
 
 
+def own_group(groups: Groups) -> tuple[int, ...]:
+    rank = current().rank
+    for group in groups:
+        if rank in group:
+            return group
+    raise ProgramError(f"rank {rank} runs a model that was traced for {sum(map(len, groups))} ranks")
+
+
 def combined(kind: str, op: str, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Each rank's result from each rank's values. Floats are summed in fp32, in the order of the ranks."""
     if kind == "all_gather":
@@ -46,7 +54,7 @@ class _Alone:
                 f"an {kind} over {len(groups[0])} ranks ran on one rank alone; run the model on all its ranks, "
                 "as NxDModel does, or use estimate() for its time"
             )
-        return values
+        return combined(kind, op, [values])[0]
 
 
 _current: ContextVar[Fabric] = ContextVar("fabric")

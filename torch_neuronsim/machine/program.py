@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .dtypes import DType
 from .instruction import Instruction
+from .isa.collective import Collective
 from .isa.dma import DmaCopy
 from .isa.tensor import NcMatmul
 from .memory import Memory, Tile
@@ -25,6 +26,11 @@ class Block:
     sbuf_bytes: int | None = None
     turn: int = 0
     issue_order: list[int] | None = None
+
+    @property
+    def is_collective(self) -> bool:
+        """A collective has a block to itself, and nothing on chip outlives it."""
+        return len(self.instructions) == 1 and isinstance(self.instructions[0], Collective)
 
     def streamed(self) -> list[DmaCopy]:
         """The loads that feed the Tensor engine's products directly, which are mostly of weights."""
@@ -89,6 +95,8 @@ class Call(NamedTuple):
 
     block: Block
     bases: tuple[tuple[int, int], ...]
+    # Which of a rank's cores runs it. They meet only through HBM.
+    core: int = 0
 
 
 class Launch(NamedTuple):

@@ -27,6 +27,8 @@ class Target:
 
     name: str
     calibrated: bool = False
+    # How many such cores share the work of one rank. The other figures are those of each.
+    cores: int = 1
     generation: int = _published(_GUIDE)
 
     sbuf_partition_bytes: int = _published("usable bytes, from the open NKI front end KLR")
@@ -47,9 +49,20 @@ class Target:
     dma_descriptor_ns: float = _fitted("least time of one contiguous run on an engine", 8.0)
     dma_latency_ns: float = _published(_DMA, 1300.0)
 
+    instance_cores: int = _published("the largest instance's")
+    link_bytes_per_ns: float = _published("an even share of the chip's NeuronLink bandwidth")
+    link_efficiency: float = _fitted("the share of that which a collective reaches", 0.295)
+    link_hop_ns: float = _fitted("one step of a collective within an instance", 1200.0)
+    network_bytes_per_ns: float = _published("the largest instance's EFA bandwidth")
+    network_hop_ns: float = _published("AWS's Inter-node Collective Communications", 15_000.0)
+
     start_ns: float = _fitted("the core's start-up and tear-down around a program", 13_000.0)
     launch_ns: float = _fitted("starting a program from the host and learning of its end", 70_000.0)
     host_bytes_per_ns: float = _published("AWS's The Trainium Memory Hierarchy", 16.0)
+
+    @property
+    def rank_hbm_bytes(self) -> int:
+        return self.cores * self.hbm_bytes
 
 
 TRN1 = Target(
@@ -64,8 +77,11 @@ TRN1 = Target(
     gpsimd_ghz=1.4,
     dma_engine_bytes_per_ns=17.0,
     dma_issue_ns=320.0,
+    instance_cores=32,
+    link_bytes_per_ns=192.0,
+    network_bytes_per_ns=100.0,
 )
-INF2 = replace(TRN1, name="inf2")
+INF2 = replace(TRN1, name="inf2", instance_cores=24, link_bytes_per_ns=103.0)
 TRN2 = Target(
     name="trn2",
     calibrated=True,
@@ -79,6 +95,9 @@ TRN2 = Target(
     dma_engine_bytes_per_ns=23.0,
     dma_issue_ns=650.0,
     tensor_ramp_ns=3000.0,
+    instance_cores=128,
+    link_bytes_per_ns=128.0,
+    network_bytes_per_ns=400.0,
 )
 TRN3 = replace(
     TRN2,
@@ -89,6 +108,7 @@ TRN3 = replace(
     hbm_bytes=18 << 30,
     vector_ghz=1.2,
     dma_engine_bytes_per_ns=33.0,
+    link_bytes_per_ns=275.0,
 )
 
 TARGETS = (TRN1, INF2, TRN2, TRN3)

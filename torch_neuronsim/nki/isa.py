@@ -9,6 +9,7 @@ from typing import Any
 from ..machine.builder import current
 from ..machine.errors import ProgramError
 from ..machine.instruction import Engine, Instruction
+from ..machine.isa import collective as collectives
 from ..machine.isa import dma, gpsimd, ranking, scalar, tensor, vector
 from ..machine.memory import Rows, View
 
@@ -51,6 +52,9 @@ affine_select = _emitter(gpsimd.AffineSelect)
 nc_n_gather = _emitter(gpsimd.NcNGather)
 gpsimd_function = _emitter(gpsimd.GpsimdFunction)
 gpsimd_assert = _emitter(gpsimd.GpsimdAssert)
+
+collective = _emitter(collectives.Collective)
+rank_id = _emitter(collectives.RankId)
 
 
 def dma_copy(dst: View | Rows, src: View | Rows, *, name: str | None = None) -> Instruction:

@@ -65,7 +65,7 @@ class Profile:
             device_ps += times * timing.device_ps
             launch_ns += times * target.launch_ns
             kernels += times * len(program.launches)
-        hbm = self._hbm_at_peak()
+        hbm, cores = self._hbm_at_peak(), max((target.cores for _, target in self._runs), default=1)
         return {
             "device_time_s": device_ps * 1e-12,
             "latency_s": device_ps * 1e-12 + (launch_ns + self._transfer_ns) * 1e-9,
@@ -73,13 +73,13 @@ class Profile:
             "instructions": usage.instructions,
             "kernels": kernels,
             "matmul_flops": usage.matmul_flops,
-            "engine_active_s": {engine: usage.active_ps[engine] * 1e-12 for engine in _ENGINES},
+            "engine_active_s": {engine: usage.active_ps[engine] * 1e-12 / cores for engine in _ENGINES},
             "hbm_read_bytes": usage.hbm_read_bytes,
             "hbm_write_bytes": usage.hbm_write_bytes,
             "peak_hbm_bytes": sum(hbm.values()),
             "hbm_bytes": hbm,
             "peak_sbuf_bytes": usage.peak_sbuf_bytes,
-            "fits": all(sum(hbm.values()) <= target.hbm_bytes for _, target in self._runs),
+            "fits": all(sum(hbm.values()) <= target.rank_hbm_bytes for _, target in self._runs),
             "host_ops": dict(self._host_ops),
         }
 

@@ -14,7 +14,7 @@ from ..compiler.pipeline import compile_block
 from ..compiler.plan import Kernel, Region
 from ..compiler.sizes import Bindings
 from ..machine import patterns
-from ..machine.builder import Builder
+from ..machine.builder import Builder, TracedCall
 from ..machine.dtypes import DType
 from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
 from ..machine.targets import Target
@@ -31,13 +31,13 @@ _HELD_INSTRUCTIONS = 100_000
 class Trace(NamedTuple):
     """A kernel's drafts with the shift of each argument's base. Scratch buffers follow its own arguments."""
 
-    calls: list[tuple[Block, dict[int, int]]]
+    calls: list[TracedCall]
     drafts: dict[Block, Draft]
     scratch: list[Buffer]
 
     @classmethod
     def of(cls, builder: Builder) -> Trace:
-        return cls(builder.calls, {block: Draft(block) for block in dict(builder.calls)}, builder.scratch)
+        return cls(builder.calls, {call.block: Draft(call.block) for call in builder.calls}, builder.scratch)
 
     def launch(self, origin: Origin, bases: Sequence[tuple[int, int]], buffers: list[Buffer]) -> Launch:
         """A launch on the given (buffer, offset) pairs. Its scratch is added to `buffers`."""
@@ -47,8 +47,9 @@ class Trace(NamedTuple):
             Call(
                 block,
                 tuple((b, at + shifts.get(n, 0)) for n, (b, at) in enumerate(bases)) if shifts else bases,
+                core,
             )
-            for block, shifts in self.calls
+            for block, shifts, core in self.calls
         )
         return Launch(origin, tuple(calls))
 
@@ -130,7 +131,7 @@ def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain
     launches, turns = [], itertools.cycle((0, 1))
     for (origin, calls), limit in zip(program.launches, limits, strict=True):
         finished = []
-        for block, bases in calls:
+        for block, bases, core in calls:
             draft, named = drafts[block], enumerate(bases) if limit else ()
             at_home = {
                 n: (homes[buffer], base)
@@ -139,7 +140,7 @@ def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain
             }
             # A second variant of a block is worth its making only where kernels are small enough to overlap.
             turn = next(turns) if limit and draft.streamed - at_home.keys() else 0
-            finished.append(Call(compiled(draft, tuple(at_home.items()), limit, turn), bases))
+            finished.append(Call(compiled(draft, tuple(at_home.items()), limit, turn), bases, core))
         launches.append(Launch(origin, tuple(finished)))
     buffers = [buffer._replace(size=0) if n in homes else buffer for n, buffer in enumerate(program.buffers)]
     return Program(buffers, launches, program.inputs, program.outputs)

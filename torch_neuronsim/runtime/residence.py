@@ -144,7 +144,8 @@ def find_homes(
     """Homes for the buffers that can have one, and for each launch the SBUF that is left to its blocks."""
     top = target.sbuf_partition_bytes // _ALIGNMENT * _ALIGNMENT
     floor = top - int(top * _RESIDENT_SHARE) // _ALIGNMENT * _ALIGNMENT
-    room = (top - floor) * PARTITIONS
+    # Cores that share a rank's work cannot read each other's SBUF.
+    room = (top - floor) * PARTITIONS if target.cores == 1 else 0
     spans = {
         buffer: range(first, last + 1)
         for buffer, (first, last) in program.buffer_spans().items()
@@ -153,7 +154,7 @@ def find_homes(
         and 0 < program.buffers[buffer].nbytes <= room
     }
     users: dict[int, set[tuple[Draft, int, int]]] = defaultdict(set)
-    for block, bases in program.calls() if spans else ():
+    for block, bases, _ in program.calls() if spans else ():
         for position, (buffer, base) in enumerate(bases):
             if buffer in spans:
                 users[buffer].add((drafts[block], position, base))
@@ -168,7 +169,7 @@ def find_homes(
         if not width or not all(draft.fits(position, base, width) for draft, position, base in users[buffer]):
             continue
         if any(
-            drafts[call.block].sbuf_bytes > top * _CROWDED_SHARE
+            call.block.is_collective or drafts[call.block].sbuf_bytes > top * _CROWDED_SHARE
             for n in span
             for call in program.launches[n].calls
         ):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from ..machine import fabric
 from ..machine.alias import Alias
 from ..machine.isa.dma import DmaCopy
 from ..machine.memory import Argument
@@ -42,20 +43,21 @@ class Loader:
                 computed.append(launch)
         self._rest = Program(program.buffers, computed, program.inputs, program.outputs - self._copies.keys())
         self._hashed = sorted(program.inputs & self._rest.buffer_spans().keys())
-        self._latest: tuple[bytes, dict[int, Loaded]] | None = None
+        self._latest: dict[int, tuple[bytes, dict[int, Loaded]]] = {}  # by rank
 
     def load(self, weights: dict[int, torch.Tensor]) -> dict[int, Loaded]:
         digest = xxhash.xxh3_128()
         for buffer in self._hashed:
             digest.update(weights[buffer].view(torch.uint8).numpy().data)
-        latest = self._latest
+        rank = fabric.current().rank
+        latest = self._latest.get(rank)
         if latest is None or latest[0] != digest.digest():
             sizes = {buffer: self._rest.buffers[buffer] for buffer in self._rest.outputs}
             results = {
                 b: torch.empty(size, dtype=dtype.storage, device="cpu") for b, (dtype, size) in sizes.items()
             }
             core_for(self._target).run(self._rest, weights | results)
-            latest = self._latest = (
+            latest = self._latest[rank] = (
                 digest.digest(),
                 {buffer: Loaded(flat) for buffer, flat in results.items()},
             )
@@ -66,7 +68,7 @@ class Loader:
 
 def _as_copy(launch: Launch, target: Target) -> tuple[int, int, Alias] | None:
     """The buffer written, the buffer read and their alias, if the launch is one DMA that keeps the bits."""
-    block, bases = launch.calls[0]
+    block, bases, _ = launch.calls[0]
     copy = block.instructions[0] if len(launch.calls) == len(block.instructions) == 1 else None
     if not isinstance(copy, DmaCopy) or copy.moved(target) is None:
         return None

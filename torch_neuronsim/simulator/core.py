@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -98,12 +99,26 @@ class Core:
             tensor.storage_offset() + (0 if buffer in aliases else base)
             for tensor, (buffer, base) in zip(tensors, call.bases, strict=True)
         ]
-        for meaning, operands, reaches in steps:
-            if reaches:
-                operands = operands.copy()
-                for place, argument, shape, strides, offset in reaches:
-                    operands[place] = tensors[argument].as_strided(shape, strides, bases[argument] + offset)
-            meaning(*operands)
+        with self._yielded() if call.block.is_collective else contextlib.nullcontext():
+            for meaning, operands, reaches in steps:
+                if reaches:
+                    operands = operands.copy()
+                    for place, argument, shape, strides, offset in reaches:
+                        operands[place] = tensors[argument].as_strided(
+                            shape, strides, bases[argument] + offset
+                        )
+                meaning(*operands)
+
+    @contextlib.contextmanager
+    def _yielded(self) -> Iterator[None]:
+        """Nothing on chip outlives a collective, so while one rank waits there the others use these memories."""
+        rounding = self._generators.rounding
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+            self._generators.rounding = rounding
 
     def _bind(self, block: Block, redirection: _Redirection) -> _Bound | None:
         known = self._bound.setdefault(block, {})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..machine.costs import picoseconds
 from ..machine.memory import Memory
-from ..machine.program import Block, Program
+from ..machine.program import Block, Call, Program
 from ..machine.targets import Target
 from .score import Resource, Score, State, Usage
 
@@ -31,30 +31,55 @@ def _score(block: Block, target: Target) -> Score:
     return score
 
 
+class _Lane:
+    """One core's place in time. `in_hbm` has the times of the program's buffers, which all cores share."""
+
+    def __init__(self, in_hbm: dict[Resource, int]) -> None:
+        self._state = State()
+        self._ready: dict[Memory, dict[Resource, int]] = {
+            Memory.HBM: in_hbm,
+            Memory.SBUF: {},
+            Memory.PSUM: {},
+        }
+        self._ends = deque([0] * _BLOCKS_IN_FLIGHT, _BLOCKS_IN_FLIGHT)
+        self.throttled_ps = 0
+
+    @property
+    def end(self) -> int:
+        return self._ends[-1]
+
+    def play(self, score: Score, call: Call) -> None:
+        now, ready = self._ends[0], self._ready
+        awaited = [ready[resource.memory].get(_in_program(resource, call), 0) for resource in score.awaited]
+        outcome = score.play(self._state, tuple([time - now if time > now else 0 for time in awaited]))
+        for resource, time in zip(score.released, outcome.released, strict=True):
+            times, resource = ready[resource.memory], _in_program(resource, call)
+            times[resource] = max(times.get(resource, 0), now + time)
+        self.throttled_ps += outcome.throttled_ps
+        self._ends.append(max(self.end, now + outcome.end))
+        self._state = outcome.state.later(self._ends[0] - now)
+
+
 def play(program: Program, target: Target) -> Timing:
-    state, usage = State(), Usage()
-    ready: dict[Resource, int] = {}
+    in_hbm: dict[Resource, int] = {}
+    lanes = [_Lane(in_hbm) for _ in range(target.cores)]
     runs: Counter[Score] = Counter()
-    recent_ends = deque([0] * _BLOCKS_IN_FLIGHT, _BLOCKS_IN_FLIGHT)
     launch_ends = []
     for launch in program.launches:
-        for block, bases in launch.calls:
-            score, now = _score(block, target), recent_ends[0]
-            runs[score] += 1
-            awaited = [ready.get(_in_program(resource, bases), 0) for resource in score.awaited]
-            outcome = score.play(state, tuple([time - now if time > now else 0 for time in awaited]))
-            for resource, time in zip(score.released, outcome.released, strict=True):
-                resource = _in_program(resource, bases)
-                ready[resource] = max(ready.get(resource, 0), now + time)
-            usage.active_ps["tensor"] += outcome.throttled_ps
-            recent_ends.append(max(recent_ends[-1], now + outcome.end))
-            state = outcome.state.later(recent_ends[0] - now)
-        launch_ends.append(recent_ends[-1])
+        for call in launch.calls:
+            runs[score := _score(call.block, target)] += 1
+            lanes[call.core].play(score, call)
+        launch_ends.append(max(lane.end for lane in lanes))
+    usage = Usage(active_ps=Counter(tensor=sum(lane.throttled_ps for lane in lanes)))
     for score, times in runs.items():
         usage.add(score.usage, times)
-    return Timing(usage, recent_ends[-1] + picoseconds(target.start_ns), launch_ends)
+    return Timing(usage, max(lane.end for lane in lanes) + picoseconds(target.start_ns), launch_ends)
 
 
-def _in_program(resource: Resource, bases: tuple[tuple[int, int], ...]) -> Resource:
+def _in_program(resource: Resource, call: Call) -> Resource:
     """An argument of a block is a buffer of the program."""
-    return resource._replace(number=bases[resource.number][0]) if resource.memory is Memory.HBM else resource
+    return (
+        resource._replace(number=call.bases[resource.number][0])
+        if resource.memory is Memory.HBM
+        else resource
+    )

@@ -25,6 +25,13 @@ def pieces(span: range | int, size: int) -> list[range]:
     return [span[start : start + size] for start in range(0, len(span), size)]
 
 
+def step_size(count: int, most: int, unit: int = 1) -> int:
+    """The size of equal steps over `count`: whole units, at most `most`, and as many for each core."""
+    cores = target().cores
+    steps = cores * ceil_div(ceil_div(count, most), cores)
+    return unit * ceil_div(count, unit * steps) if count else most
+
+
 def as_slice(span: range) -> slice:
     return slice(span.start, span.stop)
 

@@ -16,7 +16,7 @@ from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.targets import DMA_ENGINES
 
-from .loops import Starts, ceil_div, pieces, shared, target
+from .loops import Starts, ceil_div, pieces, shared, step_size, target
 from .matrix import Matrix
 from .transpose import LANES
 from .window import Sweep, Window
@@ -86,7 +86,6 @@ def matmul(
     blocking = _blocking(rows, depth, columns, dtype or a.dtype, live)
     per_panel = ceil_div(blocking.rows, LANES) * (ceil_div(depth, LANES) + 8)
     panels = max(_LEAST_PANELS_PER_STEP, _MATMULS_PER_STEP // per_panel)
-    panels = ceil_div(columns, PANEL * ceil_div(columns, PANEL * panels))
     together = max(1, 128 // (per_panel * ceil_div(columns, PANEL))) if rows <= blocking.rows else 1
 
     def locate(step: tuple[range, range, range]) -> tuple[Hashable, Starts]:
@@ -99,9 +98,17 @@ def matmul(
         ]
         return (len(step[0]), key), [*starts, *corners]
 
-    steps = itertools.product(
-        pieces(batches, together), pieces(rows, blocking.rows), pieces(columns, PANEL * panels)
-    )
+    # Cores share the batches if there are several, else the bands, else the columns.
+    if batches > 1:
+        together = step_size(batches, together)
+    elif rows > columns or (rows > blocking.rows and columns <= PANEL * panels):
+        blocking = blocking._replace(rows=step_size(rows, blocking.rows, LANES))
+    stripes = ceil_div(columns, PANEL * panels)
+    if batches == 1 and rows <= blocking.rows:
+        stripes = ceil_div(columns, step_size(columns, PANEL * panels, LANES))
+    width = LANES * ceil_div(columns, LANES * stripes)
+    width = PANEL * ceil_div(width, PANEL) if width > PANEL else width
+    steps = itertools.product(pieces(batches, together), pieces(rows, blocking.rows), pieces(columns, width))
     for group, band, stripe in shared(list(steps), locate):
         for batch in group:
             left, right = Matrix.of(a[batch], depth).transposed, Matrix.of(b[batch], columns)

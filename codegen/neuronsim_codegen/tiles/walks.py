@@ -7,7 +7,7 @@ import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine import patterns
 from torch_neuronsim.machine.memory import View
 
-from .loops import ceil_div, pieces, shared
+from .loops import ceil_div, pieces, shared, step_size
 from .matrix import Matrix
 from .transpose import LANES
 from .window import Sweep, Window
@@ -40,9 +40,11 @@ def rows(tensors: Sequence[View], columns: int, live: int) -> Iterator[Window]:
     if not tensors[-1].size:
         return
     sweep, whole = Sweep(tensors, columns, _part_width(tensors, live)), range(columns)
+    height = tensors[-1].size // columns
     tiles_per_step = max(1, _TILES_PER_STEP // ceil_div(columns, _WIDEST_TILE))
     for step in shared(
-        pieces(tensors[-1].size // columns, LANES * tiles_per_step), lambda step: sweep.locate(step, whole)
+        pieces(height, step_size(height, LANES * tiles_per_step, LANES)),
+        lambda step: sweep.locate(step, whole),
     ):
         for span in pieces(step, LANES):
             yield Window(sweep, span, whole)
@@ -60,7 +62,7 @@ def elements(tensors: Sequence[View], live: int) -> Iterator[Window]:
     across = min(ceil_div(sweep.width, widest), max(1, _TILES_PER_STEP // ceil_div(height, LANES)))
     steps = [
         (span, columns)
-        for span in pieces(height, LANES * _TILES_PER_STEP)
+        for span in pieces(height, step_size(height, LANES * _TILES_PER_STEP, LANES))
         for columns in pieces(sweep.width, widest * across)
     ]
     for span, columns in shared(steps, lambda step: sweep.locate(*step)):

@@ -60,6 +60,10 @@ class Transfer(Instruction):
         run_ns = max(target.dma_descriptor_ns, run * itemsize / target.dma_engine_bytes_per_ns)
         return dst.size * share / run * run_ns
 
+    def latency_ns(self, target: Target) -> float:
+        """The part of the fixed latency that does not hold up the next transfer."""
+        return max(0.0, target.dma_latency_ns - target.dma_issue_ns)
+
     def hbm_bytes(self) -> tuple[int, int]:
         """Bytes read from HBM, and bytes written to it."""
         written, read = (v.size * v.dtype.itemsize * (v.memory is Memory.HBM) for v in self.ends())
