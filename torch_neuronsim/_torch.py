@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._C import DispatchKey
-from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
+from torch._decomp import decomposition_table, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config

@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 
+import collective_rows
 import instruction_rows
 import kernel_rows
 import model_rows
@@ -19,9 +20,9 @@ def predict(row):
     """The row's group, and the prediction in the row's unit."""
     if row["kind"] != "model":
         (target,) = (each for each in TARGETS if each.name == row["target"])
-        return "instructions and kernels", (instruction_rows.ROWS | kernel_rows.ROWS)[row["id"]](
-            target
-        ) / UNITS[row["unit"]]
+        rebuilt = (instruction_rows.ROWS | kernel_rows.ROWS | collective_rows.ROWS)[row["id"]]
+        group = "collectives" if row["kind"] == "collective" else "instructions and kernels"
+        return group, rebuilt(target) / UNITS[row["unit"]]
     name, _, batch = row["id"].partition("-")[2].rpartition("-b")
     summary = model_rows.summary(name, int(batch), row["target"])
     time = summary["latency_s" if row["host_overhead"] == "true" else "device_time_s"]
@@ -36,7 +37,7 @@ def plot(groups, path):
     axes.fill_between(
         ends, [0.6 * x for x in ends], [1.5 * x for x in ends], color="0.92", label="0.6 to 1.5 times"
     )
-    for (group, points), marker in zip(groups.items(), "o^s", strict=False):
+    for (group, points), marker in zip(groups.items(), "o^sx", strict=False):
         timed = [(m * UNITS[unit], p * UNITS[unit]) for m, p, unit in points if unit != "fraction"]
         axes.scatter(*zip(*timed, strict=True), s=18, marker=marker, label=group)
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured (s)", ylabel="predicted (s)")

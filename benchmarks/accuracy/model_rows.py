@@ -49,7 +49,7 @@ MODELS = {
     ),
 }
 
-# No constant was chosen, and no heuristic tuned, with an eye on these.
+# Reported apart: neither the timing model nor the passes were tuned against these.
 HELD_OUT = ("roberta-base", "vgg11", "vit-base")
 
 

@@ -107,7 +107,6 @@ def matmul(
     if batches == 1 and rows <= blocking.rows:
         stripes = ceil_div(columns, step_size(columns, PANEL * panels, LANES))
     width = LANES * ceil_div(columns, LANES * stripes)
-    width = PANEL * ceil_div(width, PANEL) if width > PANEL else width
     steps = itertools.product(pieces(batches, together), pieces(rows, blocking.rows), pieces(columns, width))
     for group, band, stripe in shared(list(steps), locate):
         for batch in group:
