@@ -256,6 +256,10 @@ def test_python_numbers_are_no_host_work():
         assert_same(compiled(x, a, n), (x * (a / 3 + 1) + n * x.shape[0] ** -0.5, n + 1))
 
 
+def test_arithmetic_on_sizes_in_a_backward_graph_is_no_host_work():
+    check_gradients(lambda x: torch.nn.functional.group_norm(x, 2), torch.randn(3, 4, 5), dynamic=True)
+
+
 def five_ops(x):
     return x.exp().neg().tanh().sin().abs()
 

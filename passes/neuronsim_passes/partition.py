@@ -67,9 +67,7 @@ def _launch_work(module: GraphModule, context: Context) -> set[Node]:
         from_scalars = all(graph.owner(source) in floats for source in tensors) and all(
             x.dim() == 0 for x in results
         )
-        # A size on its way to float arithmetic is wrapped as float32 first.
-        is_wrapper = node.target is aten.scalar_tensor.default and all(map(_is_double, node.users))
-        is_double = is_wrapper or _is_double(node)
+        is_double = _is_double(node) or (from_scalars and _feeds_doubles(node))
         if graph.is_size_query(node) or node.target is draw_seed or (from_scalars and not results):
             work.add(node)
         elif from_scalars and (tensors or (is_double and not node.is_impure())):
@@ -82,6 +80,12 @@ def _launch_work(module: GraphModule, context: Context) -> set[Node]:
 
 def _is_double(node: Node) -> bool:
     return node.op != "output" and any(x.dtype is torch.float64 for x in graph.tensors_of(node))
+
+
+def _feeds_doubles(node: Node) -> bool:
+    """Sizes on their way to float arithmetic are wrapped as float32 first, and may be combined as such."""
+    is_lone = graph.is_tensor(node) and graph.value(node).dim() == 0 and bool(node.users)
+    return is_lone and all(_is_double(user) or _feeds_doubles(user) for user in node.users)
 
 
 def _narrowed(node: Node, source: Node) -> Node:
