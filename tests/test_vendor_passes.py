@@ -67,7 +67,7 @@ INSERTED = {
         name: (proxied(function), function)
         for name, function in {
             "methods": lambda x: x.t().reshape(-1).cos().view(x.size(1), x.shape[0]).t(),
-            "tuples": lambda x: torch.cat(x.chunk(2, 1)[::-1], 1) - torch.max(x, 1, keepdim=True)[0],
+            "tuples": lambda x: torch.cat(x.chunk(2, 1)[::-1], 1) - torch.max(x, 1, keepdim=True).values,
             "strides": lambda x: x.t().contiguous().t().to(x.dtype),
             "in place": in_place,
         }.items()
@@ -115,6 +115,15 @@ def test_a_pass_may_set_a_new_graph():
         assert_same(on_device(model, plugins=[GraphPass("rebuild", rebuild)])(x), model(x))
 
 
+def test_a_constant_of_another_type_is_an_edit():
+    def run(module, context):
+        (node,) = module.graph.find_nodes(op="call_function", target=aten.add.Tensor)
+        node.update_arg(1, 1.0)
+
+    with pytest.raises(Exception, match=r"output 0 was torch.int64.*is now torch.float32"):
+        on_device(lambda x: x + 1, plugins=[GraphPass("widen", run)])(torch.arange(4))
+
+
 def test_a_pass_guards_on_sizes():
     def run(module, context):
         (node,) = module.graph.find_nodes(op="call_function", target=aten.tanh.default)
@@ -155,6 +164,7 @@ def add_input(module, context):
             ProgramPass("swap", lambda block, _: block.instructions.reverse()),
             "broke the program.*read before",
         ),
+        (ProgramPass("swap", lambda block, _: block.instructions.pop()), "no longer writes"),
         (ProgramPass("swap", lambda block, _: block.instructions[1:]), "returns a new list"),
     ],
 )

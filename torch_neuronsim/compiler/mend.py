@@ -11,7 +11,7 @@ from .._torch import HigherOrderOperator, OpOverload, is_composite, schema, stor
 from ..errors import PluginError
 from . import graph
 from .context import Context
-from .metadata import Metadata
+from .metadata import Metadata, signature
 from .retrace import add_constant, faking, retrace
 from .sizes import size_of
 
@@ -26,7 +26,7 @@ class Mender:
 
     def __init__(self, module: GraphModule, context: Context, metadata: Metadata, decomposes: bool) -> None:
         self._module, self._context, self._metadata, self._decomposes = module, context, metadata, decomposes
-        self._nodes = {node: (node.target, node.args, node.kwargs) for node in module.graph.nodes}
+        self._nodes = {node: signature(node) for node in module.graph.nodes}
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._outputs = [(_held(x), _is_computed(x)) for x in tree_leaves(module.graph.output_node().args)]
         self._addressed = {
@@ -37,7 +37,7 @@ class Mender:
         module = self._module
         self._lift_constants()
         module.graph.lint()
-        if [(n, (n.target, n.args, n.kwargs)) for n in module.graph.nodes] == list(self._nodes.items()):
+        if [(n, signature(n)) for n in module.graph.nodes] == list(self._nodes.items()):
             return
         if self._context.placements:
             raise PluginError(

@@ -22,14 +22,14 @@ class Metadata:
     def __init__(self, module: GraphModule, fake_mode: FakeTensorMode) -> None:
         self._module, self._fake_mode = module, fake_mode
         self._seen = {
-            node: _signature(node) for node in module.graph.nodes if "val" in node.meta or not node.users
+            node: signature(node) for node in module.graph.nodes if "val" in node.meta or not node.users
         }
 
     def refresh(self, replace: Callable[[Node], bool] = lambda _: False) -> None:
         """`replace` may put other nodes, with their values, in the place of one that changed, and says if it did."""
         changed: set[Node] = set()
         for node in self._module.graph.nodes:
-            before, now = self._seen.get(node), _signature(node)
+            before, now = self._seen.get(node), signature(node)
             if node.op in ("placeholder", "output") or (
                 before == now and changed.isdisjoint(node.all_input_nodes)
             ):
@@ -54,7 +54,7 @@ class Metadata:
             if _described(old) != _described(new):
                 node.meta["val"] = new
                 changed.add(node)
-        self._seen = {node: _signature(node) for node in self._module.graph.nodes}
+        self._seen = {node: signature(node) for node in self._module.graph.nodes}
 
     def _evaluate(self, node: Node) -> Any:
         if node.op == "get_attr":
@@ -71,8 +71,9 @@ class Metadata:
             return node.target(*args, **kwargs)
 
 
-def _signature(node: Node) -> Any:
-    return node.target, node.args, node.kwargs
+def signature(node: Node) -> Any:
+    """Differs once the node is edited. The types tell 1 from 1.0, which promote differently."""
+    return node.target, node.args, node.kwargs, tuple(map(type, node.args))
 
 
 def _described(held: Any) -> Any:

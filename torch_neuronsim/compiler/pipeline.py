@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 from .._torch import unset_fake_temporarily
 from ..errors import PluginError
 from ..machine.instruction import Engine, Instruction
+from ..machine.memory import Argument, Tile
 from ..machine.program import Block
 from ..machine.verify import verify
 from .assemble import assemble
@@ -73,6 +74,7 @@ def _run_vendors_program_pass(
     # A fault that the kernel had already is not this pass's.
     verify(block, context.target, allocated=allocated)
     engines = {instruction: instruction.engine for instruction in block.instructions}
+    results = _results(block)
     with each.blamed("failed"):
         returned = each.run(block, context)
         if isinstance(returned, list) and returned != block.instructions:
@@ -85,3 +87,11 @@ def _run_vendors_program_pass(
         if block.instructions != list(engines):
             block.issue_order = None
         verify(block, context.target, allocated=allocated)
+        if not results <= _results(block):
+            raise PluginError(f"{block.name} no longer writes one of its results")
+
+
+def _results(block: Block) -> set[Tile | Argument]:
+    """What the block writes for others to read."""
+    written = {view.buffer for each in block.instructions for role, view in each.operands() if role.writes}
+    return {buffer for buffer in written if not isinstance(buffer, Tile) or buffer.resident}

@@ -1,5 +1,6 @@
 """Turns whatever a pass put in a graph, such as a method call or a torch function, into ATen ops."""
 
+import collections
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -62,7 +63,7 @@ def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mappin
 
     def apply(*values: Any) -> list[Any]:
         given: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        results[:] = [_function(module, node)(*given[0], **given[1])]
+        results[:] = [_keeping_fields(_function(module, node)(*given[0], **given[1]))]
         traced: list[Any] = []
         map_aggregate(results[0], lambda x: traced.append(x) if _is_traced(x) else None)
         return traced
@@ -87,6 +88,13 @@ def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mappin
     module.graph.erase_node(node)
     for write in (new for new in added if new.target is aten.copy_.default):
         _drop_write(write)
+
+
+def _keeping_fields(result: Any) -> Any:
+    """FX keeps a named tuple as it is, but makes a plain one of a result such as `torch.max`'s."""
+    if type(result).__module__ != "torch.return_types":
+        return result
+    return collections.namedtuple("Result", result.__match_args__)(*result)
 
 
 def _is_traced(value: Any) -> bool:
