@@ -61,3 +61,9 @@ def test_indices_break_ties_and_follow_nan_as_eager_does():
 def test_grid_sample(mode, padding):
     x, grid = torch.randn(2, 3, 5, 20), torch.randn(2, 13, 10, 2)
     check_gradients(lambda x, grid: F.grid_sample(x, grid, mode, padding, False), x, grid, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["linear", "bicubic"])
+def test_gradients_with_symbolic_sizes(name):
+    shape, fn = CASES[name]
+    check_gradients(lambda x: fn(x), torch.randn(shape), dynamic=True)
