@@ -10,7 +10,12 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hint
 
 from .errors import OptionError, suggest
 
-_FLAGS = {"--target": "target", "--auto-cast": "auto_cast", "--auto-cast-type": "auto_cast_type"}
+_FLAGS = {
+    "--target": "target",
+    "--auto-cast": "auto_cast",
+    "--auto-cast-type": "auto_cast_type",
+    **dict.fromkeys(("--logical-nc-config", "--lnc", "-lnc"), "logical_nc_config"),
+}
 
 
 class Bucket(NamedTuple):
@@ -37,6 +42,7 @@ class Options:
     """What `torch.compile(..., options={...})` takes. docs/options.md describes each."""
 
     target: str = "trn2"
+    logical_nc_config: Literal[1, 2] = 1
     auto_cast: Literal["none", "matmult", "all"] = "none"
     auto_cast_type: Literal["bf16", "fp16", "tf32", "fp8_e4m3"] = "bf16"
     stochastic_rounding: bool = False
@@ -88,7 +94,9 @@ class Options:
 def _checked(name: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
-            raise OptionError(f"Option {name} cannot be {value!r}. {suggest(value, get_args(kind))}")
+            raise OptionError(
+                f"Option {name} cannot be {value!r}. {suggest(value, map(str, get_args(kind)))}"
+            )
         return value
     if get_origin(kind) is tuple:
         if value is not None and not isinstance(value, list | tuple | set | frozenset):
@@ -138,7 +146,7 @@ def _from_environment() -> dict[str, Any]:
     return found | {"stochastic_rounding_seed": int(seed)}
 
 
-def _from_flags(flags: str | Sequence[str], source: str) -> dict[str, str]:
+def _from_flags(flags: str | Sequence[str], source: str) -> dict[str, Any]:
     """The options that flags of AWS's compiler set. Flags that mean nothing here are passed over."""
     if not isinstance(flags, str | list | tuple):
         raise OptionError(f"{source} takes a string or a list of strings, not {flags!r}.")
@@ -146,7 +154,7 @@ def _from_flags(flags: str | Sequence[str], source: str) -> dict[str, str]:
         words = shlex.split(flags) if isinstance(flags, str) else [w for f in flags for w in _words(str(f))]
     except ValueError as error:
         raise OptionError(f"{source} cannot be read ({error}); check its quotes: {flags!r}") from None
-    found = {}
+    found: dict[str, Any] = {}
     for position, word in enumerate(words):
         flag, equals, value = word.partition("=")
         if flag in _FLAGS:
@@ -154,6 +162,8 @@ def _from_flags(flags: str | Sequence[str], source: str) -> dict[str, str]:
             if not equals and (not following or following[0].startswith("-")):
                 raise OptionError(f"{flag} in {source} has no value; write {flag}=VALUE.")
             found[_FLAGS[flag]] = value if equals else following[0]
+    if found.get("logical_nc_config", "").isdecimal():
+        found["logical_nc_config"] = int(found["logical_nc_config"])
     if found.get("target") == "trn1n":
         found["target"] = "trn1"
     return found
