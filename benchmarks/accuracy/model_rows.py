@@ -50,7 +50,7 @@ MODELS = {
 }
 
 # Reported apart: neither the timing model nor the passes were tuned against these.
-HELD_OUT = ("roberta-base", "vgg11", "vit-base")
+HELD_OUT = ("roberta-base", "vit-base")
 
 
 def summary(name, batch, target, **options):
