@@ -12,7 +12,7 @@ from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
 from .copies import broadcast
-from .loops import Starts, as_slice, ceil_div, pieces, shared
+from .loops import Starts, as_slice, ceil_div, pieces, shared, step_size
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
 from .transpose import LANES, fold
@@ -69,7 +69,10 @@ def key_heads(
     together = max(
         1, _SCORE_TILES_PER_STEP // (ceil_div(group * length, LANES) * ceil_div(key_length, PANEL))
     )
-    steps = itertools.product(pieces(batches, max(1, together // heads)), pieces(heads, together))
+    steps = itertools.product(
+        pieces(batches, step_size(batches, max(1, together // heads))),
+        pieces(heads, together if batches > 1 else step_size(heads, together)),
+    )
     for step in shared(list(steps), locate):
         for batch, head in itertools.product(*step):
             yield (

@@ -39,18 +39,16 @@ def attention_backward(
     dtype: DType | None = None,
 ) -> None:
     """Fill the gradients of the query, the key and the value."""
-    (_, heads, length, width), key_length = query.shape, key.shape[2]
+    _, _, key_length, width = key.shape
     chunk_bytes = PANEL * ceil_div(width, LANES) * (3 * (dtype or query.dtype).itemsize + 2 * 4)
     chunks = max(1, nl.tile_size.total_available_sbuf_size // 2 // chunk_bytes)
     stripes = pieces(key_length, chunks * PANEL)
-    waiting = None
-    if len(stripes) > 1 and results[0]:
-        waiting = nl.ndarray((heads // key.shape[1] * length, width), nl.float32, nl.hbm)
+    waiting = nl.ndarray(query.shape, nl.float32, nl.hbm) if len(stripes) > 1 and results[0] else None
 
-    like_query = [query, spread(mask, query, key), log_sum, grad_out, out, results[0]]
+    like_query = [query, spread(mask, query, key), log_sum, grad_out, out, results[0], waiting]
     for by_key, (q, bias, sums, *by_query) in key_heads([key, value, *results[1:]], like_query):
         assert q and sums
-        matrices: list[Any] = [x and Matrix.of(x, width) for x in (*by_key, q, *by_query, waiting)]
+        matrices: list[Any] = [x and Matrix.of(x, width) for x in (*by_key, q, *by_query)]
         head = _Head(
             Scores.of(q, bias, scale), dtype or q.dtype, dtype is None, Matrix.of(sums, 1), *matrices
         )
