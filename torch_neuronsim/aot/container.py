@@ -1,0 +1,170 @@
+"""TorchScript modules that stand for Python objects, and bring them through `torch.jit.save` and `load`.
+
+A module holds a handle: an empty tensor that the object hangs on. Its methods reach the object through one
+op. Saving asks the object for its bytes, and loading hands those to the reader of their kind.
+"""
+
+import functools
+import io
+import os
+import threading
+import types
+import typing
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from ..files import write_atomically
+from .archive import MAGIC, FormatError
+
+
+class Contained(Protocol):
+    def to_bytes(self) -> bytes: ...
+
+    def call(self, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]: ...
+
+
+# For each kind, what makes the object from its bytes and a name for them. Modules add theirs on import.
+READERS: dict[str, Callable[[bytes, str], Contained]] = {}
+
+_SOURCE = """
+def _call(self, method: str, tensors: List[Tensor], texts: List[str]) -> List[Tensor]:
+    return torch.ops.neuronsim.container_call(self.handle, method, tensors, texts)
+
+def __getstate__(self) -> Tuple[Tensor, {types}]:
+    return (torch.ops.neuronsim.container_save(self.handle), {attributes})
+
+def __setstate__(self, state: Tuple[Tensor, {types}]) -> None:
+    payload, {attributes} = state
+    self.handle = torch.ops.neuronsim.container_load(self.kind, payload)
+"""
+_TYPES = {str: "str", bool: "bool", int: "int"}
+_failure = threading.local()
+
+
+def script_module(
+    kind: str,
+    contained: Contained,
+    source: str,
+    *,
+    attributes: Mapping[str, str | bool | int] | None = None,
+    names: Mapping[str, Any] | None = None,
+) -> torch.jit.ScriptModule:
+    """`source` defines methods, which may use `self._call(method, tensors, texts)`, `attributes` and `names`."""
+    saved = {"training": False, "kind": kind, **(attributes or {})}
+    # A class of its own, because modules of one class would share their methods.
+    plain = type("NeuronModule", (torch.nn.Module,), {"__module__": "torch_neuronsim"})()
+    vars(plain).update(saved, handle=_handle(contained))
+    module = torch.jit.script(plain)
+    common = _SOURCE.format(
+        types=", ".join(_TYPES[type(value)] for value in saved.values()),
+        attributes=", ".join(f"self.{name}" for name in saved),
+    )
+    scope = types.SimpleNamespace(**vars(typing) | {"torch": torch, "Tensor": torch.Tensor, **(names or {})})
+    module._c._define(
+        module._concrete_type, common + source, torch._jit_internal.createResolutionCallbackFromEnv(scope)
+    )
+    return module
+
+
+def raising_plainly(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """Have `forward` raise what the object raised. TorchScript turns every error into a RuntimeError."""
+    if hasattr(module, "forward") and not isinstance(module.forward, _Forward):
+        vars(module)["forward"] = _Forward(module.forward)
+    return module
+
+
+class _Forward:
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        vars(_failure).clear()
+        try:
+            return self._method(*args, **kwargs)
+        except RuntimeError as error:
+            failure = vars(_failure).pop("error", error)
+        raise failure
+
+
+def contents(module: object) -> Iterator[Contained]:
+    """The objects of all the containers in a module."""
+    for each in module.modules() if isinstance(module, torch.nn.Module) else ():
+        if (contained := getattr(getattr(each, "handle", None), "contained", None)) is not None:
+            yield contained
+
+
+def save(module: torch.jit.ScriptModule, path: str | os.PathLike[str]) -> None:
+    """As `torch.jit.save`, but atomically."""
+    buffer = io.BytesIO()
+    torch.jit.save(module, buffer)
+    write_atomically(Path(path), buffer.getvalue())
+
+
+def read_payload(path: str | os.PathLike[str]) -> bytes:
+    """The bytes of the object in a saved container. None of the file's code or pickles is run."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # Tensors are stored as they are, so nothing here can unpack to more than the file's size.
+                stored = (each for each in archive.infolist() if each.filename.split("/")[1:-1] == ["data"])
+                records = [archive.read(each) for each in stored if each.compress_type == zipfile.ZIP_STORED]
+        except (zipfile.BadZipFile, EOFError, OSError, ValueError, RuntimeError) as error:
+            raise FormatError(
+                f"{path} is truncated, damaged or no TorchScript file ({error}). Copy or save it again."
+            ) from error
+    payloads = [record for record in records if record.startswith(MAGIC)]
+    if len(payloads) != 1:
+        raise FormatError(f"{path} was not saved by torch-neuronsim as one model. Trace and save it again.")
+    return payloads[0]
+
+
+def _handle(contained: Contained) -> torch.Tensor:
+    # PyTorch keeps a tensor's Python attributes for as long as TorchScript holds the tensor.
+    handle = torch.empty(0, device="cpu")
+    vars(handle)["contained"] = contained
+    return handle
+
+
+def _op(schema: str) -> Callable[[Callable[..., Any]], None]:
+    def register(function: Callable[..., Any]) -> None:
+        @functools.wraps(function)
+        def remembering(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except Exception as error:
+                _failure.error = error
+                raise
+
+        # Conservative analysis keeps TorchScript from merging, moving or dropping calls.
+        name = _library.define(schema, alias_analysis="CONSERVATIVE")
+        _library.impl(name, remembering, "CompositeImplicitAutograd")
+
+    return register
+
+
+_library = torch.library.Library("neuronsim", "FRAGMENT")
+
+
+@_op("container_call(Tensor handle, str method, Tensor[] tensors, str[] texts) -> Tensor[]")
+def _call(handle: Any, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]:
+    return handle.contained.call(method, tensors, texts)
+
+
+@_op("container_save(Tensor handle) -> Tensor")
+def _save(handle: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(handle.contained.to_bytes()), dtype=torch.uint8)
+
+
+@_op("container_load(str kind, Tensor payload) -> Tensor")
+def _load(kind: str, payload: torch.Tensor) -> torch.Tensor:
+    name = "The file given to torch.jit.load"
+    if kind not in READERS:
+        raise FormatError(f"{name} holds a {kind!r}. Import the package that saved it, then load it.")
+    return _handle(READERS[kind](payload.cpu().numpy().tobytes(), name))

@@ -1,0 +1,176 @@
+"""A captured graph, compiled by the backend's own pipeline."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._guards import tracing
+from torch.fx import GraphModule
+
+from .. import _torch, backend
+from ..compiler.context import Context
+from ..compiler.plan import Fallback
+from ..options import Options
+from ..plugins import Toolchain
+from ..reports.profile import Profile
+from ..runtime import events
+from . import archive, listing, ranges
+from .captured import Captured, Spec
+
+# The options that travel in a file. None of them names code or a folder.
+_SAVED_OPTIONS = (
+    "target",
+    "auto_cast",
+    "auto_cast_type",
+    "stochastic_rounding",
+    "stochastic_rounding_seed",
+    "logical_nc_config",
+    "fallback",
+    "ops_to_partition",
+)
+
+
+class DoesNotFitError(RuntimeError):
+    """A model needs more HBM than a core has."""
+
+
+class _Variant(NamedTuple):
+    conditions: list[sympy.Basic]
+    call: Callable[..., Any]
+
+
+class Executable:
+    """One compile serves every rank and every size in range, save that an axis of size 1 gets its own."""
+
+    def __init__(
+        self, captured: Captured, options: Options | Mapping[str, Any] | None = None, *, lazy: bool = False
+    ) -> None:
+        self.captured = captured
+        self.options = options if isinstance(options, Options) else Options.parse(options)
+        self._toolchain = Toolchain.of(self.options)
+        self.target = self._toolchain.target
+        self._specs = (*captured.weights, *captured.state, *captured.inputs)
+        self._variants: list[_Variant] = []
+        if not lazy:
+            self._compiled(captured.dynamic_sizes())
+
+    def run(
+        self,
+        weights: Mapping[str, torch.Tensor],
+        state: Mapping[str, torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+    ) -> list[torch.Tensor]:
+        """The flat outputs. What one graph only reads may be another's state, so `state` is searched first."""
+        captured, shapes = self.captured, [x.shape for x in inputs]
+        if reason := captured.mismatch(shapes):
+            raise RuntimeError(f"{reason} Trace it for these shapes too, or with dynamic_shapes.")
+        named = ChainMap[str, torch.Tensor](state, weights, captured.constants)  # type: ignore[arg-type]
+        held = [_held(spec, named) for spec in (*captured.weights, *captured.state)]
+        inputs = [x.clone() if n in captured.written_inputs else x for n, x in enumerate(inputs)]
+        for spec, x in zip(self._specs, (*held, *inputs), strict=True):
+            if (x.dtype, x.device.type) != (spec.dtype, "cpu"):
+                raise RuntimeError(
+                    f"{spec.name!r} is {x.dtype} on {x.device}, and was traced as {spec.dtype} on cpu. Convert it."
+                )
+        call = self._compiled(captured.dynamic_sizes(shapes))
+        with torch.no_grad():
+            dense = [x.detach().resolve_conj().resolve_neg().contiguous() for x in (*held, *inputs)]
+            outputs = list(call(*dense))
+            for n in range(len(captured.weights), len(held)):
+                if not held[n].is_contiguous():
+                    held[n].copy_(dense[n])
+        return outputs
+
+    def footprint(self) -> dict[str, int]:
+        """Bytes of HBM for weights, state, activations and scratch, at the example's sizes."""
+        return Profile(self._dry_run)._hbm_at_peak()
+
+    def fallbacks(self) -> list[Fallback]:
+        """The ops that run on the host."""
+        return [
+            x for event in self._dry_run if isinstance(event, events.PlanRun) for x in event.plan.fallbacks
+        ]
+
+    def check_fits(self, footprint: Mapping[str, int] | None = None) -> None:
+        footprint = footprint or self.footprint()
+        if (needed := sum(footprint.values())) > self.target.rank_hbm_bytes:
+            parts = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in footprint.items())
+            raise DoesNotFitError(
+                f"The model does not fit: it needs {_size(needed)} of HBM ({parts}), and a {self.target.name} "
+                f"core has {_size(self.target.rank_hbm_bytes)}. Use more ranks, a narrower dtype or smaller inputs."
+            )
+
+    def to_bytes(self) -> bytes:
+        options = {name: value for name, value in vars(self.options).items() if name in _SAVED_OPTIONS}
+        return archive.pack("executable", {"graph": self.captured.to_bytes(), "options": options})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str = "The executable") -> Executable:
+        """It compiles when it is first run or measured."""
+        with archive.unpacked(data, "executable", name) as fields:
+            if unknown := fields["options"].keys() - set(_SAVED_OPTIONS):
+                raise ValueError(f"it sets the option {unknown.pop()!r}, which a file may not")
+            return cls(
+                Captured.from_bytes(fields["graph"], "its graph"), Options(**fields["options"]), lazy=True
+            )
+
+    @functools.cached_property
+    def _dry_run(self) -> list[events.Event]:
+        sizes = iter(self.captured.dynamic_sizes())
+        call, heard = self._compiled(self.captured.dynamic_sizes()), list[events.Event]()
+        mode = ranges.Symbols((), ()).mode
+        with compile_lock, mode, torch.no_grad(), events.muted(heard.append):
+            call(
+                *(torch.empty(spec.shape_with(sizes), dtype=spec.dtype, device="cpu") for spec in self._specs)
+            )
+        return heard
+
+    def _compiled(self, sizes: Sequence[int]) -> Callable[..., Any]:
+        def find() -> _Variant | None:
+            return next((v for v in self._variants if ranges.first_unmet(v.conditions, sizes) is None), None)
+
+        if (variant := find()) is None:
+            with compile_lock:
+                if (variant := find()) is None:
+                    self._variants.append(variant := self._compile(sizes))
+        return variant.call
+
+    def _compile(self, sizes: Sequence[int]) -> _Variant:
+        symbols = ranges.Symbols(sizes, self.captured.conditions)
+
+        def adjust(module: GraphModule, context: Context) -> None:
+            inputs = module.graph.find_nodes(op="placeholder")
+            context.static_inputs = set(inputs[: len(self._specs) - len(self.captured.inputs)])
+            # Passes must choose code that serves the whole range.
+            context.assumed.bounded = symbols.symbols
+
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            tracing(_torch.TracingContext(symbols.mode)),
+        ):
+            module = listing.decode(self.captured.graph)
+            call = backend.compile_module(self._toolchain, module, symbols.fakes(self._specs), adjust)
+        ones = [ranges.axis(n) > 1 if size > 1 else ranges.axis(n) <= 1 for n, size in enumerate(sizes)]
+        return _Variant([*ones, *symbols.assumed()], call)
+
+
+def _held(spec: Spec, named: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    found = spec.find(named)
+    if found is None or found.shape != spec.shape:
+        fault = "is missing" if found is None else f"has shape {list(found.shape)}"
+        raise RuntimeError(
+            f"{spec.name!r} {fault}; the model was traced with one of shape {list(spec.shape)}."
+        )
+    return found
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:,.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:,.2f} MiB"

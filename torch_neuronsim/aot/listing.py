@@ -1,0 +1,138 @@
+"""An FX graph as plain data, and back. Ops go by name, and only those that compute are accepted."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch._library.custom_ops import OPDEFS
+from torch._library.simple_registry import singleton as fake_kernels
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx import Graph, GraphModule, Node
+
+from .. import _torch
+from ..compiler import collectives  # noqa: F401  (defines ops that a saved graph may name)
+
+# Arithmetic on sizes, the choice of one result among several, and the edges of an autocast block.
+_FUNCTIONS: dict[str, Any] = {
+    f"{prefix}.{name}": getattr(module, name)
+    for prefix, module, names in (
+        ("operator", operator, "getitem add sub mul truediv floordiv mod pow neg pos abs"),
+        ("operator", operator, "eq ne lt le gt ge and_ or_"),
+        ("math", math, "ceil floor trunc"),
+        ("torch", torch, "sym_float sym_int sym_max sym_min sym_not sym_ite sym_sum _sym_sqrt"),
+    )
+    for name in names.split()
+} | {
+    "round": round,
+    "autocast.enter": _enter_autocast,
+    "autocast.exit": _exit_autocast,
+    "cond": torch.ops.higher_order.cond,
+    "while_loop": torch.ops.higher_order.while_loop,
+}
+_NAMES = {function: name for name, function in _FUNCTIONS.items()}
+_TOUCH_THE_SYSTEM = ("aten::from_file", "aten::_print", "neuronsim::container_")
+
+
+def encode(module: GraphModule) -> list[Any]:
+    """A row for each node. Among arguments, {"node": n} stands for the result of row n."""
+    rows = {node: {"node": number} for number, node in enumerate(module.graph.nodes)}
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [plain(each) for each in item]
+        return rows[item] if isinstance(item, Node) else item
+
+    def row(node: Node) -> list[Any]:
+        if node.op == "placeholder":
+            return ["input"]
+        if node.op == "output":
+            return ["output", plain(node.args[0])]
+        if node.op == "get_attr":
+            held = operator.attrgetter(str(node.target))(module)
+            return ["graph", encode(held)] if isinstance(held, GraphModule) else ["constant", held]
+        keywords = {name: plain(given) for name, given in node.kwargs.items()}
+        return ["call", _name(node.target), plain(node.args), keywords, *node.meta.get("origin", ("", "", 0))]
+
+    return [row(node) for node in rows]
+
+
+def decode(rows: list[Any]) -> GraphModule:
+    """FX prints a graph as Python. Nothing of the rows reaches that but literals and checked keywords."""
+    graph, held, nodes = Graph(), dict[str, Any](), list[Node]()
+
+    def live(item: Any) -> Any:
+        if isinstance(item, list):
+            return [live(each) for each in item]
+        return nodes[item["node"]] if isinstance(item, dict) else item
+
+    for number, row in enumerate(rows):
+        name = f"v{number}"
+        match row:
+            case ["input"]:
+                node = graph.placeholder(name)
+            case ["output", results]:
+                node = graph.output(tuple(live(results)))
+            case ["constant", torch.Tensor() as tensor]:
+                held[name], node = tensor, graph.get_attr(name)
+            case ["graph", list(inner)]:
+                held[name], node = decode(inner), graph.get_attr(name)
+            case ["call", str(op), list(args), dict(keywords), str(path), str(file), int(line)]:
+                target = _target(op)
+                formals = _torch.schema(target).arguments if isinstance(target, _torch.OpOverload) else ()
+                if unknown := keywords.keys() - {formal.name for formal in formals}:
+                    raise ValueError(f"{op} takes no argument called {unknown.pop()!r}")
+                node = graph.call_function(
+                    target, tuple(live(args)), {k: live(v) for k, v in keywords.items()}
+                )
+                node.meta = _meta(op, path, file, line)
+            case _:
+                raise ValueError(f"row {number} of its graph is not a node")
+        nodes.append(node)
+    return GraphModule(held, graph)
+
+
+def _meta(op: str, path: str, file: str, line: int) -> dict[str, Any]:
+    """What Dynamo would have noted. Reports read it, and so does `ops_to_partition`."""
+    call = op.rpartition("::")[2].partition(".")[0]
+    meta: dict[str, Any] = {"source_fn_stack": [(call, call)]}
+    if path:
+        meta["nn_module_stack"] = {path: (path, "")}
+    if file:
+        meta["stack_trace"] = f'  File "{" ".join(file.splitlines())}", line {line}, in forward\n    \n'
+    return meta
+
+
+def _name(target: Any) -> str:
+    if target in _NAMES:
+        return _NAMES[target]
+    if isinstance(target, _torch.OpOverload) and _is_allowed(target):
+        return target.name()
+    raise RuntimeError(f"The model calls {target}, which a traced model cannot hold. Use torch.compile.")
+
+
+def _target(name: str) -> Any:
+    if name in _FUNCTIONS:
+        return _FUNCTIONS[name]
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    found: Any = torch.ops
+    for part in (namespace, packet, overload or "default"):
+        found = getattr(found, part, None) if part.isidentifier() else None
+    if not isinstance(found, _torch.OpOverload):
+        raise ValueError(f"it calls {name!r}, which is no operator here. If it is your own, import it first")
+    if not _is_allowed(found):
+        raise ValueError(f"it calls {name!r}, which a saved model may not")
+    return found
+
+
+def _is_allowed(op: _torch.OpOverload) -> bool:
+    """ATen's tensor ops, and those that this process has defined outside PyTorch."""
+    name = op.name()
+    if name.startswith(_TOUCH_THE_SYSTEM) or not torch._C._dispatch_has_kernel(name):
+        return False
+    if op.namespace in ("aten", "prims"):
+        return True
+    kernel = fake_kernels.find(name).fake_impl.kernel
+    function = OPDEFS[name]._init_fn if name in OPDEFS else kernel and kernel.func
+    return function is not None and str(getattr(function, "__module__", "")).partition(".")[0] != "torch"
