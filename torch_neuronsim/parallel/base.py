@@ -1,0 +1,154 @@
+"""What all parallel layers share: how a whole tensor is cut into shards, and parameters that are such shards."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import parallel_state
+from .groups import Groups
+from .utils import divide, host_device, set_tensor_model_parallel_attributes
+
+Initializer = Callable[[Tensor], object]
+
+# For a tensor that every rank holds whole. It differs from the groups of a world of one, whose shards are marked.
+UNSHARDED = Groups((), 1)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Along `dim` lie fused matrices of `sizes`. Each grows with zeros to `padded`, and is shared out evenly."""
+
+    dim: int
+    groups: Groups
+    sizes: tuple[int, ...]
+    padded: tuple[int, ...]
+
+    @staticmethod
+    def of(dim: int, groups: Groups, size: int, stride: int = 1, pad_to: int | None = None) -> "Split":
+        """`pad_to` is what each rank's share of a matrix must be a multiple of, if padding is allowed."""
+        each, unit = divide(size, stride), groups.size * (pad_to or 1)
+        if each % unit and pad_to is None:
+            raise AssertionError(
+                f"{each} is not divisible by {groups.size}, the tensor-parallel size; "
+                "choose another size, or pass pad=True where the layer takes it"
+            )
+        return Split(dim, groups, (each,) * stride, (each + -each % unit,) * stride)
+
+    @property
+    def local_sizes(self) -> list[int]:
+        return [size // self.groups.size for size in self.padded]
+
+    @property
+    def padding(self) -> int:
+        return sum(self.padded) - sum(self.sizes)
+
+    def shape(self, like: tuple[int, ...], size: int) -> tuple[int, ...]:
+        return (*like[: self.dim], size, *like[self.dim + 1 :])
+
+    def shard(self, whole: Tensor, rank: int) -> Tensor:
+        """A fresh copy of a rank's share of a tensor, which may be padded already."""
+        sizes = self.sizes if whole.shape[self.dim] == sum(self.sizes) else self.padded
+        place, pieces = self.groups.place(rank), []
+        for matrix, share in zip(whole.split(list(sizes), self.dim), self.local_sizes, strict=True):
+            piece = matrix[(slice(None),) * self.dim + (slice(place * share, (place + 1) * share),)]
+            pieces.append(padded_to(piece, self.dim, share))
+        return torch.cat(pieces, self.dim).contiguous()
+
+
+def padded_to(x: Tensor, dim: int, size: int) -> Tensor:
+    if x.shape[dim] == size:
+        return x
+    return F.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (0, size - x.shape[dim]))
+
+
+def sequence_axis(enabled: bool, dimension: int | None) -> int:
+    if enabled and dimension is None:
+        warnings.warn("Sequence parallelism is on with no sequence_dimension, so it is 0.", stacklevel=3)
+    return dimension or 0
+
+
+class ParallelLayer(nn.Module):
+    """Remembers its groups and its rank, so it still works after the parallel state has gone."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: Any,
+        init_method: Initializer | None = None,
+        keep_master_weight: bool = False,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__()
+        grid = parallel_state.grid_for_layer()
+        self.rank_groups = parallel_state.groups_of(process_group)
+        self.tensor_model_parallel_size = self.rank_groups.size
+        self.dtype, self.device = dtype, host_device(device)
+        self.arg_init_method, self.keep_master_weight = init_method, keep_master_weight
+        self.master_weight: Tensor | None = None
+        # Kept here as well as on the parameters, whose attributes a deep copy or `to_empty` drops.
+        self.splits: dict[str, Split] = {}
+        self.global_rank, self._initializes_weights = grid.rank, grid.initializes_weights
+
+    def add_shard(self, name: str, whole_shape: tuple[int, ...], split: Split) -> None:
+        shape = split.shape(whole_shape, sum(split.local_sizes))
+        self.set_shard(name, torch.empty(shape, dtype=self.dtype, device=self.device), split)
+
+    def set_shard(self, name: str, values: Tensor, split: Split) -> None:
+        self.splits[name] = split
+        self.register_parameter(name, nn.Parameter(values, requires_grad=values.is_floating_point()))
+        if split.groups != UNSHARDED:
+            stride = len(split.sizes) if len(set(split.sizes)) == 1 else 1
+            set_tensor_model_parallel_attributes(
+                getattr(self, name), True, split.dim, stride, split.groups.size
+            )
+
+    def add_bias(self, wanted: bool, split: Split) -> None:
+        if wanted:
+            self.add_shard("bias", (sum(split.sizes),), split)
+        else:
+            self.register_parameter("bias", None)
+
+    def initialize(self) -> None:
+        if self._initializes_weights and not any(parameter.is_meta for parameter in self.parameters()):
+            self.init_weight_cpu()
+
+    def init_weight_cpu(self) -> None:
+        """Draw the whole weight and bias and keep this rank's shards, so that no value depends on the degree."""
+        split = self.splits["weight"]
+        weight, bias = self.draw(split.shape(self.weight.shape, sum(split.sizes)), self.bias is not None)
+        self.master_weight = weight if self.keep_master_weight else None
+        self.fill("weight", weight)
+        if bias is not None:
+            self.fill("bias", bias)
+
+    @torch.no_grad()
+    def draw(self, shape: tuple[int, ...], with_bias: bool) -> tuple[Tensor, Tensor | None]:
+        """A whole weight and bias, by the scheme and in the order of nn.Linear."""
+        weight = torch.empty(shape, dtype=torch.promote_types(self.dtype, torch.float32), device="cpu")
+        if self.arg_init_method is None:
+            nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
+        else:
+            self.arg_init_method(weight)
+        bound = 1 / math.sqrt(math.prod(shape[1:]) or math.inf)
+        bias = weight.new_empty(shape[0]).uniform_(-bound, bound) if with_bias else None
+        return weight.to(self.dtype), bias
+
+    @torch.no_grad()
+    def fill(self, name: str, whole: Tensor) -> None:
+        getattr(self, name).copy_(self.splits[name].shard(whole, self.global_rank))
+
+    def adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
+        """Bring this layer's entries of a whole checkpoint into the form that its splits expect."""
+
+    def extra_repr(self) -> str:
+        shapes = [f"{name}={list(shard.shape)}" for name, shard in self.named_parameters(recurse=False)]
+        return ", ".join([*shapes, f"ranks={self.rank_groups.size}"])

@@ -1,0 +1,90 @@
+"""One ordinary process posing as a rank of a larger world, to build and trace a model. No socket is opened."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch.distributed as dist
+
+from .parallel_state import Grid, swap_grid
+
+_posing: list[Grid] = []
+
+
+class NxDParallelState:
+    """Inside, torch.distributed and `parallel_state` are set up, and parallel layers are left uninitialised."""
+
+    def __init__(
+        self,
+        world_size: int = 1,
+        rank: int = 0,
+        tensor_model_parallel_size: int = 1,
+        pipeline_model_parallel_size: int = 1,
+        context_parallel_size: int = 1,
+        expert_model_parallel_size: int = 1,
+        lnc_size: int | None = None,
+    ) -> None:
+        self.world_size, self.rank, self.lnc_size = world_size, rank, lnc_size
+        self.tensor_model_parallel_size = tensor_model_parallel_size
+        self.pipeline_model_parallel_size = pipeline_model_parallel_size
+        self.context_parallel_size = context_parallel_size
+        self.expert_model_parallel_size = expert_model_parallel_size
+        self._entered: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> "NxDParallelState":
+        block = as_rank(
+            self.world_size,
+            self.rank,
+            self.tensor_model_parallel_size,
+            self.pipeline_model_parallel_size,
+            self.context_parallel_size,
+            self.expert_model_parallel_size,
+            lnc_size=self.lnc_size or 1,
+            initializes_weights=False,
+        )
+        block.__enter__()
+        self._entered.append(block)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+
+@contextmanager
+def as_rank(
+    world_size: int, rank: int, *sizes: int, lnc_size: int = 1, initializes_weights: bool = True
+) -> Iterator[None]:
+    """`sizes` are those of tensor, pipeline, context and expert parallelism. Blocks may nest."""
+    if not 0 <= rank < world_size:
+        raise ValueError(f"A world of {world_size} has no rank {rank}; pass 0 <= rank < world_size")
+    grid = Grid.of(world_size, rank, *sizes)
+    grid.lnc_size, grid.initializes_weights = lnc_size, initializes_weights
+    if dist.is_initialized() and not _posing:
+        raise RuntimeError(
+            "torch.distributed is already initialized, and NxDParallelState is for a process without a group. "
+            "Call initialize_model_parallel() instead, or destroy_process_group() first."
+        )
+    outer = swap_grid(grid)
+    _posing.append(grid)
+    try:
+        _pose()
+        yield
+    finally:
+        _posing.pop()
+        swap_grid(outer)
+        _pose()
+
+
+def _pose() -> None:
+    """Make torch.distributed report the innermost block's world, or none."""
+    # Importing this registers the backend.
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if _posing:
+        grid, hook = _posing[-1], sys.excepthook
+        dist.init_process_group("fake", rank=grid.rank, world_size=grid.world_size, store=FakeStore())
+        # PyTorch would prefix every later traceback with this rank.
+        sys.excepthook = hook
+        grid.open_process_groups()

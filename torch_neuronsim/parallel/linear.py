@@ -1,0 +1,143 @@
+"""Linear layers whose weight is shared out by output features (columns) or by input features (rows)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import mappings
+from .base import UNSHARDED, Initializer, ParallelLayer, Split, padded_to, sequence_axis
+
+_STRIDED_PADDING = "With stride > 1 the padding lies between the fused matrices, so pass {}"
+
+
+class ColumnParallelLinear(ParallelLayer):
+    """Each rank computes some of the output features."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool = True,
+        dtype: torch.dtype = torch.float32,
+        device: Any = None,
+        stride: int = 1,
+        init_method: Initializer | None = None,
+        sequence_parallel_enabled: bool = False,
+        sequence_dimension: int | None = None,
+        keep_master_weight: bool = False,
+        skip_bias_add: bool = False,
+        pad: bool = False,
+        pad_alignment_size_per_rank: int = 1,
+        keep_padded_output: bool = False,
+        tensor_model_parallel_group: Any = None,
+        reduce_dtype: torch.dtype = torch.float32,
+        rank_ordering: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(dtype, device, init_method, keep_master_weight, tensor_model_parallel_group)
+        self.input_size, self.gather_output, self.stride = input_size, gather_output, stride
+        self.skip_bias_add, self.reduce_dtype = skip_bias_add, reduce_dtype
+        self.pad, self.keep_padded_output = pad, keep_padded_output
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+        self.sequence_dimension = sequence_axis(sequence_parallel_enabled, sequence_dimension)
+        owners = self.rank_groups.reordered(rank_ordering)
+        split = Split.of(0, owners, output_size, stride, pad_alignment_size_per_rank if pad else None)
+        if split.padding and stride > 1 and gather_output:
+            raise ValueError(_STRIDED_PADDING.format("gather_output=False"))
+        self.pad_size, self.output_size = split.padding, sum(split.padded)
+        self.output_size_per_partition = sum(split.local_sizes)
+        self.add_shard("weight", (output_size, input_size), split)
+        whole = Split(0, UNSHARDED, split.sizes, split.padded if keep_padded_output else split.sizes)
+        self.add_bias(bias, whole if gather_output else split)
+        self.initialize()
+
+    def forward(self, input: Tensor) -> Any:
+        x = enter_columns(self, input)
+        if not self.gather_output and not self.skip_bias_add:
+            return F.linear(x, self.weight, self.bias)
+        output = F.linear(x, self.weight)
+        if self.gather_output:
+            output = mappings.gather(output, -1, self.splits["weight"].groups)
+            if self.pad_size and not self.keep_padded_output:
+                output = output[..., : self.output_size - self.pad_size].contiguous()
+        return _biased(output, self.bias, self.skip_bias_add)
+
+
+class RowParallelLinear(ParallelLayer):
+    """Each rank multiplies some of the input features, and the products are summed."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        dtype: torch.dtype = torch.float32,
+        device: Any = None,
+        stride: int = 1,
+        init_method: Initializer | None = None,
+        sequence_parallel_enabled: bool = False,
+        sequence_dimension: int | None = None,
+        keep_master_weight: bool = False,
+        skip_bias_add: bool = False,
+        pad: bool = False,
+        reduce_output: bool = True,
+        tensor_model_parallel_group: Any = None,
+        reduce_dtype: torch.dtype = torch.float32,
+        tile_cc: bool = False,
+        rank_ordering: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(dtype, device, init_method, keep_master_weight, tensor_model_parallel_group)
+        if sequence_parallel_enabled and not input_is_parallel:
+            raise RuntimeError("To enable `sequence_parallel_enabled`, pass `input_is_parallel=True`")
+        self.output_size, self.input_is_parallel, self.stride = output_size, input_is_parallel, stride
+        self.skip_bias_add, self.reduce_output, self.reduce_dtype = skip_bias_add, reduce_output, reduce_dtype
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+        self.sequence_dimension = sequence_axis(sequence_parallel_enabled, sequence_dimension)
+        split = Split.of(1, self.rank_groups.reordered(rank_ordering), input_size, stride, 1 if pad else None)
+        if split.padding and stride > 1 and not input_is_parallel:
+            raise ValueError(_STRIDED_PADDING.format("input_is_parallel=True"))
+        self.pad, self.pad_size, self.input_size = pad, split.padding, sum(split.padded)
+        self.input_size_per_partition = sum(split.local_sizes)
+        self.add_shard("weight", (output_size, input_size), split)
+        self.add_bias(bias, Split.of(0, UNSHARDED, output_size))
+        if self.bias is not None:
+            vars(self.bias).update(sequence_parallel_enabled=sequence_parallel_enabled)
+        self.initialize()
+
+    def forward(self, input_: Tensor) -> Any:
+        if not self.input_is_parallel:
+            if self.pad_size and input_.shape[-1] == self.input_size - self.pad_size:
+                input_ = padded_to(input_, -1, self.input_size)
+            input_ = mappings.scatter(input_, -1, self.splits["weight"].groups)
+        output = F.linear(input_, self.weight)
+        if self.reduce_output and self.sequence_parallel_enabled:
+            output = mappings.scatter(
+                output, self.sequence_dimension, self.rank_groups, sums=True, sum_dtype=self.reduce_dtype
+            )
+        elif self.reduce_output:
+            output = mappings.reduce(output, self.rank_groups, self.reduce_dtype)
+        return _biased(output, self.bias, self.skip_bias_add)
+
+
+def enter_columns(layer: Any, x: Tensor) -> Tensor:
+    """The whole input of a layer that is shared out by columns. Its gradient is summed over the ranks."""
+    if not layer.sequence_parallel_enabled:
+        return mappings.copy(x, layer.rank_groups, layer.reduce_dtype)
+    if layer.gather_output:
+        raise AssertionError("With `sequence_parallel_enabled`, pass `gather_output=False`")
+    return mappings.gather(
+        x, layer.sequence_dimension, layer.rank_groups, sums_gradient=True, sum_dtype=layer.reduce_dtype
+    )
+
+
+def _biased(output: Tensor, bias: Tensor | None, apart: bool) -> Any:
+    if apart:
+        return output, bias
+    if bias is None:
+        return output
+    # Under autocast the product is narrower than the bias, and nn.Linear's result stays narrow.
+    return output + (bias if bias.dtype == output.dtype else bias.to(output.dtype))

@@ -1,0 +1,130 @@
+"""Cuts the checkpoint of a whole model into the checkpoints of its ranks."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ..files import write_atomically
+from . import parallel_state
+from .base import UNSHARDED, ParallelLayer, Split
+
+
+def shard_checkpoint(
+    checkpoint: Mapping[str, Tensor],
+    model: nn.Module,
+    start_rank: int | None = None,
+    end_rank: int | None = None,
+    load_on_device: bool = False,
+    serialize_path: str | os.PathLike[str] | None = None,
+) -> list[dict[str, Tensor]]:
+    """One state dict for each tensor-parallel rank from `start_rank` to `end_rank`, both included.
+
+    `model` gives only the rules, and may be on the meta device. The simulated chip reads host memory,
+    so `load_on_device` changes nothing.
+    """
+    size = parallel_state.get_tensor_model_parallel_size()
+    first, last = start_rank or 0, size - 1 if end_rank is None else end_rank
+    if not 0 <= first <= last < size:
+        raise AssertionError(
+            f"Need 0 <= start_rank ({first}) <= end_rank ({last}) < tensor-parallel size ({size})"
+        )
+    whole = rewritten(checkpoint, model)
+    known = model.state_dict().keys()
+    if unknown := [key for key in whole if key not in known]:
+        warnings.warn(f"Dropping checkpoint keys that the model lacks: {', '.join(unknown)}", stacklevel=2)
+    ranks = range(first, last + 1)
+    shards = shards_of({key: value for key, value in whole.items() if key in known}, model, ranks)
+    if serialize_path is not None:
+        folder = Path(serialize_path)
+        folder.mkdir(parents=True, exist_ok=True)
+        for rank, shard in zip(ranks, shards, strict=True):
+            # The format has no strides, and refuses tensors that share memory, as tied weights do.
+            dense = {key: x.clone(memory_format=torch.contiguous_format) for key, x in shard.items()}
+            write_atomically(
+                folder / f"tp{rank}_sharded_checkpoint.safetensors", safetensors.torch.save(dense)
+            )
+    return shards
+
+
+def rewritten(checkpoint: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """A copy of the checkpoint after the model's hooks, with a tied weight under each of its names."""
+    whole = dict(checkpoint)
+    _run_hooks(model, whole, "")
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, ParallelLayer):
+            module.adapt_checkpoint(whole, f"{path}." if path else "")
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    given = {parameter: whole[key] for key, parameter in parameters.items() if key in whole}
+    return whole | {
+        key: given[tied] for key, tied in parameters.items() if key not in whole and tied in given
+    }
+
+
+def shards_of(
+    whole: Mapping[str, Any], model: nn.Module, ranks: Iterable[int], strict: bool = True
+) -> list[dict[str, Any]]:
+    """Each rank's share. Tensors that go whole to every rank are not copied."""
+    held = {key: x for key, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    splits = _splits(model, held)
+    faults = [
+        f"\n  {key}: {fault}"
+        for key, local in held.items()
+        if (isinstance(local, nn.Parameter) or key in splits) and (strict or key in whole)
+        if (fault := _fault(whole.get(key), local, splits.get(key)))
+    ]
+    if faults:
+        raise RuntimeError(f"The checkpoint does not fit the model:{''.join(faults)}")
+    whole = {key: x.detach() if isinstance(x, Tensor) else x for key, x in whole.items()}
+    return [
+        {key: splits[key].shard(x, rank) if key in splits else x for key, x in whole.items()}
+        for rank in ranks
+    ]
+
+
+def _run_hooks(module: nn.Module, checkpoint: dict[str, Any], prefix: str) -> None:
+    hook: Any = getattr(module, "preshard_hook", None)
+    if hook is not None:
+        hook(checkpoint, f"{prefix}weight")
+        return
+    for name, child in module.named_children():
+        _run_hooks(child, checkpoint, f"{prefix}{name}.")
+
+
+def _splits(model: nn.Module, held: Mapping[str, Tensor]) -> dict[str, Split]:
+    """The layers' own rules, and those of any other tensor that is marked as a shard."""
+    declared = {
+        getattr(module, name): split
+        for module in model.modules()
+        if isinstance(module, ParallelLayer)
+        for name, split in module.splits.items()
+    }
+    groups, splits = parallel_state.groups_of(None), {}
+    for key, local in held.items():
+        marks = vars(local)
+        if local in declared:
+            splits[key] = declared[local]
+        elif marks.get("tensor_model_parallel"):
+            dim = marks["partition_dim"] % local.dim()
+            splits[key] = Split.of(
+                dim, groups, local.shape[dim] * groups.size, marks.get("partition_stride", 1)
+            )
+    return {key: split for key, split in splits.items() if split.groups != UNSHARDED or split.padding}
+
+
+def _fault(given: object, local: Tensor, split: Split | None) -> str | None:
+    if not isinstance(given, Tensor):
+        return "missing" if given is None else f"expected a tensor, found {type(given).__name__}"
+    shapes = [tuple(local.shape)]
+    if split is not None:
+        grid, size = parallel_state.grid(), parallel_state.get_tensor_model_parallel_size()
+        is_foreign = split.groups.size != size and len(split.groups.ranks) != grid.world_size
+        if is_foreign and split.groups != UNSHARDED:
+            return f"its shape is for {split.groups.size} ranks, but the tensor-parallel size is {size}"
+        shapes = [split.shape(local.shape, sum(sizes)) for sizes in (split.sizes, split.padded)]
+    return None if given.shape in shapes else f"expected shape {list(shapes[0])}, found {list(given.shape)}"

@@ -1,0 +1,78 @@
+"""Small helpers that tensor-parallel scripts import."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def divide(numerator: int, denominator: int) -> int:
+    if numerator % denominator:
+        raise AssertionError(f"{numerator} is not divisible by {denominator}")
+    return numerator // denominator
+
+
+def split_tensor_along_last_dim(
+    tensor: Tensor, num_partitions: int, contiguous_split_chunks: bool = False
+) -> tuple[Tensor, ...]:
+    chunks = tensor.split(divide(tensor.shape[-1], num_partitions), dim=-1)
+    return tuple(chunk.contiguous() for chunk in chunks) if contiguous_split_chunks else chunks
+
+
+def set_tensor_model_parallel_attributes(
+    tensor: Tensor, is_parallel: bool, dim: int, stride: int = 1, num_partitions: int | None = None
+) -> None:
+    """Mark a parameter as one rank's shard, so that checkpoints are cut to fit it."""
+    vars(tensor).update(tensor_model_parallel=is_parallel, partition_dim=dim, partition_stride=stride)
+    if num_partitions is not None:
+        vars(tensor).update(num_partitions=num_partitions)
+
+
+def host_device(device: Any) -> torch.device | None:
+    """Tensors for the simulated chip, which scripts call "xla", live on the host."""
+    if device is None:
+        return None
+    return torch.device("cpu" if str(device).startswith("xla") else device)
+
+
+def _moved(parameter: nn.Parameter, device: torch.device | None) -> nn.Parameter:
+    if device is None or parameter.device == device:
+        return parameter
+    data = torch.empty_like(parameter, device=device) if parameter.is_meta else parameter.detach().to(device)
+    moved = type(parameter)(data, requires_grad=parameter.requires_grad)
+    vars(moved).update(vars(parameter))
+    return moved
+
+
+def move_model_to_device(model: nn.Module, device: Any) -> None:
+    """`model.to(device)`, keeping ties and sharding attributes."""
+    before = dict(model.named_parameters(remove_duplicate=False))
+    model.to(host_device(device))
+    after: dict[nn.Parameter, nn.Parameter] = {}
+    for name, old in before.items():
+        new = after.setdefault(old, model.get_parameter(name))
+        vars(new).update(vars(old))
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, new)
+
+
+@contextmanager
+def init_on_device(
+    device: Any, include_buffers: bool = False, force_custom_init_on_device: bool = False
+) -> Iterator[None]:
+    """Parameters registered inside land on `device`, usually "meta". Buffers do so only if asked."""
+    target, hooks = host_device(device), torch.nn.modules.module
+    handles = [hooks.register_module_parameter_registration_hook(lambda _, __, new: _moved(new, target))]
+    if include_buffers:
+        handles.append(
+            hooks.register_module_buffer_registration_hook(
+                lambda _, __, new: None if new is None else new.to(target)
+            )
+        )
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
