@@ -37,7 +37,7 @@ from .bands import (
     within,
 )
 from .copies import copy, fill
-from .loops import Starts, ceil_div, pieces, shared
+from .loops import Starts, ceil_div, pieces, shared, step_size
 from .transpose import LANES
 from .window import Sweep, Window
 
@@ -108,7 +108,7 @@ def convolution(
     if not walked[-1].size:
         return
     options = (per_axis(each, rank) for each in (stride, padding, dilation))
-    axes = (Axis(), *(Axis(*each, transposed) for each in zip(weight.shape[2:], *options, strict=True)))
+    axes = (Axis(), *(axis._replace(transposed=transposed) for axis in map(Axis, weight.shape[2:], *options)))
     spatial = range(3, 3 + rank)
     x = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])).permute((1, 2, 0, *spatial))
     weight = weight.reshape((groups, weight.shape[0] // groups, *weight.shape[1:]))
@@ -198,7 +198,11 @@ class _ChannelWindow(Window):
 
 def _steps(problem: _Problem, columns: int, instructions_per_tile: int) -> list[Box]:
     tiles = max(1, _INSTRUCTIONS_PER_STEP // instructions_per_tile)
-    return cut(whole(problem.shape), columns * tiles)
+    box, most = whole(problem.shape), columns * tiles
+    # Steps hold whole images if they can, or else whole rows.
+    units = (volume(box[axis:]) for axis in range(1, len(box) + 1))
+    unit = next(n for n in units if n == 1 or n <= min(most, volume(box) // 2))
+    return cut(box, step_size(volume(box), most, unit))
 
 
 def _place(problem: _Problem, x: Planes, plane: int, box: Box) -> tuple[Hashable, int]:

@@ -17,7 +17,7 @@ from torch_neuronsim.machine.memory import View
 
 from .bands import Box, Planes, cut, extent, stretch, volume, whole
 from .integers import exact
-from .loops import Starts, pieces, shared
+from .loops import Starts, pieces, shared, step_size
 from .stencils import Stencil, transposed
 from .transpose import LANES
 
@@ -125,8 +125,11 @@ def _tiles(
                 starts.append((tensor, located[0][1]))
         return tuple(key), starts
 
-    groups = [boxes[span.start : span.stop] for span in pieces(len(boxes), _TILES_PER_STEP)]
-    steps = itertools.product(pieces(planes, LANES * max(1, _TILES_PER_STEP // len(boxes))), groups)
+    groups = [
+        boxes[span.start : span.stop] for span in pieces(len(boxes), step_size(len(boxes), _TILES_PER_STEP))
+    ]
+    height = step_size(planes, LANES * max(1, _TILES_PER_STEP // len(boxes)), LANES)
+    steps = itertools.product(pieces(planes, height), groups)
     for span, group in shared(list(steps), locate):
         for lanes, box in itertools.product(pieces(span, LANES), group):
             yield lanes, box, cut(hulls[box], most)
@@ -221,7 +224,7 @@ def select(out: View | None, indices: View, x: View, stencils: Stencils) -> None
     shape = x.shape[-len(stencils) :]
     outs = [indices] if out is None else [indices, out]
     for lanes, box, bands in _tiles(outs, [x], stencils, live=12, positional=True):
-        found = []
+        found: list[tuple[View, View]] = []
         for band in bands:
             local = _local(stencils, box, band)
             if found and not all(map(any, local)):
