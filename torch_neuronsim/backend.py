@@ -23,6 +23,8 @@ from .runtime.buckets import Bucketed
 from .runtime.checking import compile_checked
 from .runtime.runner import Runner
 
+_Adjust = Callable[[GraphModule, Context], None]
+
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -38,7 +40,7 @@ def neuronsim(
         raise OptionError(f"Unknown mode {mode!r}. This backend needs none; pass options={{...}}.")
     toolchain = Toolchain.of(Options.parse(options))
     guard_open_blocks()
-    trace = functools.partial(_trace, toolchain)
+    trace = functools.partial(compile_module, toolchain)
     compiled: Callable[..., Any]
     if toolchain.options.buckets:
         compiled = Bucketed(module, example_inputs, toolchain.options, trace)
@@ -51,10 +53,13 @@ def neuronsim(
 recompiles.watch(neuronsim)
 
 
-def _trace(toolchain: Toolchain, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_module(
+    toolchain: Toolchain, module: GraphModule, example_inputs: Sequence[Any], adjust: _Adjust | None = None
+) -> Callable[..., Any]:
+    """`adjust` tells each graph's context what Dynamo would have, for a module that was traced without it."""
     rewrite_calls(module)
     floats = [_torch.is_python_float(node) for node in module.graph.find_nodes(op="placeholder")]
-    compiler = functools.partial(_compile, toolchain, floats)
+    compiler = functools.partial(_compile, toolchain, floats, adjust)
     trace = _torch.aot_autograd(
         inference_compiler=functools.partial(compiler, "inference"),
         fw_compiler=functools.partial(compiler, "forward"),
@@ -73,7 +78,12 @@ def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModu
 
 
 def _compile(
-    toolchain: Toolchain, floats: list[bool], phase: Phase, module: GraphModule, example_inputs: Sequence[Any]
+    toolchain: Toolchain,
+    floats: list[bool],
+    adjust: _Adjust | None,
+    phase: Phase,
+    module: GraphModule,
+    example_inputs: Sequence[Any],
 ) -> Callable[[list[Any]], list[Any]]:
     inputs = module.graph.find_nodes(op="placeholder")
     values = [graph.value(node) for node in module.graph.nodes]
@@ -91,6 +101,8 @@ def _compile(
         context.static_inputs = {inputs[position] for position in traced.static_input_indices}
         context.float_inputs = {node for node in doubles if floats[node.meta["desc"].idx]}
         context.returned_outputs = traced.num_forward_returns if phase == "forward" else None
+    if adjust:
+        adjust(module, context)
     dump = Dump(toolchain.options.dump_dir, phase)
     counters.count("graphs_compiled")
     if toolchain.options.check_passes:
