@@ -24,6 +24,11 @@ TEXT = (
 )
 
 
+def errors(logits: torch.Tensor, exact: torch.Tensor) -> str:
+    agreement = (logits.argmax(-1) == exact.argmax(-1)).float().mean()
+    return f"{(logits.float() - exact).norm() / exact.norm():.2%} | {agreement:.0%}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("options", nargs="+", type=json.loads)
@@ -42,11 +47,12 @@ def main() -> None:
         "| Options | Device time | Kernels | HBM read | Weights in HBM | Peak SBUF | Logit error | Same top token |"
     )
     print("|---|" + "---:|" * 7)
+    print(f"| eager, on the CPU |{' |' * 5} {errors(model(ids, use_cache=False).logits, exact)} |")
     for options in given.options:
         torch.compiler.reset()
         with torch_neuronsim.profile() as profile:
             compiled = torch.compile(model, backend="neuronsim", options={"fallback": "error"} | options)
-            logits = compiled(ids, use_cache=False).logits.float()
+            logits = compiled(ids, use_cache=False).logits
         summary = profile.summary()
         sizes = summary["hbm_read_bytes"], summary["hbm_bytes"]["weights"], summary["peak_sbuf_bytes"]
         cells = (
@@ -54,8 +60,7 @@ def main() -> None:
             f"{summary['device_time_s'] * 1e3:.2f} ms",
             str(summary["kernels"]),
             *(f"{size / 2**20:.0f} MiB" for size in sizes),
-            f"{(logits - exact).norm() / exact.norm():.2%}",
-            f"{(logits.argmax(-1) == exact.argmax(-1)).float().mean():.0%}",
+            errors(logits, exact),
         )
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -17,7 +17,8 @@ NEURONSIM_OPT_IN = True
 aten = torch.ops.aten
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_LARGEST = 127
+# Scales are bfloat16, which is cheap to repeat over the lanes. Rounding one must not take a level past 127.
+_LARGEST = 126.5
 
 
 @hookimpl
@@ -34,7 +35,7 @@ def neuronsim_lowerings() -> list[Lowering]:
 def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Levels and scales of an [inputs, outputs] weight, such that it is close to `levels * scales`."""
     weight = weight.float()
-    scales = (weight.abs().amax(0) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
+    scales = (weight.abs().amax(0) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny).bfloat16()
     return (weight / scales).round().to(torch.int8).contiguous(), scales
 
 
@@ -48,9 +49,9 @@ def quantize_weights(module: GraphModule, context: Context) -> None:
 
 
 def _is_worth_it(weight: Node) -> bool:
-    """A column's scale takes four bytes, so very short columns would grow."""
+    """A column's scale takes two bytes, so very short columns would grow."""
     held = weight.meta["val"]
-    return held.dtype in _FLOATS and held.shape[0] > 4 and held.shape[1] > 0
+    return held.dtype in _FLOATS and held.shape[0] > 2 and held.shape[1] > 0
 
 
 def _quantized_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

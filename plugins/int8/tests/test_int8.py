@@ -45,7 +45,7 @@ def test_a_layer_reads_a_quarter_of_the_bytes(neuronsim, auto_cast):
 def test_levels_are_within_half_a_step():
     weight = torch.randn(40, 30) * torch.logspace(-6, 6, 30)
     levels, scales = quantize(weight)
-    assert ((levels * scales - weight).abs() <= scales * 0.5001).all()
+    assert ((levels * scales.float() - weight).abs() <= scales.float() * 0.5001).all()
 
 
 def test_conformance(neuronsim):
