@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Iterator
 from types import ModuleType
 
 import pytest
-
-_SETTINGS = ("NEURON_CC_FLAGS", "NEURON_RT_STOCHASTIC_ROUNDING_EN", "NEURONSIM_PLUGINS")
 
 
 @pytest.fixture
@@ -20,8 +20,12 @@ def neuronsim(
     from . import testing
 
     monkeypatch.setenv("NEURONSIM_CACHE_DIR", str(tmp_path_factory.mktemp("neuronsim")))
-    for name in _SETTINGS:
-        monkeypatch.delenv(name, raising=False)
+    for name in [name for name in os.environ if name.startswith(("NEURON_", "NEURONSIM_PLUGINS"))]:
+        monkeypatch.delenv(name)
+    # pytest gives this logger a handler, and Dynamo then writes every graph into the test's report.
+    trace_log = logging.getLogger("torch.__trace")
+    monkeypatch.setattr(trace_log, "handlers", [])
+    monkeypatch.setattr(trace_log, "propagate", True)
     torch.compiler.reset()
     with torch.random.fork_rng(devices=()):
         torch.manual_seed(0)

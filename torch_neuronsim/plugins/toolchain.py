@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import pluggy
@@ -61,6 +61,11 @@ class Toolchain:
                 raise PluginError(f"A plugin's target is called {name!r}, as a built-in one is; rename it.")
         if options.target not in targets:
             raise OptionError(f"Unknown target {options.target!r}. {suggest(options.target, targets)}")
+        target = replace(targets[options.target], cores=options.logical_nc_config)
+        if target.cores > 1 and target.generation < 3:
+            raise OptionError(
+                f"{target.name} has no logical cores; set logical_nc_config to 1, or target trn2."
+            )
 
         _claimed(vendors, "the op", lambda each: {**each.decompositions, **each.lowerings})
         our_lowerings = {op: lowering for each in builtin for op, lowering in each.lowerings.items()}
@@ -80,7 +85,7 @@ class Toolchain:
         switches = _Switches(answers, idle, request.disable, ambient.disable)
         return cls(
             options,
-            targets[options.target],
+            target,
             rules,
             tracing,
             lowerings,

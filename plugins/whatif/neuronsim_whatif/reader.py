@@ -13,8 +13,8 @@ from typing import Any
 from torch_neuronsim import TARGETS, Target
 
 _LARGEST_FILE = 1 << 16
-# A generation stands for a set of instructions, and an imagined chip has no measurements.
-_FIXED = ("name", "generation", "calibrated")
+# A generation stands for a set of instructions, an option sets the cores, and an imagined chip has no measurements.
+_FIXED = ("name", "generation", "cores", "calibrated")
 # The simulator holds all of SBUF in the host's memory, and the tile routines need room for a few tiles.
 _SBUF_PARTITION_BYTES = range(32 << 10, (4 << 20) + 1)
 
