@@ -51,6 +51,7 @@ def neuronsim(
 
 
 recompiles.watch(neuronsim)
+_torch.trace_recurrent_modules()
 
 
 def compile_module(

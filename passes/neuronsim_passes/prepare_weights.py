@@ -13,6 +13,7 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context, Place, Placement
 from torch_neuronsim.compiler.primitives import pack
 from torch_neuronsim.compiler.sizes import symbols_in
+from torch_neuronsim.compiler.weights import stored_weights
 
 _LOADED = Placement(Place.LOAD, stage=-1)
 
@@ -20,7 +21,7 @@ _LOADED = Placement(Place.LOAD, stage=-1)
 def prepare_weights(module: GraphModule, context: Context) -> None:
     if context.phase != "inference":
         return
-    weights = {n for n in context.static_inputs - graph.mutated_inputs(module.graph) if graph.is_tensor(n)}
+    weights = set(filter(graph.is_tensor, stored_weights(module, context)))
     needs = graph.predecessors(module.graph)
     fixed = weights | set(module.graph.find_nodes(op="get_attr"))
     from_weights = set(weights)

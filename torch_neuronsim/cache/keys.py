@@ -58,7 +58,7 @@ def graph_key(module: GraphModule, context: Context, lines: list[str]) -> str:
                 node.op,
                 describe.constant(target) if node.op == "get_attr" else describe.target(target),
                 describe((node.args, node.kwargs, graph.value(node))),
-                (node in context.static_inputs, node in context.float_inputs),
+                (node in context.static_inputs, node in context.float_inputs, node in context.shared_inputs),
                 [list(node.meta[name].values()) for name in _MODULE_STACKS if node.meta.get(name)],
                 node.meta.get("custom"),
                 first_use.setdefault(line, len(first_use)),

@@ -51,6 +51,8 @@ class Context:
     # Inputs that stay on the device between calls, and inputs that stand for Python floats.
     static_inputs: set[Node] = field(default_factory=set)
     float_inputs: set[Node] = field(default_factory=set)
+    # Static inputs that are read as they lie, with no work at load time, because other graphs share them.
+    shared_inputs: set[Node] = field(default_factory=set)
     # How many of the first outputs go back to the host. The others are kept for the backward graph.
     returned_outputs: int | None = None
 

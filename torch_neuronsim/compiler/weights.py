@@ -7,6 +7,11 @@ from .context import Context
 from .sizes import size_of, symbols_in
 
 
+def stored_weights(module: GraphModule, context: Context) -> set[Node]:
+    """The inputs that a load program may read."""
+    return context.static_inputs - context.shared_inputs - graph.mutated_inputs(module.graph)
+
+
 def find_weights(module: GraphModule, context: Context) -> set[Node]:
     """The nodes of fixed size that depend only on parameters, constants and buffers that are not written.
 
@@ -14,7 +19,7 @@ def find_weights(module: GraphModule, context: Context) -> set[Node]:
     """
     if context.phase != "inference":
         return set()
-    stored = context.static_inputs - graph.mutated_inputs(module.graph)
+    stored = stored_weights(module, context)
     weights: set[Node] = set()
     for node in module.graph.nodes:
         sources = node.all_input_nodes
