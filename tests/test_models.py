@@ -27,7 +27,7 @@ def agrees_with_eager(model, args, kwargs, *, backward=False, **options):
     return profile
 
 
-@pytest.mark.parametrize("name", [*HEADLINE, "padded_encoder"])
+@pytest.mark.parametrize("name", [*HEADLINE, "padded_encoder", "lstm"])
 def test_a_small_model(name):
     agrees_with_eager(*(HEADLINE | TORCH_NN)[name]())
 
@@ -40,6 +40,8 @@ def test_a_small_model(name):
 )
 @pytest.mark.parametrize("name", [*HEADLINE, *TORCH_NN, *OTHERS])
 def test_every_architecture(name, options):
+    if name == "swin" and "dynamic" in options:
+        pytest.skip("PyTorch takes minutes to trace its symbolic windows, before any backend is called")
     agrees_with_eager(*(HEADLINE | TORCH_NN | OTHERS)[name](), **options)
 
 
