@@ -67,7 +67,7 @@ class ProgramPass(_Pass["Block", "BlockContext"]):
     """`run(block, context)` edits `block.instructions`. Unordered, it runs before the built-in passes."""
 
 
-Pass = TypeVar("Pass", GraphPass, ProgramPass)
+Pass = TypeVar("Pass", bound=GraphPass | ProgramPass)
 
 
 def in_order(passes: Sequence[Pass], is_switched_off: Callable[[str], bool] = lambda _: False) -> list[Pass]:
