@@ -82,15 +82,15 @@ class _Arena:
         self._free = [(0, limit - busy_bytes)]
         self._busy = [(limit - busy_bytes, limit)] if busy_bytes else []
         self._resting_bytes = resting_bytes
-        self._resting = deque[tuple[int, int]](), deque[tuple[int, int]]()
+        self._resting = deque[tuple[int, int, int]](), deque[tuple[int, int, int]]()
         self._rested = [0, 0]
 
     def place_all(self, tiles: Lifetimes, sizes: dict[Tile, int], from_top: Set[object]) -> bool:
         alive: list[tuple[int, int, int, bool]] = []
         for tile, (first, last) in tiles.items():
             while alive and alive[0][0] < first:
-                _, start, stop, side = heapq.heappop(alive)
-                self._resting[side].append((start, stop))
+                died, start, stop, side = heapq.heappop(alive)
+                self._resting[side].append((died, start, stop))
                 self._rested[side] += stop - start
             if (address := self._take(tile, sizes[tile], tile in from_top)) is None:
                 return False
@@ -106,7 +106,12 @@ class _Arena:
             gaps := [n for n, (start, stop) in enumerate(free) if _aligned(start, tile, size) + size <= stop]
         ):
             if any(self._resting):
-                self._wake(from_top if self._resting[from_top] else not from_top)
+                self._wake(
+                    min(
+                        (side for side in (False, True) if self._resting[side]),
+                        key=lambda side: self._resting[side][0],
+                    )
+                )
             elif self._busy:
                 _release(free, *self._busy.pop())
             else:
@@ -118,7 +123,7 @@ class _Arena:
         return address
 
     def _wake(self, side: bool) -> None:
-        start, stop = self._resting[side].popleft()
+        _, start, stop = self._resting[side].popleft()
         self._rested[side] -= stop - start
         _release(self._free, start, stop)
 
