@@ -1,21 +1,78 @@
 """Tensor parallelism with the names and signatures of AWS's `neuronx_distributed`."""
 
-from . import mappings, parallel_state
+from types import ModuleType
+
+from . import mappings, pad, parallel_state, random, utils
+from .checkpointing import load, save
 from .context import NxDParallelState, as_rank
+from .convolution import InputChannelParallelConv2d, OutputChannelParallelConv2d
 from .embedding import ParallelEmbedding, SPMDRank
 from .linear import ColumnParallelLinear, RowParallelLinear
+from .pad import pad_model
+from .qkv import GQAQKVColumnParallelLinear
+from .random import get_xla_rng_tracker, model_parallel_xla_manual_seed
 from .sharding import shard_checkpoint
-from .utils import init_on_device
+from .utils import init_on_device, move_model_to_device
 
 __all__ = [
     "ColumnParallelLinear",
+    "GQAQKVColumnParallelLinear",
+    "InputChannelParallelConv2d",
     "NxDParallelState",
+    "OutputChannelParallelConv2d",
     "ParallelEmbedding",
     "RowParallelLinear",
     "SPMDRank",
     "as_rank",
+    "get_xla_rng_tracker",
     "init_on_device",
+    "load",
     "mappings",
+    "model_parallel_xla_manual_seed",
+    "move_model_to_device",
+    "pad_model",
     "parallel_state",
+    "save",
     "shard_checkpoint",
 ]
+
+
+def _named(*objects: object) -> dict[str, object]:
+    return {each.__name__: each for each in objects}  # type: ignore[attr-defined]
+
+
+def _containing(module: ModuleType, word: str) -> dict[str, object]:
+    return {name: value for name, value in vars(module).items() if word in name}
+
+
+_STATE = _containing(parallel_state, "_parallel") | _named(parallel_state.rmsg)
+_MAPPINGS = _containing(mappings, "_parallel_region")
+_LAYERS = _named(ColumnParallelLinear, RowParallelLinear, ParallelEmbedding)
+_RANDOM = _named(get_xla_rng_tracker, model_parallel_xla_manual_seed)
+_UTILS = _named(
+    move_model_to_device, utils.split_tensor_along_last_dim, utils.set_tensor_model_parallel_attributes
+)
+
+AWS_MODULES: dict[str, dict[str, object]] = {
+    "neuronx_distributed": _named(NxDParallelState, shard_checkpoint),
+    "neuronx_distributed.modules.qkv_linear": _named(GQAQKVColumnParallelLinear),
+    "neuronx_distributed.parallel_layers": {
+        **_LAYERS,
+        **_MAPPINGS,
+        **_RANDOM,
+        **_UTILS,
+        **_named(load, save, parallel_state.initialize_model_parallel),
+    },
+    "neuronx_distributed.parallel_layers.checkpointing": _named(load, save),
+    "neuronx_distributed.parallel_layers.layers": {
+        **_LAYERS,
+        **_named(SPMDRank, InputChannelParallelConv2d, OutputChannelParallelConv2d),
+    },
+    "neuronx_distributed.parallel_layers.mappings": _MAPPINGS,
+    "neuronx_distributed.parallel_layers.pad": _named(pad_model, pad.get_number_of_extra_heads),
+    "neuronx_distributed.parallel_layers.parallel_state": _STATE,
+    "neuronx_distributed.parallel_layers.random": _RANDOM | _named(random.XLARNGStatesTracker),
+    "neuronx_distributed.parallel_layers.utils": _UTILS | _named(utils.divide),
+    "neuronx_distributed.parallel_state": _STATE,
+    "neuronx_distributed.utils.model_utils": _named(init_on_device, move_model_to_device),
+}

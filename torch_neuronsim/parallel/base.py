@@ -67,6 +67,11 @@ def padded_to(x: Tensor, dim: int, size: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (0, size - x.shape[dim]))
 
 
+def plus_bias(output: Tensor, bias: Tensor) -> Tensor:
+    # Under autocast the product is narrower than the bias, and nn.Linear's result stays narrow.
+    return output + (bias if bias.dtype == output.dtype else bias.to(output.dtype))
+
+
 def sequence_axis(enabled: bool, dimension: int | None) -> int:
     if enabled and dimension is None:
         warnings.warn("Sequence parallelism is on with no sequence_dimension, so it is 0.", stacklevel=3)
@@ -111,11 +116,11 @@ class ParallelLayer(nn.Module):
                 getattr(self, name), True, split.dim, stride, split.groups.size
             )
 
-    def add_bias(self, wanted: bool, split: Split) -> None:
+    def add_bias(self, wanted: bool, split: Split, name: str = "bias") -> None:
         if wanted:
-            self.add_shard("bias", (sum(split.sizes),), split)
+            self.add_shard(name, (sum(split.sizes),), split)
         else:
-            self.register_parameter("bias", None)
+            self.register_parameter(name, None)
 
     def initialize(self) -> None:
         if self._initializes_weights and not any(parameter.is_meta for parameter in self.parameters()):

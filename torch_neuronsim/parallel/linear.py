@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import mappings
-from .base import UNSHARDED, Initializer, ParallelLayer, Split, padded_to, sequence_axis
+from .base import UNSHARDED, Initializer, ParallelLayer, Split, padded_to, plus_bias, sequence_axis
 
 _STRIDED_PADDING = "With stride > 1 the padding lies between the fused matrices, so pass {}"
 
@@ -137,7 +137,4 @@ def enter_columns(layer: Any, x: Tensor) -> Tensor:
 def _biased(output: Tensor, bias: Tensor | None, apart: bool) -> Any:
     if apart:
         return output, bias
-    if bias is None:
-        return output
-    # Under autocast the product is narrower than the bias, and nn.Linear's result stays narrow.
-    return output + (bias if bias.dtype == output.dtype else bias.to(output.dtype))
+    return output if bias is None else plus_bias(output, bias)

@@ -1,0 +1,110 @@
+"""Checkpoints with a folder for each rank."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._torch import tree_map_only
+from ..errors import suggest
+from . import checkpoint_files, parallel_state
+from .sharding import rewritten, shards_of
+
+
+def _also_named(**aliases: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """AWS's documentation and its library name some arguments differently."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            renamed = {name: kwargs.pop(alias) for alias, name in aliases.items() if alias in kwargs}
+            return function(*args, **kwargs, **renamed)
+
+        return call
+
+    return decorate
+
+
+def _own_file(folder: str | os.PathLike[str], master_dp_only: bool) -> Path:
+    tp, pp = (
+        parallel_state.get_tensor_model_parallel_rank(),
+        parallel_state.get_pipeline_model_parallel_rank(),
+    )
+    dp = "" if master_dp_only else f"_dp_rank_{parallel_state.get_data_parallel_rank():02d}"
+    return Path(folder, f"tp_rank_{tp:02d}_pp_rank_{pp:02d}{dp}", "checkpoint.pt")
+
+
+@_also_named(state_dict="checkpoint", save_dir="output_dir")
+def save(
+    checkpoint: Mapping[str, Any],
+    output_dir: str | os.PathLike[str],
+    save_serially: bool = True,
+    save_xser: bool = False,
+    down_cast_bf16: bool = False,
+    master_dp_only: bool = True,
+) -> None:
+    """Write this rank's checkpoint. Of ranks that differ only in their data, the first writes for all."""
+
+    def stored(x: Tensor) -> Tensor:
+        return x.detach().bfloat16() if down_cast_bf16 and x.dtype is torch.float32 else x.detach()
+
+    path = _own_file(output_dir, master_dp_only)
+    if not master_dp_only or parallel_state.get_data_parallel_rank() == 0:
+        checkpoint_files.write(path, tree_map_only(Tensor, stored, checkpoint), save_xser)
+    if dist.is_initialized():
+        dist.barrier()
+
+
+@_also_named(load_dir="chkpt_path")
+def load(
+    chkpt_path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    model_or_optimizer: Any = None,
+    model_key: str | None = "model",
+    load_xser: bool = False,
+    sharded: bool = True,
+    strict: bool = True,
+    master_dp_only: bool = True,
+    weights_only: bool = False,
+) -> Any:
+    """Fill the target from `checkpoint[model_key]`, and return the rest of the checkpoint.
+
+    No code from the file is run, whatever `weights_only` says. A load that fails leaves the model as it was.
+    """
+    target = model_or_optimizer if model is None else model
+    if not sharded and not isinstance(target, nn.Module):
+        raise AssertionError(
+            "With sharded=False, pass the model for whose layers the checkpoint is to be cut"
+        )
+    path = _own_file(chkpt_path, master_dp_only) if sharded else Path(chkpt_path)
+    checkpoint = checkpoint_files.read(path, load_xser)
+    if target is None:
+        return checkpoint
+    if model_key is not None and model_key not in checkpoint:
+        raise KeyError(
+            f"{path} has no entry {model_key!r}; pass model_key=None if it is a state dict itself. "
+            + suggest(model_key, map(str, checkpoint))
+        )
+    state, rest = (checkpoint, {}) if model_key is None else (checkpoint.pop(model_key), checkpoint)
+    if not sharded:
+        [state] = shards_of(rewritten(state, target), target, [parallel_state.grid().rank], strict)
+    if isinstance(target, nn.Module):
+        _load_all_or_nothing(target, state, strict)
+    else:
+        target.load_state_dict(state)
+    return rest
+
+
+def _load_all_or_nothing(model: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+    before = copy.deepcopy(model.state_dict())
+    try:
+        model.load_state_dict(state, strict=strict)
+    except BaseException:
+        model.load_state_dict(before)
+        raise
