@@ -11,11 +11,13 @@ import threading
 import types
 import typing
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from torch.jit._recursive import create_script_module
 
 from ..files import write_atomically
 from .archive import MAGIC, FormatError
@@ -42,6 +44,7 @@ def __setstate__(self, state: Tuple[Tensor, {types}]) -> None:
     self.handle = torch.ops.neuronsim.container_load(self.kind, payload)
 """
 _TYPES = {str: "str", bool: "bool", int: "int"}
+_CODE_BYTES = 64 << 20
 _failure = threading.local()
 
 
@@ -55,10 +58,9 @@ def script_module(
 ) -> torch.jit.ScriptModule:
     """`source` defines methods, which may use `self._call(method, tensors, texts)`, `attributes` and `names`."""
     saved = {"training": False, "kind": kind, **(attributes or {})}
-    # A class of its own, because modules of one class would share their methods.
     plain = type("NeuronModule", (torch.nn.Module,), {"__module__": "torch_neuronsim"})()
     vars(plain).update(saved, handle=_handle(contained))
-    module = torch.jit.script(plain)
+    module = create_script_module(plain, lambda _: [], share_types=False)
     common = _SOURCE.format(
         types=", ".join(_TYPES[type(value)] for value in saved.values()),
         attributes=", ".join(f"self.{name}" for name in saved),
@@ -70,9 +72,9 @@ def script_module(
     return module
 
 
-def raising_plainly(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+def raising_plainly(module: Any) -> Any:
     """Have `forward` raise what the object raised. TorchScript turns every error into a RuntimeError."""
-    if hasattr(module, "forward") and not isinstance(module.forward, _Forward):
+    if isinstance(module, torch.jit.ScriptModule) and not isinstance(module.forward, _Forward):
         vars(module)["forward"] = _Forward(module.forward)
     return module
 
@@ -112,10 +114,12 @@ def read_payload(path: str | os.PathLike[str]) -> bytes:
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                # Tensors are stored as they are, so nothing here can unpack to more than the file's size.
-                stored = (each for each in archive.infolist() if each.filename.split("/")[1:-1] == ["data"])
-                records = [archive.read(each) for each in stored if each.compress_type == zipfile.ZIP_STORED]
-        except (zipfile.BadZipFile, EOFError, OSError, ValueError, RuntimeError) as error:
+                entries = archive.infolist()
+                # Only code is compressed.
+                if sum(each.file_size for each in entries) > os.path.getsize(path) + _CODE_BYTES:
+                    raise ValueError("it unpacks to more than a saved model would")
+                records = [archive.read(each) for each in entries]
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
             raise FormatError(
                 f"{path} is truncated, damaged or no TorchScript file ({error}). Copy or save it again."
             ) from error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -49,9 +49,15 @@ class Executable:
     """One compile serves every rank and every size in range, save that an axis of size 1 gets its own."""
 
     def __init__(
-        self, captured: Captured, options: Options | Mapping[str, Any] | None = None, *, lazy: bool = False
+        self,
+        captured: Captured,
+        options: Options | Mapping[str, Any] | None = None,
+        *,
+        lazy: bool = False,
+        shared: Collection[str] = (),
     ) -> None:
-        self.captured = captured
+        """`shared` names the weights that are read as they lie, with no work on them at load time."""
+        self.captured, self.shared = captured, frozenset(shared)
         self.options = options if isinstance(options, Options) else Options.parse(options)
         self._toolchain = Toolchain.of(self.options)
         self.target = self._toolchain.target
@@ -97,18 +103,21 @@ class Executable:
             x for event in self._dry_run if isinstance(event, events.PlanRun) for x in event.plan.fallbacks
         ]
 
-    def check_fits(self, footprint: Mapping[str, int] | None = None) -> None:
+    def check_fits(self, footprint: Mapping[str, int] | None = None, subject: str = "The model") -> None:
         footprint = footprint or self.footprint()
         if (needed := sum(footprint.values())) > self.target.rank_hbm_bytes:
             parts = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in footprint.items())
             raise DoesNotFitError(
-                f"The model does not fit: it needs {_size(needed)} of HBM ({parts}), and a {self.target.name} "
+                f"{subject} does not fit: it needs {_size(needed)} of HBM ({parts}), and a {self.target.name} "
                 f"core has {_size(self.target.rank_hbm_bytes)}. Use more ranks, a narrower dtype or smaller inputs."
             )
 
     def to_bytes(self) -> bytes:
         options = {name: value for name, value in vars(self.options).items() if name in _SAVED_OPTIONS}
-        return archive.pack("executable", {"graph": self.captured.to_bytes(), "options": options})
+        return archive.pack(
+            "executable",
+            {"graph": self.captured.to_bytes(), "options": options, "shared": sorted(self.shared)},
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "The executable") -> Executable:
@@ -117,7 +126,10 @@ class Executable:
             if unknown := fields["options"].keys() - set(_SAVED_OPTIONS):
                 raise ValueError(f"it sets the option {unknown.pop()!r}, which a file may not")
             return cls(
-                Captured.from_bytes(fields["graph"], "its graph"), Options(**fields["options"]), lazy=True
+                Captured.from_bytes(fields["graph"], "its graph"),
+                Options(**fields["options"]),
+                lazy=True,
+                shared=fields["shared"],
             )
 
     @functools.cached_property
@@ -147,6 +159,8 @@ class Executable:
         def adjust(module: GraphModule, context: Context) -> None:
             inputs = module.graph.find_nodes(op="placeholder")
             context.static_inputs = set(inputs[: len(self._specs) - len(self.captured.inputs)])
+            weights = zip(inputs, self.captured.weights, strict=False)
+            context.shared_inputs = {node for node, spec in weights if spec.name in self.shared}
             # Passes must choose code that serves the whole range.
             context.assumed.bounded = symbols.symbols
 

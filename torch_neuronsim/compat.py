@@ -1,0 +1,71 @@
+"""Makes AWS's import names resolve to this package. Nothing is installed under those names."""
+
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+__all__ = ["install"]
+
+_ROOTS = ("torch_neuronx", "neuronx_distributed")
+# Each has AWS_MODULES: for each of AWS's modules, the names that it supplies.
+_SUPPLIERS = ("tracing", "parallel", "serving")
+
+
+def install() -> None:
+    """From now on `torch_neuronx` and `neuronx_distributed` import ours. It imports nothing itself."""
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return
+    if imported := [root for root in _ROOTS if sys.modules.get(root)]:
+        raise RuntimeError(
+            f"Another {imported[0]} is imported already. Call torch_neuronsim.compat.install() before that "
+            "import, or start the script with `neuronsim run`."
+        )
+    sys.meta_path.insert(0, _Finder())
+
+
+@functools.cache
+def _modules() -> dict[str, dict[str, object]]:
+    merged: dict[str, dict[str, object]] = {root: {} for root in _ROOTS}
+    for supplier in _SUPPLIERS:
+        if importlib.util.find_spec(f"{__package__}.{supplier}") is None:
+            continue
+        for name, names in getattr(
+            importlib.import_module(f"{__package__}.{supplier}"), "AWS_MODULES", {}
+        ).items():
+            merged.setdefault(name, {}).update(names)
+            while name := name.rpartition(".")[0]:
+                merged.setdefault(name, {})
+    return merged
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] not in _ROOTS:
+            return None
+        if name not in _ROOTS and name not in _modules():
+            # With `name=` set, `from ... import` would put its own message in the place of this one.
+            raise ModuleNotFoundError(_lacking(name))
+        return ModuleSpec(name, self, origin="torch-neuronsim", is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = _modules()[module.__name__]
+        public = [name for name in names if not name.startswith("_")]
+        vars(module).update(names, __all__=public, __getattr__=functools.partial(_submodule, module.__name__))
+
+
+def _submodule(parent: str, name: str) -> ModuleType:
+    if f"{parent}.{name}" not in _modules():
+        raise AttributeError(_lacking(f"{parent}.{name}"))
+    return importlib.import_module(f"{parent}.{name}")
+
+
+def _lacking(name: str) -> str:
+    return (
+        f"torch-neuronsim, which stands in for AWS's packages here, does not provide {name}. "
+        "Its docs/aws-api.md lists what it does provide."
+    )

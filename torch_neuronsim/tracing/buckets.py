@@ -1,0 +1,107 @@
+"""`bucket_model_trace`: one model for several shapes, and a user's scripted function that chooses among them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..aot.holdings import Holdings
+from .examples import capture_example
+from .flags import Flags
+from .model import Bucket, Settings, TracedModel
+from .script import script
+from .whole import Folder, compiled, values_of
+
+
+class BucketModelConfig:
+    """`bucket_kernel` and `shared_state_buffer_preprocessor` are factories of scripted functions."""
+
+    def __init__(
+        self,
+        bucket_kernel: Callable[[], Any],
+        *,
+        shared_state_buffer: Sequence[torch.Tensor] | None = None,
+        shared_state_buffer_preprocessor: Callable[[], Any] | None = None,
+        func_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        if any(
+            isinstance(x, torch.jit.ScriptFunction) for x in (bucket_kernel, shared_state_buffer_preprocessor)
+        ):
+            raise TypeError("Give a factory that returns the scripted function, as in `lambda: kernel`.")
+        self.bucket_kernel = bucket_kernel
+        self.shared_state_buffer = shared_state_buffer
+        self.shared_state_buffer_preprocessor = shared_state_buffer_preprocessor
+        self.func_kwargs = func_kwargs
+
+    def kwargs_by_bucket(self, count: int) -> list[Mapping[str, Any]]:
+        given = {} if self.func_kwargs is None else self.func_kwargs
+        if isinstance(given, Mapping):
+            return [given] * count
+        if len(given) != count:
+            raise ValueError(
+                f"func_kwargs has {len(given)} dicts for {count} buckets. Give one for each, or one dict."
+            )
+        return list(given)
+
+
+def bucket_model_trace(
+    func: Callable[..., Any],
+    example_inputs: Sequence[Any],
+    bucket_config: BucketModelConfig,
+    compiler_workdir: Folder = None,
+    compiler_args: Flags = None,
+) -> torch.jit.ScriptModule:
+    """`func` is a factory of `(model, input_output_aliases)`, and `example_inputs` has an entry for each bucket."""
+    if not isinstance(example_inputs, list | tuple) or not example_inputs:
+        raise ValueError(
+            "example_inputs must be a list with one tensor, or one tuple of them, for each bucket."
+        )
+    keywords = bucket_config.kwargs_by_bucket(len(example_inputs))
+    buckets, state, aliased = list[Bucket](), dict[str, torch.Tensor](), list[tuple[str, ...]]()
+    for index, (example, kwargs) in enumerate(zip(example_inputs, keywords, strict=True)):
+        made = func(**kwargs)
+        if not isinstance(made, tuple | list) or len(made) != 2:
+            raise TypeError("func must be a factory that returns (model, input_output_aliases).")
+        module, aliases = made[0], made[1] or {}
+        captured = capture_example(module, example, aliases=aliases)
+        names = {id(holding.tensor): holding.names[0] for holding in Holdings(module).all}
+        aliased.append(tuple(names[id(tensor)] for tensor in aliases))
+        if buckets and (captured.outputs, aliased[-1]) != (
+            buckets[0].executable.captured.outputs,
+            aliased[0],
+        ):
+            raise ValueError(f"Bucket {index} has other outputs or aliases than bucket 0. Make them alike.")
+        folder = None if compiler_workdir is None else Path(compiler_workdir, f"bucket_{index}")
+        executable = compiled(captured, compiler_args, folder)
+        executable.check_fits()
+        weights, own_state = values_of(module, captured)
+        buckets.append(Bucket(executable, weights))
+        state = own_state | state
+    if (shared := bucket_config.shared_state_buffer) is not None:
+        if len(shared) != len(aliased[0]):
+            raise ValueError(
+                f"shared_state_buffer has {len(shared)} tensors, and the model aliases {len(aliased[0])}."
+            )
+        state |= {
+            n: x.detach().to(state[n].dtype, copy=True) for n, x in zip(aliased[0], shared, strict=True)
+        }
+    factory = bucket_config.shared_state_buffer_preprocessor if aliased[0] else None
+    _check_state(buckets, state, sliced=aliased[0] if factory else ())
+    model = TracedModel(
+        buckets, state, Settings(inline_weights=False, shared_state=aliased[0], is_bucketed=True)
+    )
+    kernel = torch.jit.script(bucket_config.bucket_kernel())
+    scripted = script(model, kernel, factory and torch.jit.script(factory()))
+    model.load()
+    return scripted
+
+
+def _check_state(buckets: Sequence[Bucket], state: Mapping[str, torch.Tensor], sliced: Sequence[str]) -> None:
+    for index, bucket in enumerate(buckets):
+        for spec in bucket.executable.captured.state:
+            if spec.name not in sliced and spec.shape != state[spec.name].shape:
+                raise ValueError(
+                    f"Bucket {index} takes {spec.name} with shape {list(spec.shape)}, and the shared one is "
+                    f"{list(state[spec.name].shape)}. Give a shared_state_buffer_preprocessor that slices it."
+                )

@@ -1,0 +1,186 @@
+"""What a traced module stands for: its executables, their weights and state, and where they are loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from ..aot import Executable, archive, container
+from ..runtime import events
+from . import cores
+from .batching import run_in_pieces
+
+KIND = "traced model"
+
+# DataParallel's choice of dynamic batching, which holds for its own calls alone.
+batching_override: contextvars.ContextVar[bool | None] = contextvars.ContextVar("batching", default=None)
+
+
+class Bucket(NamedTuple):
+    executable: Executable
+    weights: dict[str, torch.Tensor]
+
+
+@dataclasses.dataclass
+class Settings:
+    """These travel in the saved file."""
+
+    inline_weights: bool = True
+    is_bucketed: bool = False
+    dynamic_batch: bool = False
+    lazy_load: bool = False
+    async_load: bool = False
+    # The names of the state that a bucket's preprocessor is given, in order.
+    shared_state: tuple[str, ...] = ()
+
+
+class TracedModel:
+    def __init__(self, buckets: Sequence[Bucket], state: dict[str, torch.Tensor], settings: Settings) -> None:
+        self.buckets, self.state, self.settings = _sharing_weights(buckets), state, settings
+        self.target = buckets[0].executable.target
+        self.weights_on_device = settings.inline_weights or settings.is_bucketed
+        self._request: cores.Request | None = None
+        self._loading: Future[None] | None = None
+        self._lock = threading.RLock()
+
+    def load(self, chosen: tuple[int, ...] | None = None) -> None:
+        """Move to the chosen cores or, if none are given, see that the model is on some."""
+        loading, self._loading = self._loading, None
+        if loading:
+            loading.result()
+        self._occupy(chosen)
+
+    def _occupy(self, chosen: tuple[int, ...] | None) -> None:
+        with self._lock:
+            if chosen or not cores.occupied_by(self):
+                chosen = chosen or cores.choose(self._request, self.target)
+                cores.occupy(self, chosen, self._footprint(), self.buckets[0].executable)
+
+    def placed_on(self) -> tuple[int, ...]:
+        if self._loading:
+            self.load()
+        return cores.occupied_by(self)
+
+    def _footprint(self) -> dict[str, int]:
+        footprints = [bucket.executable.footprint() for bucket in self.buckets]
+        distinct = {id(x): x.nbytes for bucket in self.buckets for x in bucket.weights.values()}
+        repeated = sum(x.nbytes for bucket in self.buckets for x in bucket.weights.values())
+        repeated -= sum(distinct.values())
+        weights = [footprint["weights"] for footprint in footprints]
+        # Casts shrink weights on the device, so those that buckets share count by their share of the bytes.
+        share = 1 - repeated / (repeated + sum(distinct.values()) or 1)
+        return cores.combined(footprints) | {
+            "weights": max(*weights, round(sum(weights) * share)),
+            "state": sum(x.nbytes for x in self.state.values()),
+        }
+
+    def with_weights(self, checkpoint: Mapping[str, torch.Tensor]) -> list[Bucket]:
+        """The buckets as they would be with other weights."""
+        executables = [bucket.executable for bucket in self.buckets]
+        return _sharing_weights(
+            [Bucket(each, each.captured.weights_from(checkpoint)) for each in executables]
+        )
+
+    def call(self, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]:
+        """What the module's TorchScript asks for. Saved files hold such calls, so none may change."""
+        match method:
+            case "forward":
+                return self._forward(tensors)
+            case "bucket":
+                return self._run(int(tensors[0]), tensors[1:])
+            case "state":
+                return [self.state[name] for name in self.settings.shared_state]
+            case "bucket on views":
+                start = 1 + len(self.settings.shared_state)
+                views = dict(zip(self.settings.shared_state, tensors[1:start], strict=True))
+                return self._run(int(tensors[0]), tensors[start:], views)
+            case "refuse":
+                raise RuntimeError(texts[0])
+        raise RuntimeError(f"The module calls {method!r}, which this release lacks. Upgrade torch-neuronsim.")
+
+    def _forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        captured, override = self.buckets[0].executable.captured, batching_override.get()
+        is_dynamic = self.settings.dynamic_batch if override is None else override
+        if is_dynamic and captured.mismatch([x.shape for x in inputs]):
+            return run_in_pieces(lambda piece: self._run(0, piece), captured, inputs)
+        return self._run(0, inputs)
+
+    def _run(
+        self, index: int, inputs: Sequence[torch.Tensor], views: Mapping[str, torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
+        if not 0 <= index < len(self.buckets):
+            raise RuntimeError(f"The bucket kernel chose bucket {index}, and there are {len(self.buckets)}.")
+        self.load()
+        executable, weights = self.buckets[index]
+        sent = 0 if self.weights_on_device else sum(x.nbytes for x in weights.values())
+        with self._lock if self.state else contextlib.nullcontext(), _also_sending(sent):
+            return executable.run(weights, {**self.state, **(views or {})}, inputs)
+
+    def to_bytes(self) -> bytes:
+        with self._lock:
+            buckets = [[executable.to_bytes(), weights] for executable, weights in self.buckets]
+            return archive.pack(
+                KIND, {"buckets": buckets, "state": self.state, "settings": vars(self.settings)}
+            )
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str) -> TracedModel:
+        with archive.unpacked(data, KIND, name) as fields:
+            buckets = [Bucket(Executable.from_bytes(x, "its executable"), w) for x, w in fields["buckets"]]
+            model = cls(buckets, fields["state"], Settings(**fields["settings"]))
+        model._request = cores.requested.get()
+        if model.settings.lazy_load:
+            return model
+        chosen = cores.choose(model._request, model.target)
+        if model.settings.async_load:
+            loader = ThreadPoolExecutor(1, "neuronsim-load")
+            model._loading = loader.submit(contextvars.copy_context().run, model._occupy, chosen)
+            loader.shutdown(wait=False)
+        else:
+            model.load(chosen)
+        return model
+
+
+container.READERS[KIND] = TracedModel.from_bytes
+
+
+def models_in(module: object) -> list[TracedModel]:
+    return [each for each in container.contents(module) if isinstance(each, TracedModel)]
+
+
+def required_in(module: object, caller: str) -> list[TracedModel]:
+    if not (models := models_in(module)):
+        raise ValueError(
+            f"{caller} takes a traced model, and this {type(module).__name__} holds none. Trace it first."
+        )
+    return models
+
+
+def _sharing_weights(buckets: Sequence[Bucket]) -> list[Bucket]:
+    """Buckets hold one copy of each weight on which they agree."""
+    first: dict[str, torch.Tensor] = {}
+
+    def shared(name: str, weight: torch.Tensor) -> torch.Tensor:
+        known = first.setdefault(name, weight)
+        return known if known is weight or (known.dtype == weight.dtype and known.equal(weight)) else weight
+
+    return [Bucket(each, {name: shared(name, x) for name, x in weights.items()}) for each, weights in buckets]
+
+
+@contextlib.contextmanager
+def _also_sending(nbytes: int) -> Iterator[None]:
+    """Have profiles count that much more, from the host, before the first program of the block."""
+    heard: list[events.Event] = []
+    with events.muted(heard.append) if nbytes else contextlib.nullcontext():
+        yield
+    for event in heard:
+        if isinstance(event, events.ProgramRun) and not event.is_load:
+            event, nbytes = event._replace(transferred_bytes=event.transferred_bytes + nbytes), 0
+        events.announce(lambda: event)  # noqa: B023

@@ -1,0 +1,127 @@
+"""Writes the TorchScript `forward` of a traced module, so that it is called like the model."""
+
+import hashlib
+import keyword
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import torch
+
+from ..aot import container
+from ..aot.structure import Structure, named_tuple
+from .model import KIND, TracedModel
+
+_RESERVED = ("self", "torch", "float", "len", "List", "Dict", "Tensor", "Any", "Tuple", "Optional")
+
+
+def script(model: TracedModel, kernel: Any = None, preprocessor: Any = None) -> torch.jit.ScriptModule:
+    captured, writer = model.buckets[0].executable.captured, _Writer()
+    _, parts, names = captured.arguments
+    if not all(re.fullmatch(r"[A-Za-z]\w*", n, re.ASCII) and not keyword.iskeyword(n) for n in names) or any(
+        name in _RESERVED for name in names
+    ):
+        names = [f"input_{n}" for n in range(len(names))]
+    tensors = [x for name, part in zip(names, parts, strict=True) for x in writer.take(name, part)]
+    lines = [*writer.checks, f"_inputs: List[Tensor] = [{', '.join(tensors)}]"]
+    if kernel is None:
+        lines.append('_outputs = self._call("forward", _inputs, [])')
+    else:
+        lines.append("_padded, _index = _kernel(_inputs)")
+        if preprocessor is None:
+            lines.append('_outputs = self._call("bucket", [_index] + _padded, [])')
+        else:
+            lines += [
+                f"_shapes: List[List[List[int]]] = {_state_shapes(model)}",
+                '_views = _preprocessor(_shapes, self._call("state", [], []), _index)',
+                '_outputs = self._call("bucket on views", [_index] + _views + _padded, [])',
+            ]
+    lines.append(f"return {writer.give(captured.outputs, count())[0]}")
+    formals = ["self", *(f"{name}: {_type_taken(part)}" for name, part in zip(names, parts, strict=True))]
+    source = "\n    ".join([f"def forward({', '.join(formals)}):", *lines]) + "\n"
+    scope = writer.classes | {"_kernel": kernel, "_preprocessor": preprocessor}
+    module = container.script_module(KIND, model, source, attributes=writer.texts, names=scope)
+    return container.raising_plainly(module)
+
+
+def _state_shapes(model: TracedModel) -> list[list[list[int]]]:
+    by_bucket = ({s.name: list(s.shape) for s in each.executable.captured.state} for each in model.buckets)
+    return [[shapes[name] for name in model.settings.shared_state] for shapes in by_bucket]
+
+
+def _type_taken(structure: Structure) -> str:
+    """A Python list passes for a tuple, whose length TorchScript then checks."""
+    match structure:
+        case ("tensor",):
+            return "Tensor"
+        case ("value", None):
+            return "Optional[Tensor]"
+        case ("value", bool() | int() | float() | str() as value):
+            return type(value).__name__
+        case ("tuple" | "list" | "namedtuple", parts, *_):
+            return f"Tuple[{', '.join(map(_type_taken, parts)) or '()'}]"
+        case ("dict", parts, keys) if len(types := set(map(_type_taken, parts))) == 1:
+            return f"Dict[{_type_of_keys(keys)}, {types.pop()}]"
+    raise TypeError("A traced model takes tensors, alone or in tuples, lists and dicts of one kind of value.")
+
+
+def _type_of_keys(keys: tuple[Any, ...]) -> str:
+    if not ((types := {type(key) for key in keys}) <= {str} or types == {int}):
+        raise TypeError(f"TorchScript needs a dict's keys to be all strings or all ints, not {list(keys)}.")
+    return "int" if int in types else "str"
+
+
+class _Writer:
+    """A user's text becomes an attribute of the module, and never source."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, str] = {}
+        self.classes: dict[str, Any] = {}
+        self.checks: list[str] = []
+
+    def literal(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        if not isinstance(value, str | float):
+            raise TypeError(f"A traced model cannot return a {type(value).__name__}. Return tensors.")
+        self.texts[name := f"text_{len(self.texts)}"] = str(value)
+        return f"self.{name}" if isinstance(value, str) else f"float(self.{name})"
+
+    def take(self, expression: str, structure: Structure) -> Iterator[str]:
+        """The tensors of an argument. Anything else in it must be what it was in the trace."""
+        kind, *details = structure
+        if kind == "tensor":
+            yield expression
+        elif kind == "value":
+            differs = "is not None" if details[0] is None else f"!= {self.literal(details[0])}"
+            message = self.literal(f"{expression} was {details[0]!r} in the trace, and cannot change.")
+            self.checks += [f"if {expression} {differs}:", f'    self._call("refuse", [], [{message}])']
+        else:
+            keys = details[1] if kind == "dict" else range(len(details[0]))
+            for key, part in zip(keys, details[0], strict=True):
+                yield from self.take(f"{expression}[{self.literal(key)}]", part)
+
+    def give(self, structure: Structure, positions: Iterator[int]) -> tuple[str, str]:
+        """An expression that builds a result, and its type."""
+        kind, *details = structure
+        if kind == "tensor":
+            return f"_outputs[{next(positions)}]", "Tensor"
+        if kind == "value":
+            return self.literal(details[0]), "None" if details[0] is None else type(details[0]).__name__
+        given = [self.give(part, positions) for part in details[0]]
+        items, types = [item for item, _ in given], [each for _, each in given]
+        common = types[0] if len(set(types)) == 1 else "Any"
+        if kind == "namedtuple" and common == "Tensor":
+            # TorchScript has one table of classes, by name.
+            name = f"Output_{hashlib.sha256(repr(details[1]).encode()).hexdigest()[:8]}"
+            self.classes[name] = named_tuple(name, details[1])
+            return f"{name}({', '.join(items)})", name
+        if kind in ("tuple", "namedtuple"):
+            return f"({''.join(f'{item}, ' for item in items)})", f"Tuple[{', '.join(types) or '()'}]"
+        if kind == "list":
+            whole, built = f"List[{common}]", f"[{', '.join(items)}]"
+        else:
+            pairs = (f"{self.literal(key)}: {item}" for key, item in zip(details[1], items, strict=True))
+            whole, built = f"Dict[{_type_of_keys(details[1])}, {common}]", f"{{{', '.join(pairs)}}}"
+        return f"torch.jit.annotate({whole}, {built})", whole

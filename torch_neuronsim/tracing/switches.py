@@ -1,0 +1,53 @@
+"""Changes to a traced model that need no new compile. Each reaches every traced model inside a module."""
+
+import warnings
+from collections.abc import Mapping
+
+import torch
+
+from ..aot import container
+from ..aot.holdings import Holdings
+from .model import required_in
+
+
+def replace_weights(
+    neuron_model: torch.nn.Module, weights: torch.nn.Module | Mapping[str, torch.Tensor]
+) -> None:
+    """All the weights change, or none does. State stays as it is."""
+    models = [
+        each for each in required_in(neuron_model, "replace_weights") if not each.settings.inline_weights
+    ]
+    if not models:
+        warnings.warn(
+            "The weights are inlined, so none was replaced. Trace with inline_weights_to_neff=False.",
+            stacklevel=2,
+        )
+        return
+    if isinstance(weights, torch.nn.Module):
+        weights = {**weights.state_dict(), **Holdings(weights).by_name()}
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a module or a state dict, not {type(weights).__name__}.")
+    for model, buckets in [(model, model.with_weights(weights)) for model in models]:
+        model.buckets = buckets
+
+
+def dynamic_batch(neuron_script: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """Let calls have any size along dimension 0. Returns its argument."""
+    models = required_in(neuron_script, "dynamic_batch")
+    if any(model.settings.is_bucketed for model in models):
+        raise ValueError("A bucketed model cannot batch dynamically. Have its kernel pad the batch.")
+    for model in models:
+        model.settings.dynamic_batch = True
+    return container.raising_plainly(neuron_script)
+
+
+def lazy_load(trace: torch.nn.Module, enable_lazy_load: bool = True) -> None:
+    """Once saved and loaded again, the model takes no core until it is used."""
+    for model in required_in(trace, "lazy_load"):
+        model.settings.lazy_load = bool(enable_lazy_load)
+
+
+def async_load(trace: torch.nn.Module, enable_async_load: bool = True) -> None:
+    """Once saved, the model loads on a thread of its own, and its first call waits for that."""
+    for model in required_in(trace, "async_load"):
+        model.settings.async_load = bool(enable_async_load)
