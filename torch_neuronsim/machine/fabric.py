@@ -1,6 +1,6 @@
 """What joins the cores of a world: the interface through which a collective reaches the other ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
@@ -11,7 +11,11 @@ from .errors import ProgramError
 
 Groups = tuple[tuple[int, ...], ...]
 
-COMBINE = {"add": torch.add, "maximum": torch.maximum, "minimum": torch.minimum}
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "add": torch.add,
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+}
 
 
 class Fabric(Protocol):

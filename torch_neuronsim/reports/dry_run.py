@@ -115,8 +115,9 @@ def _with_stand_ins(model: Callable[..., Any], stand_in: StandIn) -> Iterator[No
         for module in torch.nn.ModuleList(
             each for each in tied if isinstance(each, torch.nn.Module)
         ).modules():
-            for held in (module._parameters, module._buffers, vars(module)):
+            stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
+            for held in stores:
                 tensors = {name: x for name, x in held.items() if isinstance(x, torch.Tensor)}
                 stack.callback(held.update, tensors)
-                held.update({name: stand_in(x) for name, x in tensors.items()})  # type: ignore[misc]
+                held.update({name: stand_in(x) for name, x in tensors.items()})
         yield

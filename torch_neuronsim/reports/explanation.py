@@ -35,9 +35,8 @@ class Explanation:
     @property
     def guards(self) -> list[Guard]:
         """What passes added to any graph of the model, each with `guard`, `added_by` and `reason`."""
-        return list(
-            dict.fromkeys(guard for each in (*self._plans, *self._histories) for guard in each.guards)
-        )
+        added = [plan.guards for plan in self._plans] + [history.guards for history in self._histories]
+        return list(dict.fromkeys(guard for guards in added for guard in guards))
 
     @property
     def recompiles(self) -> list[dict[str, str]]:

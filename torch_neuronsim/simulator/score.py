@@ -129,7 +129,7 @@ class Score:
             for rank in users.values():
                 waits[rank].append(slot)
         self._notes = [
-            (int(queue), *rest, tuple(each)) for (queue, *rest), each in zip(costs, waits, strict=True)
+            (int(c.queue), c.busy, c.latency, c.ports, tuple(w)) for c, w in zip(costs, waits, strict=True)
         ]
 
     def _costs(self, instructions: list[Instruction]) -> Iterator[Cost]:

@@ -27,7 +27,7 @@ from torch_neuronsim.machine.targets import Target
 
 from .uses import Uses
 
-_ELEMENTWISE = (Activation, ScalarTensorTensor, TensorCopy, TensorScalar, TensorTensor)
+_Elementwise = Activation | ScalarTensorTensor | TensorCopy | TensorScalar | TensorTensor
 # Joining keeps the first instruction's inputs alive until the second, so only near neighbours join.
 _FURTHEST = 6
 
@@ -36,12 +36,12 @@ def combine(block: Block, context: BlockContext) -> None:
     uses = Uses(block)
     slots = [[instruction] for instruction in block.instructions]
     for position, second in enumerate(block.instructions):
-        for role, view in second.operands() if isinstance(second, (*_ELEMENTWISE, TensorReduce)) else ():
+        for role, view in second.operands() if isinstance(second, _Elementwise | TensorReduce) else ():
             source = uses.only_writer(view) if role.reads else None
             if source is None or not 0 < position - source <= _FURTHEST or not slots[source]:
                 continue
             first = slots[source][-1]
-            if not isinstance(first, _ELEMENTWISE) or first.dst != view:
+            if not isinstance(first, _Elementwise) or first.dst != view:
                 continue
             if isinstance(second, TensorReduce):
                 if uses.only_writer(second.dst) == position and _sum_on_the_way(first, second):
@@ -70,7 +70,7 @@ def _sum_on_the_way(first: Instruction, fold: TensorReduce) -> bool:
     return False
 
 
-def _join(first: Instruction, second: Instruction, operand: str, target: Target) -> list[Instruction] | None:
+def _join(first: _Elementwise, second: Instruction, operand: str, target: Target) -> list[Instruction] | None:
     middle = first.operands()[0][1]
     if isinstance(second, TensorCopy):
         exact = middle.dtype is second.dst.dtype or (
@@ -81,7 +81,7 @@ def _join(first: Instruction, second: Instruction, operand: str, target: Target)
             [replace(first, dst=second.dst)]
             if exact and reachable and middle.shape == second.dst.shape
             else None
-        )  # type: ignore[call-arg]
+        )
     if not (isinstance(first, TensorScalar) and first.engine == Engine.vector and middle.dtype is float32):
         return None
     if isinstance(second, Activation) and operand == "data" and second.scale == 1 and second.bias is None:
