@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from support import assert_same, on_device
-from torch_neuronsim import ProgramError
+from torch_neuronsim import ProgramError, estimate
 from torch_neuronsim.parallel import ColumnParallelLinear as Column
 from torch_neuronsim.parallel import GQAQKVColumnParallelLinear as QKV
 from torch_neuronsim.parallel import (
@@ -19,6 +19,7 @@ from torch_neuronsim.parallel import (
     ParallelEmbedding,
     SPMDRank,
     as_rank,
+    init_on_device,
     mappings,
     pad_model,
     parallel_state,
@@ -140,7 +141,8 @@ def test_initial_weights_outputs_and_gradients_equal_the_plain_layers(case, tp):
 
 def with_one_compile(work, ranks=TP):
     """Rank 0 first compiles alone, since threads that miss Dynamo's cache together would each compile."""
-    with pytest.raises(ProgramError, match="one rank alone"):
+    backward_too = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with backward_too, pytest.raises(ProgramError, match="one rank alone"):
         work(0)
     with torch.compiler.set_stance("fail_on_recompile"):
         return run_ranks(work, range(ranks))
@@ -162,6 +164,17 @@ def test_one_graph_serves_all_sizes():
         assert_same(with_one_compile(lambda rank: compiled[rank](IDS)), [reference(IDS)] * TP)
         with torch.compiler.set_stance("fail_on_recompile"):
             assert_same(run_ranks(lambda rank: compiled[rank](longer), range(TP)), [reference(longer)] * TP)
+
+
+def test_a_rank_with_meta_weights_is_estimated_at_its_share_of_the_work():
+    def flops(tp):
+        with NxDParallelState(tp, 0, tp), init_on_device("meta"):
+            model = nn.Sequential(Column(256, 1024), Row(1024, 256))
+        summary = estimate(model, (torch.empty(128, 256),)).summary()
+        assert not summary["host_ops"]
+        return summary["matmul_flops"]
+
+    assert flops(1) == TP * flops(TP)
 
 
 class SequenceParallel(nn.Module):

@@ -5,7 +5,6 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from .groups import Groups
@@ -49,11 +48,13 @@ class Grid:
     def open_process_groups(self) -> None:
         for name, groups in self.axes.items():
             own, _ = dist.new_subgroups_by_enumeration(groups.as_lists())
-            self.process_groups[name], _groups_behind[own] = own, groups
+            self.process_groups[name], _groups_behind[id(own)] = own, groups
+            weakref.finalize(own, _groups_behind.pop, id(own), None)
 
 
 _grid: Grid | None = None
-_groups_behind: weakref.WeakKeyDictionary[Any, Groups] = weakref.WeakKeyDictionary()
+# By `id`, because that is the one use of a process group for which Dynamo adds a guard.
+_groups_behind: dict[int, Groups] = {}
 
 
 def grid() -> Grid:
@@ -87,8 +88,8 @@ def groups_of(process_group: Any) -> Groups:
         return grid().axes["tensor"]
     if isinstance(process_group, Groups):
         return process_group
-    if not torch.compiler.is_dynamo_compiling() and process_group in _groups_behind:
-        return _groups_behind[process_group]
+    if id(process_group) in _groups_behind:
+        return _groups_behind[id(process_group)]
     if process_group.size() == 1:
         return Groups.strided(grid().world_size, 1)
     members, world_size = dist.get_process_group_ranks(process_group), dist.get_world_size()
@@ -151,7 +152,7 @@ def _getters(axis: str) -> tuple[Any, Any, Any, Any]:
         if as_list:
             return replica_groups()
         # The world of one that a layer sets up leaves torch.distributed alone.
-        return grid().process_groups[axis] if grid().process_groups else dist.ProcessGroup(0, 1)  # type: ignore[call-arg, arg-type]
+        return grid().process_groups[axis] if grid().process_groups else dist.ProcessGroup(0, 1)  # type: ignore[call-arg]
 
     def replica_groups() -> list[list[int]]:
         return grid().axes[axis].as_lists()

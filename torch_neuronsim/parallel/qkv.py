@@ -62,7 +62,8 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
 
     def init_weight_cpu(self) -> None:
         """As three nn.Linear layers would, in the order q, k, v."""
-        has_bias, whole = any(name.startswith("bias") for name in self.splits), {}
+        has_bias = any(name.startswith("bias") for name in self.splits)
+        whole: dict[str, Tensor] = {}
         for name, size in zip("qkv", self._source_sizes, strict=True):
             weight, bias = self.draw((size, self.input_size), has_bias)
             whole |= {f"weight_{name}": weight} | ({} if bias is None else {f"bias_{name}": bias})

@@ -64,7 +64,7 @@ def init_on_device(
 ) -> Iterator[None]:
     """Parameters registered inside land on `device`, usually "meta". Buffers do so only if asked."""
     target, hooks = host_device(device), torch.nn.modules.module
-    handles = [hooks.register_module_parameter_registration_hook(lambda _, __, new: _moved(new, target))]
+    handles = [hooks.register_module_parameter_registration_hook(lambda _, __, new: _moved(new, target))]  # type: ignore[arg-type]
     if include_buffers:
         handles.append(
             hooks.register_module_buffer_registration_hook(
