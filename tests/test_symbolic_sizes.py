@@ -52,5 +52,6 @@ def test_a_second_shape_needs_no_graph_that_pytorch_does_not(name):
     torch.compiler.reset()
     plans, got = graphs_and_results(on_device(function, dynamic=True), inputs)
     assert_same(got, want, rtol=1e-3, atol=1e-3)
-    assert [guard for plan in plans for guard in plan.guards if "SBUF" not in guard.reason] == []
+    assert [each for plan in plans for each in plan.guards if "==" in each.guard] == []
+    assert not any(plan.guards for plan in plans if plan.phase == "backward")
     assert len(plans) <= 2 * len(traced)
