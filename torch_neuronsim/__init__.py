@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import compat as compat
     from . import nki as nki
     from .compiler.context import Context as Context
     from .compiler.lowering import Lowering as Lowering
@@ -49,12 +50,13 @@ _HOMES = {
     "suggest_buckets": "reports.buckets",
     "use_plugins": "plugins.discovery",
 }
-__all__ = [*_HOMES, "nki"]
+_MODULES = ("compat", "nki")
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nki":
-        return importlib.import_module(".nki", __name__)
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:
         return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from torch_neuronsim._torch import HigherOrderOperator, OpOverload, enable_python_dispatcher, is_composite
+from torch_neuronsim._torch import OpOverload, enable_python_dispatcher, is_composite
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.symbols import symbol_sources
@@ -34,14 +34,9 @@ def decompose(module: GraphModule, context: Context) -> None:
 
 def _rule(node: Node, context: Context) -> Callable[..., Any] | None:
     op = node.target
-    if isinstance(op, OpOverload):
-        return context.toolchain.decompositions.get(op, op.decompose if is_composite(op) else None)
-    # A function such as torch.relu, which a pass put in, becomes ATen ops when it is traced.
-    return (
-        op
-        if callable(op) and "original_aten" not in node.meta and not isinstance(op, HigherOrderOperator)
-        else None
-    )
+    if not isinstance(op, OpOverload):
+        return None
+    return context.toolchain.decompositions.get(op, op.decompose if is_composite(op) else None)
 
 
 def _expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: Context) -> list[Node]:
