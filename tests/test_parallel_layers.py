@@ -130,7 +130,7 @@ def test_initial_weights_outputs_and_gradients_equal_the_plain_layers(case, tp):
 
     def step(model):
         given = x.clone().requires_grad_(x.is_floating_point())
-        out = model(given)
+        out = model(given).mul_(2)
         out.backward(features(*out.shape))
         return out, given.grad
 

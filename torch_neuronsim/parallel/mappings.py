@@ -1,6 +1,6 @@
 """Moves into and out of a parallel region: each is one step forward, and another step for the gradient.
 
-The steps work on a leading axis with one entry per rank. None holds a Python rank, so one graph serves all.
+No step holds a Python rank, so one graph serves all.
 """
 
 from typing import Any
@@ -18,71 +18,76 @@ def own_place(groups: Groups) -> Tensor:
     return collectives.group_rank(list(groups.ranks), groups.size)
 
 
-def _step(kind: str, x: Tensor, groups: Groups, sum_dtype: torch.dtype | None) -> Tensor:
+def _step(kind: str, x: Tensor, dim: int, groups: Groups, sum_dtype: torch.dtype | None) -> Tensor:
+    ranks, size = list(groups.ranks), groups.size
     if kind == "identity":
-        return x.view_as(x)
-    if kind == "own_slice":
-        return x.index_select(0, own_place(groups).view(1))
+        return x
     if kind == "all_gather":
-        return collectives.all_gather(x, list(groups.ranks), groups.size)
-    add = collectives.all_reduce if kind == "all_reduce" else collectives.reduce_scatter
-    if sum_dtype is None or sum_dtype == x.dtype:
-        return add(x, "add", list(groups.ranks), groups.size)
-    return add(x.to(sum_dtype), "add", list(groups.ranks), groups.size).to(x.dtype)
+        parts = collectives.all_gather(x.unsqueeze(0), ranks, size)
+        return parts.movedim(0, dim).flatten(dim, dim + 1).contiguous()
+    if kind == "own_slice":
+        # An index for each position spreads the copy over the lanes; one for the whole slice would use one lane.
+        share = x.shape[dim] // size
+        return x.index_select(
+            dim, own_place(groups) * share + torch.arange(share, dtype=torch.int32, device=x.device)
+        )
+    if sum_dtype is not None and sum_dtype != x.dtype:
+        return _step(kind, x.to(sum_dtype), dim, groups, None).to(x.dtype)
+    if kind == "all_reduce":
+        return collectives.all_reduce(x, "add", ranks, size)
+    parts = x.unflatten(dim, (size, x.shape[dim] // size)).movedim(dim, 0)
+    return collectives.reduce_scatter(parts, "add", ranks, size).squeeze(0)
 
 
 class _Paired(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: str, backward: str, groups: Groups, sum_dtype: Any) -> Tensor:
-        ctx.backward_step, ctx.groups, ctx.sum_dtype = backward, groups, sum_dtype
-        return _step(forward, x, groups, sum_dtype)
+    def forward(
+        ctx: Any, x: Tensor, forward: str, backward: str, dim: int, groups: Groups, dtype: Any
+    ) -> Tensor:
+        ctx.backward_step, ctx.dim, ctx.groups, ctx.dtype = backward, dim, groups, dtype
+        out = _step(forward, x, dim, groups, dtype)
+        # Autograd forbids writing in place to a view that a Function made.
+        return out.clone() if forward in ("all_gather", "reduce_scatter") else out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _step(ctx.backward_step, grad, ctx.groups, ctx.sum_dtype), None, None, None, None
+        return _step(ctx.backward_step, grad, ctx.dim, ctx.groups, ctx.dtype), None, None, None, None, None
 
 
-def _paired(x: Tensor, forward: str, backward: str, groups: Groups, sum_dtype: torch.dtype | None) -> Tensor:
+def _paired(
+    x: Tensor, forward: str, backward: str, dim: int, groups: Groups, dtype: torch.dtype | None
+) -> Tensor:
     if groups.size == 1:
         return x
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Paired.apply(x, forward, backward, groups, sum_dtype)
-    return x if forward == "identity" else _step(forward, x, groups, sum_dtype)
+        return _Paired.apply(x, forward, backward, dim, groups, dtype)
+    return _step(forward, x, dim, groups, dtype)
 
 
 def copy(x: Tensor, groups: Groups, sum_dtype: torch.dtype | None = None) -> Tensor:
-    return _paired(x, "identity", "all_reduce", groups, sum_dtype)
+    return _paired(x, "identity", "all_reduce", 0, groups, sum_dtype)
 
 
 def reduce(x: Tensor, groups: Groups, sum_dtype: torch.dtype | None = None) -> Tensor:
-    return _paired(x, "all_reduce", "identity", groups, sum_dtype)
+    return _paired(x, "all_reduce", "identity", 0, groups, sum_dtype)
 
 
 def gather(
     x: Tensor, dim: int, groups: Groups, sums_gradient: bool = False, sum_dtype: torch.dtype | None = None
 ) -> Tensor:
-    if groups.size == 1:
-        return x
-    dim = _axis(x, dim)
     backward = "reduce_scatter" if sums_gradient else "own_slice"
-    parts = _paired(x.unsqueeze(0), "all_gather", backward, groups, sum_dtype)
-    return parts.movedim(0, dim).flatten(dim, dim + 1).contiguous()
+    return _paired(x, "all_gather", backward, _axis(x, dim), groups, sum_dtype)
 
 
 def scatter(
     x: Tensor, dim: int, groups: Groups, sums: bool = False, sum_dtype: torch.dtype | None = None
 ) -> Tensor:
-    if groups.size == 1:
-        return x
     dim = _axis(x, dim)
     if x.shape[dim] % groups.size:
         raise (RuntimeError if sums else AssertionError)(
             f"Dimension {dim} has size {x.shape[dim]}, which is not divisible by {groups.size} ranks; pad it"
         )
-    parts = x.unflatten(dim, (groups.size, x.shape[dim] // groups.size)).movedim(dim, 0)
-    return _paired(parts, "reduce_scatter" if sums else "own_slice", "all_gather", groups, sum_dtype).squeeze(
-        0
-    )
+    return _paired(x, "reduce_scatter" if sums else "own_slice", "all_gather", dim, groups, sum_dtype)
 
 
 def _axis(x: Tensor, dim: int) -> int:
