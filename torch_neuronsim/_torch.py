@@ -11,8 +11,12 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
+from torch._dynamo.source import GlobalStateSource
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
+from torch._inductor.inductor_prims import fma
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._prims_common import suggest_memory_format
@@ -33,21 +37,27 @@ import torch  # isort: skip
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 __all__ = [
+    "DispatchKey",
     "FakeTensor",
     "FakeTensorMode",
+    "GlobalStateSource",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "OptimizedModule",
     "PythonPrinter",
     "TracingContext",
     "aot_autograd",
+    "compile_lock",
     "core_aten_decompositions",
     "decomposition_table",
     "default_partition",
     "detect_fake_mode",
     "dynamo_config",
     "enable_python_dispatcher",
+    "fma",
     "get_decompositions",
+    "innermost_backend",
     "is_dense",
     "suggest_memory_format",
     "tree_leaves",

@@ -61,10 +61,16 @@ def compile_module(
     rewrite_calls(module)
     floats = [_torch.is_python_float(node) for node in module.graph.find_nodes(op="placeholder")]
     compiler = functools.partial(_compile, toolchain, floats, adjust)
+
+    def compile_backward(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        # It is compiled on its first use, outside Dynamo's lock, and shares the forward graph's fake mode.
+        with _torch.compile_lock:
+            return compiler("backward", module, example_inputs)
+
     trace = _torch.aot_autograd(
         inference_compiler=functools.partial(compiler, "inference"),
         fw_compiler=functools.partial(compiler, "forward"),
-        bw_compiler=lambda *args: compiler("backward", *args),
+        bw_compiler=compile_backward,
         partition_fn=_partition,
         decompositions=toolchain.tracing_decompositions,
         keep_inference_input_mutations=True,

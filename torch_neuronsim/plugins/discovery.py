@@ -13,9 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from torch._dynamo.source import GlobalStateSource
-
-from .._torch import TracingContext
+from .._torch import GlobalStateSource, TracingContext
 from ..errors import OptionError, PluginError, suggest
 from ..hookspecs import PROJECT
 

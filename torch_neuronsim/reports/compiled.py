@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
 
+from .._torch import OptimizedModule, innermost_backend
 from ..backend import neuronsim
 
 

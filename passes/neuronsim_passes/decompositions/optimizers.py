@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.inductor_prims import fma
+
+from torch_neuronsim._torch import fma
 
 from .registry import RULES, decomposition
 

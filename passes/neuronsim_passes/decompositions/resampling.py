@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._prims_common import suggest_memory_format
+
+from torch_neuronsim._torch import DispatchKey, suggest_memory_format
 
 _MODES = (
     *(f"{stem}{rank}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),

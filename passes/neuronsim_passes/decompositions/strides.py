@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from torch_neuronsim._torch import is_composite, schema, tree_leaves
+from torch_neuronsim._torch import is_composite, schema, suggest_memory_format, tree_leaves
 
 aten = torch.ops.aten
 
