@@ -5,7 +5,6 @@ may be rebound, and may be real ones when its Python asks for values.
 """
 
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -15,15 +14,15 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._export.utils import _compiling_state_context
-from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.overrides import TorchFunctionMode
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from .. import _torch
 from ..compiler.sizes import size_of
 from . import listing, ranges, structure
 from .captured import Captured, Spec
 from .holdings import Holding, Holdings
+from .watcher import NeedsValues, Watcher
 
 aten = torch.ops.aten
 
@@ -41,13 +40,18 @@ def capture(
     *,
     dynamic_shapes: Any = None,
     aliases: Mapping[torch.Tensor, int] | None = None,
+    freeze_items: bool = False,
 ) -> Captured:
-    """`aliases` maps tensors of the model to the flat outputs that hold their next values."""
+    """`aliases` maps tensors of the model to the flat outputs that hold their next values.
+
+    A branch on a tensor's value is fixed as the example takes it. The result of `.item()` stays in the graph,
+    for the host to read, unless `freeze_items` fixes that too.
+    """
     with compile_lock, torch.inference_mode(False), torch.no_grad():
         tracer = _Tracer(model, args, kwargs or {}, dynamic_shapes, aliases or {})
         try:
-            return tracer.without_values()
-        except _torch.NEEDS_VALUES as error:
+            return tracer.without_values(freeze_items)
+        except (NeedsValues, *_torch.NEEDS_VALUES) as error:
             if tracer.dims or any(x.is_meta for x in tracer.tensors):
                 raise RuntimeError(
                     "What the model does depends on the values in a tensor, so it can be traced only with "
@@ -65,15 +69,6 @@ def _names(model: Callable[..., Any], count: int) -> list[str]:
         return [f"input_{n}" for n in range(count)]
     named = [name for name, each in formals.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return named[:count] + [f"input_{n}" for n in range(len(named), count)]
-
-
-class _TracedData(TorchFunctionMode):
-    """`.data` would hide a tensor from the tracer."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) is not torch.Tensor.data:
-            return func(*args, **(kwargs or {}))
-        return args[0].detach() if func.__name__ == "__get__" else args[0].copy_(args[1])
 
 
 class _Tracer:
@@ -114,7 +109,7 @@ class _Tracer:
                 "Use the tensor objects that the model holds."
             )
 
-    def without_values(self) -> Captured:
+    def without_values(self, stop_at_reads: bool) -> Captured:
         axes = [(spec, axis) for spec in self._inputs for axis in spec.dynamic]
         sizes, conditions = [spec.shape[axis] for spec, axis in axes], ranges.declared(self.dims)
         if ranges.first_unmet(conditions, sizes) is not None:
@@ -122,7 +117,7 @@ class _Tracer:
         symbols = ranges.Symbols(sizes, conditions)
         fakes = symbols.fakes([*self._held, *self._inputs])
         with symbols.mode, _torch.enable_python_dispatcher():
-            module = self._trace(fakes)
+            module = self._trace(fakes, stop_at_reads)
         for (spec, axis), dim, size in zip(axes, self.dims, symbols.sizes, strict=True):
             if ranges.must_vary(dim) and isinstance(size_of(size), int):
                 raise ValueError(
@@ -134,18 +129,20 @@ class _Tracer:
     def with_values(self) -> Captured:
         module = self._trace([x.detach().clone(memory_format=torch.contiguous_format) for x in self.tensors])
         reads = [node for node in module.graph.nodes if node.target in _READS_A_VALUE and not node.users]
-        lines = dict.fromkeys("{1}:{2}".format(*node.meta["origin"]) for node in reads)
+        origins = [*self._watcher.reads, *(node.meta["origin"] for node in reads)]
+        lines = dict.fromkeys(f"{file}:{line}" for _, file, line in origins)
         for node in reads:
             module.graph.erase_node(node)
         warnings.warn(
-            f"The model reads the values in a tensor (at {', '.join(lines) or 'an unknown line'}), and the trace "
+            f"The model reads the values in a tensor (at {', '.join(lines)}), and the trace "
             "keeps what it did with the example's. Use torch.where if other inputs should take another path.",
             FrozenValueWarning,
             stacklevel=4,
         )
         return self._captured(module, ())
 
-    def _trace(self, tensors: list[torch.Tensor]) -> GraphModule:
+    def _trace(self, tensors: list[torch.Tensor], stop_at_reads: bool = False) -> GraphModule:
+        self._watcher = Watcher(self._holdings.modules, stop_at_reads)
         with _compiling_state_context():
             module = make_fx(
                 lambda *given: self._call(given), pre_dispatch=True, _error_on_data_dependent_ops=False
@@ -155,14 +152,14 @@ class _Tracer:
         return module
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self._note_origins()
+        self._watcher.note_origins()
         held, inputs = tensors[: len(self._held)], tensors[len(self._held) :]
         versions, storages = [x._version for x in tensors], set(map(_torch.storage_identity, tensors))
         arguments = list(structure.unflatten(self._arguments, inputs).items())
         # PyTorch's handler keeps sizes symbolic where they serve as indices.
         with (
             self._holdings.replaced(held),
-            _TracedData(),
+            self._watcher,
             _NonStrictTorchFunctionHandler() if self.dims else nullcontext(),
         ):
             args, kwargs = arguments[: self._positional], arguments[self._positional :]
@@ -194,26 +191,6 @@ class _Tracer:
                 f"{name} is {old.dtype}{list(old.shape)} and becomes {became}. State must keep its shape and dtype."
             )
         return new
-
-    def _note_origins(self) -> None:
-        """Have each new node remember the innermost module, and line outside PyTorch, that made it."""
-        tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
-        create, paths = tracer.create_node, {id(m): path for path, m in reversed(self._holdings.modules)}
-
-        def create_node(*args: Any, **kwargs: Any) -> Node:
-            node, path, line = create(*args, **kwargs), None, None
-            frame: Any = sys._getframe(1)
-            while frame and frame.f_code is not _Tracer._call.__code__ and (path is None or line is None):
-                if path is None and frame.f_code.co_name == "forward":
-                    path = paths.get(id(frame.f_locals.get("self")))
-                package = str(frame.f_globals.get("__name__")).partition(".")[0]
-                if line is None and package not in ("torch", "torch_neuronsim", "contextlib"):
-                    line = frame.f_code.co_filename, frame.f_lineno
-                frame = frame.f_back
-            node.meta["origin"] = path or "", *(line or ("", 0))
-            return node
-
-        tracer.create_node = create_node  # type: ignore[method-assign]
 
     def _captured(self, module: GraphModule, conditions: tuple[Any, ...]) -> Captured:
         nodes, count = module.graph.find_nodes(op="placeholder"), len(self._held)

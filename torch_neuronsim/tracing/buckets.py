@@ -64,7 +64,7 @@ def bucket_model_trace(
         if not isinstance(made, tuple | list) or len(made) != 2:
             raise TypeError("func must be a factory that returns (model, input_output_aliases).")
         module, aliases = made[0], made[1] or {}
-        captured = capture_example(module, example, aliases=aliases)
+        captured = capture_example(module, example, aliases=aliases, freeze_items=True)
         names = {id(holding.tensor): holding.names[0] for holding in Holdings(module).all}
         aliased.append(tuple(names[id(tensor)] for tensor in aliases))
         if buckets and (captured.outputs, aliased[-1]) != (

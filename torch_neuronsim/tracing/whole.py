@@ -60,7 +60,11 @@ def trace(
     overrides = partitioner_config.trace_kwargs or {} if partitioner_config else {}
     cpu_backend = overrides.get("cpu_backend", cpu_backend)
     captured = capture_example(
-        func, example_inputs, aliases=input_output_aliases, dynamic_shapes=dynamic_shapes
+        func,
+        example_inputs,
+        aliases=input_output_aliases,
+        dynamic_shapes=dynamic_shapes,
+        freeze_items=partitioner_config is None,
     )
     executable = compiled(
         captured,
