@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import torch_neuronsim
 from torch_neuronsim import compat
-from torch_neuronsim.aot import FrozenValueWarning
+from torch_neuronsim.aot import Executable, FrozenValueWarning
 from torch_neuronsim.tracing import cores_of
 
 compat.install()
@@ -205,6 +205,27 @@ def test_a_branch_on_values_is_fixed_with_a_warning():
     assert_close(module(-torch.ones(2)), torch.zeros(2))
 
 
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, float, lambda x: x.numpy().item()])
+def test_a_value_that_python_reads_is_fixed_with_a_warning(read):
+    with pytest.warns(FrozenValueWarning, match="test_trace.py"):
+        module = trace(lambda x: x * read(x.sum()), torch.ones(2))
+    assert module(-torch.ones(2)).tolist() == [-2, -2]
+
+
+def test_a_scripted_model_can_be_traced(model):
+    x = torch.randn(2, 8)
+    assert_close(trace(torch.jit.script(model), x)(x), model(x))
+
+
+def test_the_weights_of_a_function_s_module_can_be_replaced(model):
+    x, other = torch.randn(2, 8), mlp()
+    module = trace(lambda x: model(x), x, inline_weights_to_neff=False)
+    torch_neuronx.replace_weights(module, other)
+    assert_close(module(x), other(x))
+    with pytest.raises(ValueError, match=r"missing: 0\.weight"):
+        torch_neuronx.replace_weights(module, {})
+
+
 def test_dynamic_shapes_serve_a_range_with_one_compile(model, counted):
     module = trace(model, torch.randn(1, 8), dynamic_shapes=({0: Dim("batch", max=200)},))
     for x in (torch.randn(n, 8) for n in (2, 7, 200)):
@@ -270,17 +291,19 @@ def test_separate_weights_cost_time_until_they_are_moved(traced, four_cores):
 
 
 @pytest.mark.parametrize(("lazy", "background"), [(True, False), (False, True), (True, True)])
-def test_ways_of_loading_travel_in_the_file(model, traced, counted, lazy, background):
+def test_ways_of_loading_travel_in_the_file(model, traced, counted, monkeypatch, lazy, background):
+    loaders, footprint = [], Executable.footprint
+    monkeypatch.setattr(
+        Executable, "footprint", lambda self: loaders.append(threading.current_thread()) or footprint(self)
+    )
     torch_neuronx.lazy_load(traced, lazy)
     torch_neuronx.async_load(traced, background)
     before, x = counted()["graphs_compiled"], torch.randn(2, 8)
     module = reloaded(traced)
     if lazy:
         assert cores_of(module) == [] and counted()["graphs_compiled"] == before
-    else:
-        assert any(thread.name.startswith("neuronsim-load") for thread in threading.enumerate())
     assert_close(module(x), model(x))
-    assert len(cores_of(module)) == 1
+    assert len(cores_of(module)) == 1 and (loaders == [threading.current_thread()]) == lazy
 
 
 def test_dynamic_batch(model, traced, counted):

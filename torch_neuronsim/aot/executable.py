@@ -132,16 +132,17 @@ class Executable:
                 shared=fields["shared"],
             )
 
+    def _announced(self, fakes: Sequence[torch.Tensor]) -> list[events.Event]:
+        call, heard = self._compiled(self.captured.dynamic_sizes()), list[events.Event]()
+        mode = _torch.detect_fake_mode(fakes) or _fake_mode()
+        with compile_lock, mode, torch.no_grad(), events.muted(heard.append):
+            call(*fakes)
+        return heard
+
     @functools.cached_property
     def _dry_run(self) -> list[events.Event]:
-        sizes = iter(self.captured.dynamic_sizes())
-        call, heard = self._compiled(self.captured.dynamic_sizes()), list[events.Event]()
-        mode = ranges.Symbols((), ()).mode
-        with compile_lock, mode, torch.no_grad(), events.muted(heard.append):
-            call(
-                *(torch.empty(spec.shape_with(sizes), dtype=spec.dtype, device="cpu") for spec in self._specs)
-            )
-        return heard
+        mode = _fake_mode()
+        return self._announced([_fake(spec, mode) for spec in self._specs])
 
     def _compiled(self, sizes: Sequence[int]) -> Callable[..., Any]:
         def find() -> _Variant | None:
@@ -174,6 +175,25 @@ class Executable:
             call = backend.compile_module(self._toolchain, module, symbols.fakes(self._specs), adjust)
         ones = [ranges.axis(n) > 1 if size > 1 else ranges.axis(n) <= 1 for n, size in enumerate(sizes)]
         return _Variant([*ones, *symbols.assumed()], call)
+
+
+def joint_footprint(members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]]) -> dict[str, int]:
+    """The footprint of executables that take turns on a core, each with its weights. Shared ones count once."""
+    mode, fakes, heard = _fake_mode(), dict[object, torch.Tensor](), list[events.Event]()
+    for executable, weights in members:
+        keys = [id(weights[spec.name]) if spec.name in weights else spec for spec in executable._specs]
+        pairs = zip(keys, executable._specs, strict=True)
+        heard += executable._announced([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
+    return Profile(heard)._hbm_at_peak()
+
+
+def _fake_mode() -> _torch.FakeTensorMode:
+    return ranges.Symbols((), ()).mode
+
+
+def _fake(spec: Spec, mode: _torch.FakeTensorMode) -> torch.Tensor:
+    with mode:
+        return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
 
 
 def _held(spec: Spec, named: Mapping[str, torch.Tensor]) -> torch.Tensor:

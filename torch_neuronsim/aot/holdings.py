@@ -29,7 +29,10 @@ class Holdings:
         roots = {"": owner}
         if inspect.isfunction(model):
             variables = inspect.getclosurevars(model)
-            roots = {**variables.globals, **variables.nonlocals}
+            named = {**variables.globals, **variables.nonlocals}
+            roots = {name: each for name, each in named.items() if isinstance(each, nn.Module)}
+            # A lone module keeps the names of its state dict.
+            roots = {"": roots.popitem()[1]} if len(roots) == 1 else roots
         self.modules = [
             pair
             for prefix, root in roots.items()
@@ -61,6 +64,10 @@ class Holdings:
         tables = [table for _, module in self.modules for table in _tables(module) if isinstance(table, dict)]
         saved = [dict(table) for table in tables]
         try:
+            # Fake tensors cannot pass through the methods that scripting made. A module makes them anew.
+            for table in tables:
+                for key in [key for key, held in table.items() if isinstance(held, torch.ScriptMethod)]:
+                    del table[key]
             for holding, stand_in in zip(self.all, stand_ins, strict=True):
                 for table, key in holding.places:
                     table[key] = stand_in

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from typing import Any
 
 import torch
@@ -131,8 +132,9 @@ def _is_allowed(op: _torch.OpOverload) -> bool:
     name = op.name()
     if name.startswith(_TOUCH_THE_SYSTEM) or not torch._C._dispatch_has_kernel(name):
         return False
-    if op.namespace in ("aten", "prims"):
+    if op.namespace in ("aten", "prims", "neuronsim"):
         return True
-    kernel = fake_kernels.find(name).fake_impl.kernel
-    function = OPDEFS[name]._init_fn if name in OPDEFS else kernel and kernel.func
-    return function is not None and str(getattr(function, "__module__", "")).partition(".")[0] != "torch"
+    if name in OPDEFS:
+        return str(OPDEFS[name]._init_fn.__module__).partition(".")[0] != "torch"
+    fake = fake_kernels.find(name).fake_impl.kernel
+    return fake is not None and not fake.source.startswith(torch.__path__[0] + os.sep)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..aot import Captured
 from ..aot.holdings import Holdings
 from .examples import capture_example
 from .flags import Flags
@@ -53,6 +54,27 @@ def bucket_model_trace(
     compiler_args: Flags = None,
 ) -> torch.jit.ScriptModule:
     """`func` is a factory of `(model, input_output_aliases)`, and `example_inputs` has an entry for each bucket."""
+
+    def make(index: int, module: Any, captured: Captured) -> tuple[Bucket, dict[str, torch.Tensor]]:
+        folder = None if compiler_workdir is None else Path(compiler_workdir, f"bucket_{index}")
+        executable = compiled(captured, compiler_args, folder)
+        executable.check_fits()
+        weights, state = values_of(module, captured)
+        return Bucket(executable, weights), state
+
+    model = bucketed_model(func, example_inputs, bucket_config, make)
+    scripted = script_with_kernel(model, bucket_config)
+    model.load()
+    return scripted
+
+
+def bucketed_model(
+    func: Callable[..., Any],
+    example_inputs: Sequence[Any],
+    bucket_config: BucketModelConfig,
+    make: Callable[[int, Any, Captured], tuple[Bucket, dict[str, torch.Tensor]]],
+) -> TracedModel:
+    """`make` turns a bucket's index, module and graph into the bucket and the first values of its state."""
     if not isinstance(example_inputs, list | tuple) or not example_inputs:
         raise ValueError(
             "example_inputs must be a list with one tensor, or one tuple of them, for each bucket."
@@ -72,11 +94,8 @@ def bucket_model_trace(
             aliased[0],
         ):
             raise ValueError(f"Bucket {index} has other outputs or aliases than bucket 0. Make them alike.")
-        folder = None if compiler_workdir is None else Path(compiler_workdir, f"bucket_{index}")
-        executable = compiled(captured, compiler_args, folder)
-        executable.check_fits()
-        weights, own_state = values_of(module, captured)
-        buckets.append(Bucket(executable, weights))
+        bucket, own_state = make(index, module, captured)
+        buckets.append(bucket)
         state = own_state | state
     if (shared := bucket_config.shared_state_buffer) is not None:
         if len(shared) != len(aliased[0]):
@@ -86,15 +105,15 @@ def bucket_model_trace(
         state |= {
             n: x.detach().to(state[n].dtype, copy=True) for n, x in zip(aliased[0], shared, strict=True)
         }
-    factory = bucket_config.shared_state_buffer_preprocessor if aliased[0] else None
-    _check_state(buckets, state, sliced=aliased[0] if factory else ())
-    model = TracedModel(
+    _check_state(buckets, state, sliced=aliased[0] if bucket_config.shared_state_buffer_preprocessor else ())
+    return TracedModel(
         buckets, state, Settings(inline_weights=False, shared_state=aliased[0], is_bucketed=True)
     )
-    kernel = torch.jit.script(bucket_config.bucket_kernel())
-    scripted = script(model, kernel, factory and torch.jit.script(factory()))
-    model.load()
-    return scripted
+
+
+def script_with_kernel(model: TracedModel, config: BucketModelConfig) -> torch.jit.ScriptModule:
+    factory = config.shared_state_buffer_preprocessor if model.settings.shared_state else None
+    return script(model, torch.jit.script(config.bucket_kernel()), factory and torch.jit.script(factory()))
 
 
 def _check_state(buckets: Sequence[Bucket], state: Mapping[str, torch.Tensor], sliced: Sequence[str]) -> None:

@@ -78,7 +78,7 @@ def checked(cores: Iterable[int], target: Target) -> tuple[int, ...]:
     return cores
 
 
-def combined(footprints: Iterable[Mapping[str, int]]) -> dict[str, int]:
+def _combined(footprints: Iterable[Mapping[str, int]]) -> dict[str, int]:
     """Models on one core keep their weights and state there, and take turns with the rest."""
     each = list(footprints)
     busiest = max(each, key=lambda footprint: footprint["activations"] + footprint["scratch"])
@@ -90,7 +90,7 @@ def occupy(owner: object, cores: tuple[int, ...], footprint: Mapping[str, int], 
 
     def fullest() -> dict[str, int]:
         others = [tenancy for tenant, tenancy in _tenants.items() if tenant is not owner]
-        loads = (combined([footprint, *(t.footprint for t in others if core in t.cores)]) for core in cores)
+        loads = (_combined([footprint, *(t.footprint for t in others if core in t.cores)]) for core in cores)
         return max(loads, key=lambda load: sum(load.values()))
 
     judge.check_fits(footprint)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ..aot import Executable, archive, container
+from ..aot.executable import joint_footprint
 from ..runtime import events
 from . import cores
 from .batching import run_in_pieces
@@ -69,21 +70,17 @@ class TracedModel:
         return cores.occupied_by(self)
 
     def _footprint(self) -> dict[str, int]:
-        footprints = [bucket.executable.footprint() for bucket in self.buckets]
-        distinct = {id(x): x.nbytes for bucket in self.buckets for x in bucket.weights.values()}
-        repeated = sum(x.nbytes for bucket in self.buckets for x in bucket.weights.values())
-        repeated -= sum(distinct.values())
-        weights = [footprint["weights"] for footprint in footprints]
-        # Casts shrink weights on the device, so those that buckets share count by their share of the bytes.
-        share = 1 - repeated / (repeated + sum(distinct.values()) or 1)
-        return cores.combined(footprints) | {
-            "weights": max(*weights, round(sum(weights) * share)),
-            "state": sum(x.nbytes for x in self.state.values()),
-        }
+        if not self.settings.is_bucketed:
+            return self.buckets[0].executable.footprint()
+        return joint_footprint(self.buckets) | {"state": sum(x.nbytes for x in self.state.values())}
 
     def with_weights(self, checkpoint: Mapping[str, torch.Tensor]) -> list[Bucket]:
         """The buckets as they would be with other weights."""
         executables = [bucket.executable for bucket in self.buckets]
+        specs = [spec for each in executables for spec in each.captured.weights]
+        if specs and all(spec.find(checkpoint) is None for spec in specs):
+            names = ", ".join(dict.fromkeys(spec.name for spec in specs))
+            raise ValueError(f"All of the traced model's weights are missing: {names}.")
         return _sharing_weights(
             [Bucket(each, each.captured.weights_from(checkpoint)) for each in executables]
         )

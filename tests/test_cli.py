@@ -1,0 +1,74 @@
+"""AWS's import names, and the `neuronsim` command."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from torch_neuronsim import compat
+
+
+def neuronsim(*words, **keywords):
+    command = [sys.executable, "-m", "torch_neuronsim", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **keywords)
+
+
+def test_a_name_that_we_lack_says_so():
+    compat.install()
+    compat.install()
+    torch_neuronx = importlib.import_module("torch_neuronx")
+    assert torch_neuronx.experimental.placement.set_multicore is torch_neuronx.set_multicore
+    assert not hasattr(torch_neuronx, "xla_impl")
+    with pytest.raises(AttributeError, match=r"torch-neuronsim.*torch_neuronx\.experimental\.absent"):
+        _ = torch_neuronx.experimental.absent
+    with pytest.raises(ImportError, match=r"torch-neuronsim.*torch_neuronx\.absent"):
+        from torch_neuronx import absent  # noqa: F401
+    with pytest.raises(ImportError, match=r"torch-neuronsim.*neuronx_distributed\.absent"):
+        importlib.import_module("neuronx_distributed.absent.inner")
+
+
+def test_help_does_not_import_torch():
+    done = neuronsim("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "run" in done.stdout
+    assert "argparse" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize("start", [["job.py"], ["-m", "job"]])
+def test_arguments_and_exit_code_are_as_python_s(tmp_path, start):
+    (tmp_path / "job.py").write_text(
+        "import json, sys\nprint(json.dumps([__name__, sys.argv, sys.path[0]]))\nsys.exit(7)"
+    )
+    words = [*start, "--help", "-m", "--", "a b"]
+    ours = neuronsim("run", *words, cwd=tmp_path)
+    theirs = subprocess.run([sys.executable, *words], capture_output=True, text=True, cwd=tmp_path)
+    assert (ours.returncode, json.loads(ours.stdout)) == (7, json.loads(theirs.stdout))
+
+
+def test_a_missing_script(tmp_path):
+    done = neuronsim("run", tmp_path / "absent.py")
+    assert done.returncode == 2 and "absent.py" in done.stderr
+
+
+def test_the_environment_s_own_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("mark = 'theirs'")
+    (tmp_path / "job.py").write_text("import sitecustomize\nprint(sitecustomize.mark)")
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    assert neuronsim("run", tmp_path / "job.py", env=os.environ | {"PYTHONPATH": paths}).stdout == "theirs\n"
+
+
+def test_a_saved_trace_runs_in_a_new_process_without_the_model(tmp_path):
+    compat.install()
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.GELU()), torch.randn(2, 4)
+    traced = importlib.import_module("torch_neuronx").trace(model, x, compiler_args="--auto-cast=none")
+    torch.jit.save(traced, tmp_path / "model.pt")
+    (tmp_path / "serve.py").write_text(
+        f"import torch, torch_neuronx\nprint(torch.jit.load('model.pt')(torch.tensor({x.tolist()})).tolist())"
+    )
+    done = neuronsim("run", "serve.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(torch.tensor(json.loads(done.stdout)), model(x))
