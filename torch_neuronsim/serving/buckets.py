@@ -1,0 +1,92 @@
+"""The compiled buckets of a model, and the choice of one for a call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..aot import Captured, Executable, listing
+from ..compiler.collectives import COLLECTIVES
+from ..machine import fabric
+from .artifacts import Hlo, Metaneff
+
+
+@dataclass(eq=False)
+class Bucket:
+    hlo: Hlo
+    metaneff: Metaneff
+    executable: Executable
+
+    @property
+    def graph(self) -> Captured:
+        return self.executable.captured
+
+    def serves(self, inputs: Mapping[str, torch.Tensor]) -> bool:
+        has_names = list(inputs) == [spec.name for spec in self.graph.inputs]
+        return has_names and self.graph.mismatch([x.shape for x in inputs.values()]) is None
+
+    def converted(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The inputs in the traced dtypes, where that changes no value. Routing does not look at dtypes."""
+        return [_exactly_as(x, spec.dtype) for x, spec in zip(inputs, self.graph.inputs, strict=True)]
+
+    def check_ranks(self, local: range, world_size: int) -> None:
+        """Raise unless each rank that a local one meets at a collective is local too."""
+        traced = {rank for group in self._groups for rank in group}
+        if traced and traced != set(range(world_size)):
+            raise RuntimeError(
+                f"The model was traced for {len(traced)} ranks, and has a world_size of {world_size}. "
+                "Make the ModelBuilder inside NxDParallelState, or give NxDModel that world size."
+            )
+        needed = {rank for group in self._groups if not set(group).isdisjoint(local) for rank in group}
+        if absent := sorted(needed.difference(local)):
+            raise NotImplementedError(
+                f"The model's collectives need ranks {absent}, which are not in this process. Ranks in "
+                "other processes are not supported: leave out start_rank and local_ranks_size."
+            )
+
+    @functools.cached_property
+    def output_count(self) -> int:
+        return len(self._nodes[-1].args[0])  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _nodes(self) -> list[torch.fx.Node]:
+        return list(listing.decode(self.graph.graph).graph.nodes)
+
+    @functools.cached_property
+    def _groups(self) -> set[tuple[int, ...]]:
+        meetings: list[Any] = [node.args[-2:] for node in self._nodes if node.target in COLLECTIVES]
+        return {group for ranks, size in meetings for group in fabric.groups_of(ranks, size)}
+
+    def __str__(self) -> str:
+        shapes = (
+            f"{spec.name}: [{', '.join('*' if a in spec.dynamic else str(n) for a, n in enumerate(spec.shape))}]"
+            for spec in self.graph.inputs
+        )
+        reason = " for sizes in the traced range" if self.graph.conditions else ""
+        return ", ".join(shapes) + reason
+
+
+def route(buckets: Mapping[str, Bucket], inputs: Mapping[str, torch.Tensor], name: str | None) -> str:
+    """The key of the bucket that has these inputs' names and shapes."""
+    keys = [key for key, bucket in buckets.items() if bucket.serves(inputs)]
+    if name in keys or (name is None and len(keys) == 1):
+        return keys[0] if name is None else name
+    given = ", ".join(f"{each}: {list(x.shape)}" for each, x in inputs.items())
+    if not keys:
+        known = "; ".join(f"{key!r} takes {bucket}" for key, bucket in buckets.items())
+        raise KeyError(f"No bucket takes ({given}). Pad the inputs, or trace these shapes too. {known}.")
+    if name is None:
+        raise AssertionError(f"The buckets {keys} all take ({given}). Choose one with model_name=.")
+    raise AssertionError(f"model_name is {name!r}, and the inputs ({given}) are those of {keys}.")
+
+
+def _exactly_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    converted = tensor.to(dtype)
+    is_same = torch.equal(converted.to(tensor.dtype), tensor)
+    return converted if is_same else tensor

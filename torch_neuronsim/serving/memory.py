@@ -1,0 +1,155 @@
+"""The weights and state of each rank. All are copies, which nothing outside the model can reach."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ..aot import Spec
+from .buckets import Bucket
+
+Tensors = dict[str, torch.Tensor]
+Checkpoints = Sequence[Mapping[str, torch.Tensor]]
+
+
+class StateInitializer(torch.nn.Module):
+    """Calling it gives a dict of zero tensors for each rank."""
+
+    def __init__(
+        self, shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, torch.dtype], local_ranks_size: int
+    ) -> None:
+        super().__init__()
+        self.shapes, self.dtypes, self.local_ranks_size = shapes, dtypes, local_ranks_size
+
+    def forward(self) -> list[Tensors]:
+        return [
+            {name: torch.zeros(tuple(shape), dtype=self.dtypes[name]) for name, shape in self.shapes.items()}
+            for _ in range(self.local_ranks_size)
+        ]
+
+
+class FixedState(StateInitializer):
+    """Gives the same values each time."""
+
+    def __init__(self, values: Checkpoints) -> None:
+        shapes = {name: x.shape for name, x in values[0].items()}
+        super().__init__(shapes, {name: x.dtype for name, x in values[0].items()}, len(values))
+        self._values = values
+
+    def forward(self) -> list[Tensors]:
+        return list(map(dict, self._values))
+
+
+@dataclass
+class Inventory:
+    """The tensors that a model's buckets take between them. What any bucket writes is state for all."""
+
+    weights: dict[str, Spec] = field(default_factory=dict)
+    state: dict[str, Spec] = field(default_factory=dict)
+    # Values from the trace, for weights that no state dict holds.
+    constants: Tensors = field(default_factory=dict)
+    written_parameters: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, buckets: Mapping[str, Bucket]) -> "Inventory":
+        found, first = cls(), dict[str, tuple[str, Spec]]()
+        for key, bucket in buckets.items():
+            graph = bucket.graph
+            for spec in graph.weights + graph.state:
+                other, known = first.setdefault(spec.name, (key, spec))
+                is_own_constant = spec.name in graph.constants and spec.name in found.constants
+                if (known.shape, known.dtype) != (spec.shape, spec.dtype) and not is_own_constant:
+                    raise ValueError(
+                        f"{spec.name} is {_described(known)} in bucket {other!r} and {_described(spec)} in "
+                        f"{key!r}. Buckets share their weights and state, so trace them from one model."
+                    )
+            found.weights |= {spec.name: spec for spec in graph.weights}
+            found.state |= {spec.name: spec for spec in graph.state}
+            found.constants |= graph.constants
+            found.written_parameters.update(bucket.metaneff.written_parameters)
+        found.weights = {name: spec for name, spec in found.weights.items() if name not in found.state}
+        return found
+
+    def own_name(self, name: str) -> str:
+        """The one name under which a tied tensor is kept."""
+        specs = (*self.weights.values(), *self.state.values())
+        return next((spec.name for spec in specs if name in spec.aliases), name)
+
+    def from_checkpoints(self) -> list[Spec]:
+        return [*self.weights.values(), *(self.state[name] for name in sorted(self.written_parameters))]
+
+    def copy_weights(self, checkpoints: Checkpoints, also_state: Collection[str] = ()) -> list[Tensors]:
+        """Ranks that are given one tensor share its copy, so a weight is replaced and never written to."""
+        specs = self.from_checkpoints()
+        _check(checkpoints, specs, {*self.constants, *also_state}, "The weights do not match the model")
+        known = {name for spec in specs for name in (spec.name, *spec.aliases)}
+        copies: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+            if (key := (id(tensor), dtype)) not in copies:
+                copies[key] = tensor, copy_as(tensor, dtype)
+            return copies[key][1]
+
+        def weights_of(given: Mapping[str, torch.Tensor]) -> Tensors:
+            used = {s.name: copy(x, s.dtype) for s in specs if (x := s.find(given)) is not None}
+            # A bucket that is added later may need these.
+            others = {name: x for name, x in given.items() if name not in known and _has_values(x)}
+            return used | {name: copy(x, x.dtype) for name, x in others.items()}
+
+        return list(map(weights_of, checkpoints))
+
+    def new_state(self, initial: Checkpoints, weights: Sequence[Tensors]) -> list[Tensors]:
+        """Zeros, where neither the initializer nor, for a parameter, the checkpoint has a value."""
+        if len(initial) != len(weights):
+            raise ValueError(
+                f"The state initializer gives {len(initial)} dicts for {len(weights)} local ranks."
+            )
+        specs = self.weights | self.state
+        _check(initial, specs.values(), specs, "The state initializer does not match the model")
+        states = []
+        for given, own in zip(initial, weights, strict=True):
+            values = {self.own_name(name): x for name, x in given.items()}
+            values |= {name: own[name] for name in self.written_parameters}
+            state = {
+                name: copy_as(x, specs[name].dtype if name in specs else x.dtype)
+                for name, x in values.items()
+            }
+            absent = (spec for name, spec in self.state.items() if name not in state)
+            states.append(state | {spec.name: torch.zeros(spec.shape, dtype=spec.dtype) for spec in absent})
+        return states
+
+
+def copy_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor.detach())
+
+
+def _check(ranks: Checkpoints, specs: Collection[Spec], optional: Collection[str], subject: str) -> None:
+    faults: dict[str, list[int]] = {}
+    for rank, tensors in enumerate(ranks):
+        for fault in _faults(tensors, specs, optional):
+            faults.setdefault(fault, []).append(rank)
+    if faults:
+        lines = (text if len(at) == len(ranks) else f"{text} (ranks {at})" for text, at in faults.items())
+        raise ValueError("\n  ".join([f"{subject}:", *lines]))
+
+
+def _faults(
+    tensors: Mapping[str, torch.Tensor], specs: Iterable[Spec], optional: Collection[str]
+) -> Iterable[str]:
+    for spec in specs:
+        given = spec.find(tensors)
+        if given is None:
+            yield from () if spec.name in optional else [f"{spec.name} is missing"]
+        elif not _has_values(given):
+            yield f"{spec.name} has no values"
+        elif given.shape != spec.shape:
+            yield f"{spec.name} has shape {list(given.shape)}, not {list(spec.shape)}"
+
+
+def _has_values(item: object) -> bool:
+    return isinstance(item, torch.Tensor) and not item.is_meta
+
+
+def _described(spec: Spec) -> str:
+    return f"{spec.dtype}{list(spec.shape)}"
