@@ -13,6 +13,7 @@ from .artifacts import (
 from .builder import ModelBuilder
 from .memory import StateInitializer
 from .model import BaseNxDModel, NxDModel
+from .parallel_model import ParallelModel, parallel_model_load, parallel_model_save, parallel_model_trace
 from .signature import ModelParamInfo, ProvidedArgInfo
 from .units import compile, compile_layout_transformer, compile_wlo, trace
 
@@ -24,6 +25,7 @@ __all__ = [
     "ModelBuilderConstants",
     "ModelParamInfo",
     "NxDModel",
+    "ParallelModel",
     "ProvidedArgInfo",
     "StateInitializer",
     "TraceArtifacts",
@@ -31,10 +33,14 @@ __all__ = [
     "compile",
     "compile_layout_transformer",
     "compile_wlo",
+    "parallel_model_load",
+    "parallel_model_save",
+    "parallel_model_trace",
     "trace",
 ]
 
 _UNITS = (trace, compile, compile_wlo, compile_layout_transformer, shard_checkpoint)
+_PER_RANK = (parallel_model_trace, parallel_model_save, parallel_model_load, ParallelModel)
 _RECORDS = (
     TraceArtifacts,
     CompilationArtifacts,
@@ -46,6 +52,8 @@ _RECORDS = (
 )
 _HOMES: dict[str, tuple[Any, ...]] = {
     "": (ModelBuilder, NxDModel, BaseNxDModel),
+    ".trace": _PER_RANK,
+    ".trace.trace": _PER_RANK,
     ".trace.functions": _UNITS,
     ".trace.model_builder": _UNITS,
     ".trace.model_builder_utils": _RECORDS,

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from ..aot import Captured, Executable, listing
-from ..compiler.collectives import COLLECTIVES
+from ..compiler import collectives
 from ..machine import fabric
 from .artifacts import Hlo, Metaneff
+
+_COLLECTIVES = (collectives.all_reduce, collectives.all_gather, collectives.reduce_scatter)
 
 
 @dataclass(eq=False)
@@ -50,16 +52,11 @@ class Bucket:
 
     @functools.cached_property
     def output_count(self) -> int:
-        return len(self._nodes[-1].args[0])  # type: ignore[arg-type]
-
-    @functools.cached_property
-    def _nodes(self) -> list[torch.fx.Node]:
-        return list(listing.decode(self.graph.graph).graph.nodes)
+        return len(listing.decode(self.graph.graph).graph.output_node().args[0])  # type: ignore[arg-type]
 
     @functools.cached_property
     def _groups(self) -> set[tuple[int, ...]]:
-        meetings: list[Any] = [node.args[-2:] for node in self._nodes if node.target in COLLECTIVES]
-        return {group for ranks, size in meetings for group in fabric.groups_of(ranks, size)}
+        return groups_in(self.graph)
 
     def __str__(self) -> str:
         shapes = (
@@ -68,6 +65,13 @@ class Bucket:
         )
         reason = " for sizes in the traced range" if self.graph.conditions else ""
         return ", ".join(shapes) + reason
+
+
+def groups_in(graph: Captured) -> set[tuple[int, ...]]:
+    """The groups of ranks that meet at a graph's collectives."""
+    nodes = listing.decode(graph.graph).graph.nodes
+    meetings: list[Any] = [node.args[-2:] for node in nodes if node.target in _COLLECTIVES]
+    return {group for ranks, size in meetings for group in fabric.groups_of(ranks, size)}
 
 
 def route(buckets: Mapping[str, Bucket], inputs: Mapping[str, torch.Tensor], name: str | None) -> str:

@@ -35,7 +35,7 @@ def check_fit(executables: Sequence[Executable], state: Iterable[Spec]) -> None:
     footprints = [executable.footprint() for executable in executables]
     together = dict(footprints[0] if len(executables) == 1 else _footprint_of_all(executables))
     together["state"] = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in state)
-    min(executables, key=lambda executable: executable.target.hbm_bytes).check_fits(together)
+    min(executables, key=lambda executable: executable.target.rank_hbm_bytes).check_fits(together)
 
 
 def _footprint_of_all(executables: Sequence[Executable]) -> Mapping[str, int]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..aot import Executable, archive, capture, structure
-from ..options import Options
+from ..tracing.flags import options_for
 from .artifacts import (
     CompilationArtifacts,
     Hlo,
@@ -92,8 +92,7 @@ def compile(
             }
         )
         log = folder / Names.LOG_FILE_DEFAULT_NAME
-        options = Options.parse({"compiler_args": flags})
-        executable = Executable(hlo_module.captured, options, shared=metaneff.skipped_weights)
+        executable = Executable(hlo_module.captured, options_for(flags), shared=metaneff.skipped_weights)
         write_files({log: _report(executable), neff: executable.to_bytes()})
     except Exception as error:
         if log:

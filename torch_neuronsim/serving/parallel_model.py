@@ -1,0 +1,192 @@
+"""`parallel_model_trace`: a traced module for each rank, each with a graph and weights of its own."""
+
+import copy
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..aot import Captured, Executable, FormatError, container
+from ..aot.holdings import Holdings
+from ..parallel import as_rank, init_on_device, shard_checkpoint
+from ..runtime.ranks import run_ranks
+from ..tracing.buckets import BucketModelConfig, bucketed_model, script_with_kernel
+from ..tracing.flags import Flags
+from ..tracing.model import Bucket, TracedModel, models_in
+from ..tracing.script import script
+from ..tracing.whole import compiled, values_of
+from .buckets import groups_in
+from .memory import Tensors, copy_as
+from .workdir import Folder
+
+_ONE_BUCKET = BucketModelConfig(lambda: None)
+
+
+class ParallelModel(torch.nn.Module):
+    """Every rank gets the same inputs, and rank 0's outputs are returned."""
+
+    def __init__(self, models: Sequence[torch.jit.ScriptModule]) -> None:
+        super().__init__()
+        self.models, self.tp_degree = torch.nn.ModuleList(models), len(models)
+        self._lock = threading.Lock()
+        for rank, module in enumerate(models):
+            models_in(module)[0].load((rank,))
+
+    def forward(self, *tensors: Any) -> Any:
+        with self._lock:
+            return run_ranks(lambda rank: self.models[rank](*tensors), range(self.tp_degree))[0]
+
+
+def parallel_model_trace(
+    func: Callable[..., Any],
+    example_inputs: Any,
+    states: Any = None,
+    compiler_workdir: Folder = None,
+    compiler_args: Flags = None,
+    inline_weights_to_neff: bool = True,
+    bucket_config: BucketModelConfig | None = None,
+    tp_degree: int = 1,
+    max_parallel_compilations: int | None = None,
+    spmd_mode: bool = False,
+    checkpoint_loader_callable: Callable[[], Mapping[str, torch.Tensor]] | None = None,
+    force_custom_init_on_device: bool = False,
+    serialization_path: Folder = None,
+) -> ParallelModel:
+    """`func` is a factory of `(model, input_output_aliases)`. Ranks with equal graphs share one compile."""
+    if inline_weights_to_neff and (bucket_config is not None or spmd_mode):
+        raise ValueError(
+            "bucket_config and spmd_mode need weight separation: pass inline_weights_to_neff=False."
+        )
+    if spmd_mode and checkpoint_loader_callable is None:
+        raise ValueError("spmd_mode needs a checkpoint_loader_callable that returns the full state dict.")
+    if serialization_path is not None and not spmd_mode:
+        raise ValueError(
+            "serialization_path is for spmd_mode. Call parallel_model_save on the result instead."
+        )
+    if states:
+        raise NotImplementedError(
+            "states is not supported. Have func return input_output_aliases for its state."
+        )
+    if tp_degree < 1:
+        raise ValueError(f"tp_degree is {tp_degree}; give at least 1.")
+    examples = [example_inputs] if bucket_config is None else example_inputs
+    tracer = _Tracer(examples, bucket_config or _ONE_BUCKET, tp_degree, compiler_args, compiler_workdir)
+    if spmd_mode and checkpoint_loader_callable:
+        ranks = tracer.from_first_rank(func, checkpoint_loader_callable(), force_custom_init_on_device)
+    else:
+        ranks = [tracer.of_rank(func, rank) for rank in range(tp_degree)]
+    for each in ranks:
+        each.settings.inline_weights, each.settings.is_bucketed = inline_weights_to_neff, bool(bucket_config)
+        # Loading waits until the ranks' files have all been read, and their equal graphs are one.
+        each.settings.lazy_load = each.weights_on_device = True
+    model = ParallelModel(
+        [script_with_kernel(r, bucket_config) if bucket_config else script(r) for r in ranks]
+    )
+    if serialization_path is not None:
+        parallel_model_save(model, serialization_path)
+    return model
+
+
+def parallel_model_save(model: ParallelModel, save_dir: str | os.PathLike[str]) -> None:
+    folder = Path(save_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    for rank, module in enumerate(model.models):
+        container.save(module, folder / f"tp_{rank}.pt")  # type: ignore[arg-type]
+    # Those of an earlier, wider model would pass for ranks of this one.
+    for rank, path in _rank_files(folder).items():
+        if rank >= model.tp_degree:
+            path.unlink()
+
+
+def parallel_model_load(model_dir: Folder = None, *, load_dir: Folder = None) -> ParallelModel:
+    """A file's TorchScript is run only if it has buckets, and so a kernel that chooses among them."""
+    if (given := load_dir if model_dir is None else model_dir) is None:
+        raise TypeError("parallel_model_load needs the folder that parallel_model_save wrote.")
+    paths = _rank_files(Path(given))
+    ranks = {n: TracedModel.from_bytes(container.read_payload(path), str(path)) for n, path in paths.items()}
+    graphs = [bucket.executable.captured for first in list(ranks.values())[:1] for bucket in first.buckets]
+    met = {rank for graph in graphs for group in groups_in(graph) for rank in group}
+    if absent := [f"tp_{rank}.pt" for rank in range(max({0, *paths, *met}) + 1) if rank not in paths]:
+        raise FormatError(f"{given} lacks {', '.join(absent)}. Copy or save the whole folder again.")
+    modules = [
+        container.raising_plainly(torch.jit.load(paths[rank])) if each.settings.is_bucketed else script(each)
+        for rank, each in ranks.items()
+    ]
+    distinct: dict[bytes, Executable] = {}
+    for each in (models_in(module)[0] for module in modules):
+        each.weights_on_device = True
+        each.buckets = [Bucket(distinct.setdefault(x.to_bytes(), x), weights) for x, weights in each.buckets]
+    return ParallelModel(modules)
+
+
+def _rank_files(folder: Path) -> dict[int, Path]:
+    matches = ((re.fullmatch(r"tp_(0|[1-9]\d{0,3})\.pt", path.name), path) for path in folder.iterdir())
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+class _Tracer:
+    def __init__(
+        self, examples: Sequence[Any], config: BucketModelConfig, size: int, flags: Flags, folder: Folder
+    ) -> None:
+        self._examples, self._config, self._size = examples, config, size
+        self._flags, self._folder = flags, folder
+        self._executables: dict[bytes, Executable] = {}
+
+    def of_rank(self, func: Callable[..., Any], rank: int) -> TracedModel:
+        def make(index: int, module: Any, graph: Captured) -> tuple[Bucket, Tensors]:
+            weights, state = values_of(module, graph)
+            return Bucket(self._compiled(graph, rank, index), weights), state
+
+        # Each rank would be a process of its own, so all draw the same numbers.
+        with as_rank(self._size, rank, self._size), torch.random.fork_rng(devices=[]):
+            return bucketed_model(func, self._examples, self._config, make)
+
+    def from_first_rank(
+        self, func: Callable[..., Any], checkpoint: Mapping[str, torch.Tensor], custom_init: bool
+    ) -> list[TracedModel]:
+        shards: list[Tensors] = []
+
+        def on_meta(**kwargs: Any) -> Any:
+            with init_on_device(torch.device("meta"), force_custom_init_on_device=custom_init):
+                return func(**kwargs)
+
+        def make(index: int, module: Any, graph: Captured) -> tuple[Bucket, Tensors]:
+            held = Holdings(module).by_name()
+            state = {spec.name: _first_value(held[spec.name]) for spec in graph.state}
+            if not shards:
+                # State that is a parameter is seldom in a checkpoint.
+                whole = {name: x for name, x in state.items() if name in module.state_dict()} | dict(
+                    checkpoint
+                )
+                shards.extend(shard_checkpoint(whole, module))
+            return Bucket(self._compiled(graph, 0, index), {}), state
+
+        with as_rank(self._size, 0, self._size, initializes_weights=False):
+            first = bucketed_model(on_meta, self._examples, self._config, make)
+        is_given = self._config.shared_state_buffer is not None
+        stored = () if is_given else checkpoint.keys() & shards[0].keys()
+        return [
+            TracedModel(
+                first.with_weights(shard),
+                {
+                    name: copy_as(shard[name] if name in stored else x, x.dtype)
+                    for name, x in first.state.items()
+                },
+                copy.copy(first.settings),
+            )
+            for shard in shards
+        ]
+
+    def _compiled(self, graph: Captured, rank: int, index: int) -> Executable:
+        if (key := graph.to_bytes()) not in self._executables:
+            folder = None if self._folder is None else Path(self._folder, f"tp_{rank}", f"bucket_{index}")
+            self._executables[key] = compiled(graph, self._flags, folder)
+        return self._executables[key]
+
+
+def _first_value(held: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(held.shape, dtype=held.dtype) if held.is_meta else held.detach()
