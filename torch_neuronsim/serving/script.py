@@ -56,6 +56,9 @@ class Handle:
     def to_bytes(self) -> bytes:
         return self._model._contents(self._with_weights).to_bytes()
 
+    def call(self, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]:
+        return self.apply(method, (*tensors, *texts))
+
     def apply(self, method: str, arguments: tuple[Any, ...]) -> Any:
         if method == "forward":
             args, kwargs, name, mode = arguments
