@@ -1,13 +1,12 @@
 """How the buckets of a model share one core's HBM: one layout of each weight, and a check that all fits."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from .._torch import FakeTensorMode
 from ..aot import Executable, Spec
+from ..aot.executable import joint_footprint
 from ..compiler.context import Place
-from ..reports.profile import Profile
 from ..runtime import events
 
 
@@ -32,21 +31,6 @@ def sharing(executable: Executable, as_stored: Collection[str]) -> Executable:
 
 def check_fit(executables: Sequence[Executable], state: Iterable[Spec]) -> None:
     """All weights and state stay loaded, and one bucket runs at a time."""
-    footprints = [executable.footprint() for executable in executables]
-    together = dict(footprints[0] if len(executables) == 1 else _footprint_of_all(executables))
+    together = joint_footprint([(executable, {}) for executable in executables])
     together["state"] = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in state)
     min(executables, key=lambda executable: executable.target.rank_hbm_bytes).check_fits(together)
-
-
-def _footprint_of_all(executables: Sequence[Executable]) -> Mapping[str, int]:
-    def fake(spec: Spec) -> torch.Tensor:
-        return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-
-    heard: list[events.Event] = []
-    made: dict[Spec, torch.Tensor] = {}
-    with FakeTensorMode(allow_non_fake_inputs=True), events.muted(heard.append):
-        for executable in executables:
-            graph = executable.captured
-            held = {spec.name: made.setdefault(spec, fake(spec)) for spec in graph.weights + graph.state}
-            executable.run(held, {}, [fake(spec) for spec in graph.inputs])
-    return Profile(heard)._hbm_at_peak()
