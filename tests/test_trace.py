@@ -19,6 +19,7 @@ import torch_neuronsim
 from torch_neuronsim import compat
 from torch_neuronsim.aot import Executable, FrozenValueWarning
 from torch_neuronsim.tracing import cores_of
+from torch_neuronsim.tracing.flags import options_for
 
 compat.install()
 
@@ -488,3 +489,24 @@ def test_buckets_share_state():
     config.shared_state_buffer_preprocessor = None
     with pytest.raises(ValueError, match="preprocessor"):
         torch_neuronx.bucket_model_trace(factory, examples, config)
+
+
+def test_variables_for_debugging_and_for_bf16(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name in ("NEURON_FRAMEWORK_DEBUG", "XLA_USE_BF16"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "2")
+    options = options_for(None)
+    assert (options.auto_cast, options.stochastic_rounding, options.logical_nc_config) == ("all", True, 2)
+    trace(torch.neg, torch.ones(2))
+    assert list(tmp_path.glob("neuron_debug/*/kernel_*.py"))
+
+
+@pytest.mark.long
+def test_bert():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_pretrained("bert-base-cased").eval()
+    ids, mask = torch.randint(20_000, (1, 128)), torch.ones(1, 128, dtype=torch.int64)
+    module = reloaded(trace(model, (ids, mask)))
+    mask[:, 100:] = 0
+    assert_close(module(ids, mask), dict(model(ids, mask)), rtol=1e-4, atol=1e-4)

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.abc
-import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -32,11 +31,7 @@ def install() -> None:
 def _modules() -> dict[str, dict[str, object]]:
     merged: dict[str, dict[str, object]] = {root: {} for root in _ROOTS}
     for supplier in _SUPPLIERS:
-        if importlib.util.find_spec(f"{__package__}.{supplier}") is None:
-            continue
-        for name, names in getattr(
-            importlib.import_module(f"{__package__}.{supplier}"), "AWS_MODULES", {}
-        ).items():
+        for name, names in importlib.import_module(f"{__package__}.{supplier}").AWS_MODULES.items():
             merged.setdefault(name, {}).update(names)
             while name := name.rpartition(".")[0]:
                 merged.setdefault(name, {})

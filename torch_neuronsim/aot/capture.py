@@ -176,7 +176,8 @@ class _Tracer:
         return outputs
 
     def _next_value(self, holding: Holding, old: torch.Tensor, outputs: list[torch.Tensor]) -> torch.Tensor:
-        name, new = holding.names[0], old
+        name = holding.names[0]
+        new: torch.Tensor | None = old
         if holding in self._aliases:
             if not 0 <= (index := self._aliases[holding]) < len(outputs):
                 raise ValueError(

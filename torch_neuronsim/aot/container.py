@@ -65,7 +65,9 @@ def script_module(
         types=", ".join(_TYPES[type(value)] for value in saved.values()),
         attributes=", ".join(f"self.{name}" for name in saved),
     )
-    scope = types.SimpleNamespace(**vars(typing) | {"torch": torch, "Tensor": torch.Tensor, **(names or {})})
+    scope: Any = types.SimpleNamespace(
+        **vars(typing) | {"torch": torch, "Tensor": torch.Tensor, **(names or {})}
+    )
     module._c._define(
         module._concrete_type, common + source, torch._jit_internal.createResolutionCallbackFromEnv(scope)
     )

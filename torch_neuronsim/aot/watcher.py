@@ -64,4 +64,5 @@ class Watcher(TorchFunctionMode):
             if line is None and package not in ("torch", "torch_neuronsim", "contextlib"):
                 line = frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
-        return path or "", *(line or ("", 0))
+        file, number = line or ("", 0)
+        return path or "", file, number

@@ -58,7 +58,9 @@ def supported_share(uses: Collection[Use]) -> float:
 
 def find_uses(captured: Captured, options: Options) -> list[Use]:
     """Compiles the graph with each row's number for its line, so that a host op names the call it came from."""
-    rows = [[*row[:5], "row", n] if row[0] == "call" else row for n, row in enumerate(captured.graph)]
+    rows: list[Any] = [
+        [*row[:5], "row", n] if row[0] == "call" else row for n, row in enumerate(captured.graph)
+    ]
     options = dataclasses.replace(options, fallback="allow", ops_to_partition=())
     fallbacks = Executable(dataclasses.replace(captured, graph=rows), options).fallbacks()
     refusals = {fallback.line: fallback.reason for fallback in reversed(fallbacks)}

@@ -36,6 +36,8 @@ def options_for(compiler_args: Flags, *, needs_target: bool = False, **named: An
         raise OptionError(
             "cpu_backend=True needs a target among the flags, as in compiler_args='--target=trn2'."
         )
+    if os.environ.get("NEURON_FRAMEWORK_DEBUG", "0") not in ("", "0") and not named.get("dump_dir"):
+        named["dump_dir"] = "neuron_debug"
     if all_bf16:
         named["stochastic_rounding"] = True
     return Options.parse({"compiler_args": flags, "cache": "--no_cache" not in text.split(), **named})

@@ -21,7 +21,8 @@ from .partitioner import PartitionerConfig
 from .script import script
 
 Folder = str | os.PathLike[str] | None
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def _options_by_position_too(function: Callable[_P, _R]) -> Callable[_P, _R]:
