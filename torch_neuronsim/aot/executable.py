@@ -95,12 +95,12 @@ class Executable:
 
     def footprint(self) -> dict[str, int]:
         """Bytes of HBM for weights, state, activations and scratch, at the example's sizes."""
-        return Profile(self._dry_run)._hbm_at_peak()
+        return Profile(self.dry_run)._hbm_at_peak()
 
     def fallbacks(self) -> list[Fallback]:
         """The ops that run on the host."""
         return [
-            x for event in self._dry_run if isinstance(event, events.PlanRun) for x in event.plan.fallbacks
+            x for event in self.dry_run if isinstance(event, events.PlanRun) for x in event.plan.fallbacks
         ]
 
     def check_fits(self, footprint: Mapping[str, int] | None = None, subject: str = "The model") -> None:
@@ -140,7 +140,7 @@ class Executable:
         return heard
 
     @functools.cached_property
-    def _dry_run(self) -> list[events.Event]:
+    def dry_run(self) -> list[events.Event]:
         mode = _fake_mode()
         return self._announced([_fake(spec, mode) for spec in self._specs])
 

@@ -75,8 +75,8 @@ def _known_of(symbols: set[sympy.Symbol], context: Context) -> object:
     if env is None or not symbols:
         return None
     ranges = [(s.name, str(env.var_to_range.get(s)), s in context.assumed.bounded) for s in symbols]
-    asserted = [each for group in env.deferred_runtime_asserts.values() for each in group]
-    return sorted(ranges), sorted({str(each.expr) for each in (*env.guards, *asserted)})
+    asserted = [each.expr for group in env.deferred_runtime_asserts.values() for each in group]
+    return sorted(ranges), sorted(set(map(str, [*(each.expr for each in env.guards), *asserted])))
 
 
 class _Describer:

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import linecache
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from .residence import Draft, Home, find_homes
 # A tensor as a kernel sees it: its dtype, shape and strides.
 Parameter = tuple[DType, tuple[int, ...], tuple[int, ...]]
 
-_HELD_INSTRUCTIONS = 100_000
+_HELD_INSTRUCTIONS = 20_000
 
 
 class Trace(NamedTuple):
@@ -57,7 +58,8 @@ class Trace(NamedTuple):
 _traces: Recent[Hashable, Trace] = Recent(
     _HELD_INSTRUCTIONS, lambda trace: sum(len(block.instructions) for block in trace.drafts)
 )
-_blocks: Recent[Hashable, Block] = Recent(_HELD_INSTRUCTIONS, lambda block: len(block.instructions))
+# A block lasts as long as some program that calls it.
+_blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
 
 
 def _function(kernel: Kernel) -> Callable[..., Any]:
@@ -113,20 +115,13 @@ def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain
     target = toolchain.target
     homes, limits = find_homes(program, drafts, target)
 
-    @functools.cache
-    def compiled(
-        draft: Draft, at_home: tuple[tuple[int, tuple[Home, int]], ...], limit: int | None, turn: int
-    ) -> Block:
-        def compile_copy() -> Block:
-            block = draft.instantiate(dict(at_home), limit, turn)
-            compile_block(
-                block,
-                toolchain.program_passes,
-                BlockContext(toolchain.options, target),
-            )
-            return block
-
-        return _blocks.get((draft, at_home, limit, turn, toolchain.binding_key), compile_copy)
+    def compiled(draft: Draft, at_home: dict[int, tuple[Home, int]], limit: int | None, turn: int) -> Block:
+        key = (draft, tuple(at_home.items()), limit, turn, toolchain.binding_key)
+        if (block := _blocks.get(key)) is None:
+            block = draft.instantiate(at_home, limit, turn)
+            compile_block(block, toolchain.program_passes, BlockContext(toolchain.options, target))
+            _blocks[key] = block
+        return block
 
     launches, turns = [], itertools.cycle((0, 1))
     for (origin, calls), limit in zip(program.launches, limits, strict=True):
@@ -140,7 +135,7 @@ def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain
             }
             # A second variant of a block is worth its making only where kernels are small enough to overlap.
             turn = next(turns) if limit and draft.streamed - at_home.keys() else 0
-            finished.append(Call(compiled(draft, tuple(at_home.items()), limit, turn), bases, core))
+            finished.append(Call(compiled(draft, at_home, limit, turn), bases, core))
         launches.append(Launch(origin, tuple(finished)))
     buffers = [buffer._replace(size=0) if n in homes else buffer for n, buffer in enumerate(program.buffers)]
     return Program(buffers, launches, program.inputs, program.outputs)

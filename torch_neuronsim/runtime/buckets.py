@@ -45,7 +45,8 @@ class Bucketed:
         self._padded = self._padded_dimensions()
         _trace_symbolically(examples, self._padded)
         self._buckets = self._buckets_by_symbol()
-        self._outputs = [node.meta["example_value"] for node in module.graph.output_node().args[0]]
+        returned: Any = module.graph.output_node().args[0]
+        self._outputs = [node.meta["example_value"] for node in returned]
         self._check_outputs()
         self._mutated = [n for n, x in enumerate(self._traced) if isinstance(x, torch.Tensor) and x._version]
         self._graphs: Recent[Hashable, Callable[..., Any]] = Recent(_GRAPHS_HELD)
@@ -208,7 +209,7 @@ def _trace_symbolically(examples: Sequence[Any], padded: dict[int, dict[int, Buc
     tensors = {position: examples[position] for position in padded}
     if unmarked := [position for position, tensor in tensors.items() if not hasattr(tensor, _OLD_MARK)]:
         for position in unmarked:
-            old = getattr(tensors[position], _MARK, set())
+            old: set[int] = getattr(tensors[position], _MARK, set())
             setattr(tensors[position], _OLD_MARK, old)
             setattr(tensors[position], _MARK, old | padded[position].keys())
         raise TensorifyScalarRestartAnalysis(restart_reason="bucketed dimensions must be symbolic")
