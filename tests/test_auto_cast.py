@@ -38,6 +38,32 @@ def test_all_narrows_intermediates_and_keeps_the_outputs_dtype():
     assert_same(got, (x * 1.1).bfloat16().float().exp())
 
 
+def test_all_keeps_an_ops_partial_sums_in_range():
+    x = torch.randn(300, 900) + 3
+    got, _ = run(lambda x: x.mean(), x, auto_cast="all", auto_cast_type="fp16")
+    assert_same(got, x.mean())
+
+
+def test_all_does_not_move_the_places_that_an_op_samples():
+    def sample(image, grid):
+        return F.grid_sample(image, grid, align_corners=False)
+
+    args = torch.randn(1, 2, 4, 700), torch.rand(1, 5, 9, 2) * 2 - 1
+    assert_same(run(sample, *args, auto_cast="all")[0], sample(*args), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp16"])
+@pytest.mark.parametrize("lowest", [float, torch.tensor])
+def test_all_leaves_a_row_of_padding_finite(kind, lowest):
+    def attend(x, keep):
+        mask = torch.where(keep, 0.0, lowest(torch.finfo(torch.float32).min))
+        return (x @ x.mT + mask).softmax(-1) @ x
+
+    args = torch.randn(9, 5) / 2, torch.ones(9, 9, dtype=torch.bool).tril(-2)
+    got, _ = run(attend, *args, auto_cast="all", auto_cast_type=kind)
+    assert_same(got, attend(*args), rtol=0.02, atol=0.02)
+
+
 def test_the_chips_fp8_overflows_above_240():
     got, _ = run(
         torch.mm,
