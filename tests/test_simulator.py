@@ -124,3 +124,30 @@ def test_an_activation_stays_in_sbuf_between_kernels():
     got, summary = run(fn, x, w)
     assert_same(got, fn(x, w), rtol=1e-4, atol=1e-4)
     assert (summary["kernels"], summary["hbm_write_bytes"]) == (3, got.nbytes)
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+def test_small_loads_of_successive_heads_are_merged(target):
+    def attend(qkv, mask):
+        return F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), mask)
+
+    args = torch.randn(2, 50, 3, 11, 32), torch.randn(2, 1, 50, 50)
+    (got, merged), (_, apart) = (
+        run(attend, *args, target=target, disable=off) for off in ([], ["merge_loads"])
+    )
+    assert_same(got, attend(*args))
+    assert merged["device_time_s"] < 0.9 * apart["device_time_s"]
+    assert merged["hbm_read_bytes"] < apart["hbm_read_bytes"]
+
+
+def test_repeating_instructions_keeps_the_output_and_adds_time():
+    def repeat(instructions):
+        instructions[:] = [each for each in instructions for _ in range(1 if each.name == "nc_matmul" else 2)]
+
+    def fn(a, b):
+        return (a @ b * 2).exp().softmax(-1)
+
+    args = torch.randn(2, 12, 20, 20) / 4
+    (_, once), (got, twice) = (run(fn, *args, plugins=plugins) for plugins in ([], [Edit(repeat)]))
+    assert_same(got, fn(*args))
+    assert twice["device_time_s"] > once["device_time_s"]

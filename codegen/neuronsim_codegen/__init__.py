@@ -9,6 +9,7 @@ from .blocks.allocate import allocate
 from .blocks.balance import balance
 from .blocks.combine import combine
 from .blocks.forward_copies import forward_copies
+from .blocks.merge_loads import merge_loads
 from .blocks.prefetch import prefetch
 from .blocks.schedule import schedule
 from .emit import emit_kernel
@@ -29,7 +30,8 @@ def neuronsim_generate_kernel(group: Group, context: Context) -> KernelCall:
 def neuronsim_program_passes() -> list[ProgramPass]:
     return [
         ProgramPass("forward_copies", forward_copies),
-        ProgramPass("combine", combine, after=("forward_copies",)),
+        ProgramPass("merge_loads", merge_loads, after=("forward_copies",)),
+        ProgramPass("combine", combine, after=("merge_loads",)),
         ProgramPass("balance", balance, after=("combine",)),
         ProgramPass("prefetch", prefetch, after=("balance",)),
         ProgramPass("allocate", allocate, after=("prefetch",)),

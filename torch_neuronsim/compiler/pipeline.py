@@ -1,5 +1,6 @@
 """The whole compile of one ATen graph: the plugins' passes in order, then kernels, then a plan."""
 
+import copy
 from collections.abc import Sequence
 
 from torch.fx import GraphModule
@@ -84,6 +85,11 @@ def _run_vendors_program_pass(
         for instruction in block.instructions:
             if isinstance(instruction, Instruction) and instruction.engine is not engines.get(instruction):
                 instruction.engine, instruction.any_engine = Engine(instruction.engine), False
+        # Later passes edit instructions in place, so one that is listed twice must become two.
+        first = {id(item): position for position, item in reversed(list(enumerate(block.instructions)))}
+        block.instructions = [
+            x if first[id(x)] == n else copy.copy(x) for n, x in enumerate(block.instructions)
+        ]
         if block.instructions != list(engines):
             block.issue_order = None
         verify(block, context.target, allocated=allocated)

@@ -57,11 +57,13 @@ collective = _emitter(collectives.Collective)
 rank_id = _emitter(collectives.RankId)
 
 
-def dma_copy(dst: View | Rows, src: View | Rows, *, name: str | None = None) -> Instruction:
+def dma_copy(
+    dst: View | Rows, src: View | Rows, *, name: str | None = None, mergeable: bool = False
+) -> Instruction:
     """dst = src. One of them may be rows of an HBM tensor, from `vector_select`."""
     match dst, src:
         case View(), View():
-            return current().emit(dma.DmaCopy(dst, src))
+            return current().emit(dma.DmaCopy(dst, src, mergeable=mergeable))
         case View(), Rows():
             return current().emit(dma.DmaGather(dst, src.table, src.index))
         case Rows(), View():

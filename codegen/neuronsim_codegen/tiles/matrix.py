@@ -69,7 +69,7 @@ class Matrix(NamedTuple):
             unfold(tile, self.transposed._load_straight(columns, rows, tile.dtype))
         else:
             for on_chip, in_hbm in self.boxes(tile, rows, columns):
-                nisa.dma_copy(on_chip, in_hbm)
+                nisa.dma_copy(on_chip, in_hbm, mergeable=True)
         return tile
 
     def load_repeated(self, count: int, columns: range) -> View:
@@ -130,7 +130,7 @@ class Matrix(NamedTuple):
     def _load_straight(self, rows: range, columns: range, dtype: DType) -> View:
         tile = folded_tile(len(rows), len(columns), dtype)
         for on_chip, in_hbm in self._folded_boxes(tile, rows, columns):
-            nisa.dma_copy(on_chip, in_hbm)
+            nisa.dma_copy(on_chip, in_hbm, mergeable=True)
         return tile
 
     def _folded_boxes(self, tile: View, rows: range, columns: range) -> Iterator[tuple[View, View]]:

@@ -78,6 +78,8 @@ class DmaCopy(Transfer):
 
     dst: View = writes(DMA_REACH)
     src: View = reads(DMA_REACH)
+    # Whether a pass may join it with others. A kernel's own DMAs run as they are written.
+    mergeable: bool = field(default=False, kw_only=True)
 
     def ends(self) -> tuple[View, View]:
         return self.dst, self.src
