@@ -10,13 +10,18 @@ from typing import Any
 
 __all__ = ["install"]
 
-_ROOTS = ("torch_neuronx", "neuronx_distributed")
-# Each has AWS_MODULES: for each of AWS's modules, the names that it supplies.
-_SUPPLIERS = ("tracing", "parallel", "serving")
+# AWS's packages, and those of ours that supply each. AWS_MODULES in ours gives the names of each module.
+_ROOTS = {
+    "torch_neuronx": ("tracing",),
+    "neuronx_distributed": ("parallel", "serving", "pipeline", "training"),
+    "neuronx_distributed_inference": ("generation",),
+    "torch_xla": ("xla",),
+    "nki": ("nki",),
+}
 
 
 def install() -> None:
-    """From now on `torch_neuronx` and `neuronx_distributed` import ours. It imports nothing itself."""
+    """From now on AWS's packages, such as `torch_neuronx`, import ours. It imports nothing itself."""
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     if imported := [root for root in _ROOTS if sys.modules.get(root)]:
@@ -28,9 +33,9 @@ def install() -> None:
 
 
 @functools.cache
-def _modules() -> dict[str, dict[str, object]]:
-    merged: dict[str, dict[str, object]] = {root: {} for root in _ROOTS}
-    for supplier in _SUPPLIERS:
+def _modules(root: str) -> dict[str, dict[str, object]]:
+    merged: dict[str, dict[str, object]] = {root: {}}
+    for supplier in _ROOTS[root]:
         for name, names in importlib.import_module(f"{__package__}.{supplier}").AWS_MODULES.items():
             merged.setdefault(name, {}).update(names)
             while name := name.rpartition(".")[0]:
@@ -38,23 +43,27 @@ def _modules() -> dict[str, dict[str, object]]:
     return merged
 
 
+def _names_in(module: str) -> dict[str, object] | None:
+    return _modules(module.partition(".")[0]).get(module)
+
+
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in _ROOTS:
             return None
-        if name not in _ROOTS and name not in _modules():
+        if name not in _ROOTS and _names_in(name) is None:
             # With `name=` set, `from ... import` would put its own message in the place of this one.
             raise ModuleNotFoundError(_lacking(name))
         return ModuleSpec(name, self, origin="torch-neuronsim", is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        names = _modules()[module.__name__]
+        names = _names_in(module.__name__) or {}
         public = [name for name in names if not name.startswith("_")]
         vars(module).update(names, __all__=public, __getattr__=functools.partial(_submodule, module.__name__))
 
 
 def _submodule(parent: str, name: str) -> ModuleType:
-    if f"{parent}.{name}" not in _modules():
+    if _names_in(f"{parent}.{name}") is None:
         raise AttributeError(_lacking(f"{parent}.{name}"))
     return importlib.import_module(f"{parent}.{name}")
 

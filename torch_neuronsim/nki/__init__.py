@@ -4,3 +4,5 @@ from . import isa, language
 from ._jit import jit
 
 __all__ = ["isa", "jit", "language"]
+
+AWS_MODULES: dict[str, dict[str, object]] = {}

@@ -1,0 +1,3 @@
+"""Pipeline parallelism."""
+
+AWS_MODULES: dict[str, dict[str, object]] = {}

@@ -1,0 +1,3 @@
+"""The names of torch_xla that training scripts call."""
+
+AWS_MODULES: dict[str, dict[str, object]] = {}
