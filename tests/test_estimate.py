@@ -68,6 +68,18 @@ def test_a_model_that_branches_on_values_needs_real_ones():
         estimate(fn, (x.to("meta"),))
 
 
+def test_different_work_on_one_weight_is_held_apart():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = nn.Parameter(torch.empty(128, 128))
+
+        def forward(self, x):
+            return x + self.w.exp(), x + self.w * 2, x + self.w * 3
+
+    assert estimate(Model(), (torch.empty(128, 128),)).summary()["hbm_bytes"]["weights"] == 3 * 4 * 128**2
+
+
 def test_a_model_too_large_for_the_core_does_not_fit():
     small, large = (linear(1, 81920, 81920, target) for target in ("trn2", "trn1"))
     assert (small["fits"], large["fits"]) == (False, True)

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, cast
 
+import xxhash
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from . import graph
 from .context import Context, Place
-from .plan import Fallback, HostStep, LaunchSpec, Plan, Region, Role, Slot, TensorSpec
+from .plan import Fallback, HostStep, LaunchSpec, Plan, Recipe, Region, Role, Slot, TensorSpec
 from .schedule import schedule, write_in_place
 from .sizes import size_of, symbols_in
 from .symbols import symbol_sources
@@ -129,9 +130,7 @@ class _Assembler:
         if node in self.mutated:
             return spec._replace(role=Role.STATE)
         if maker and maker.place is Place.LOAD:
-            return spec._replace(
-                role=Role.WEIGHT, made_from=tuple(sorted(map(self._slot, self._weights_of(node))))
-            )
+            return spec._replace(role=Role.WEIGHT, recipe=self._recipe(node))
         if node in context.static_inputs or node.op == "get_attr":
             return spec._replace(role=Role.WEIGHT)
         if is_output:
@@ -142,10 +141,16 @@ class _Assembler:
         )
         return spec._replace(transferred=not saved and (maker is None or maker.place is not Place.DEVICE))
 
-    def _weights_of(self, node: Node) -> set[Node]:
-        seen, pending = set(), [graph.producer(node)]
-        while pending:
-            if (each := pending.pop()) not in seen:
-                seen.add(each)
-                pending += self.needs[each]
-        return {each for each in seen if each.op != "call_function"}
+    def _recipe(self, node: Node) -> Recipe:
+        numbers, pending = {node: 0}, [node]
+        weights, work = [], []
+        for each in pending:
+            for source in each.all_input_nodes:
+                if source not in numbers:
+                    numbers[source] = len(numbers)
+                    pending.append(source)
+            if each.op == "call_function":
+                work.append(f"{each.target}{map_arg((each.args, each.kwargs), lambda x: [numbers[x]])}")
+            else:
+                weights.append(self._slot(each))
+        return Recipe(tuple(weights), xxhash.xxh3_64_hexdigest("\n".join(work).encode()))

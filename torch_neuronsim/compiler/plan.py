@@ -51,6 +51,13 @@ class Role(enum.StrEnum):
     ACTIVATION = "activations"
 
 
+class Recipe(NamedTuple):
+    """How the load program makes a result: the slots of the weights, and a digest of the work on them."""
+
+    weights: tuple[int, ...]
+    work: str
+
+
 class TensorSpec(NamedTuple):
     """A buffer of a region. `slot` is set for an input or an output, and `transferred` if the host sees it."""
 
@@ -60,8 +67,7 @@ class TensorSpec(NamedTuple):
     slot: int | None = None
     role: Role = Role.ACTIVATION
     transferred: bool = False
-    # For a result of the load program, the slots of the weights that it was made from.
-    made_from: tuple[int, ...] = ()
+    recipe: Recipe | None = None
 
 
 class LaunchSpec(NamedTuple):

@@ -109,8 +109,10 @@ def _identity(value: Any) -> Hashable:
 
 def _identity_of_result(spec: TensorSpec, slots: dict[int, Any]) -> Hashable:
     """Equal for the same work on the same weights, so that two graphs of one model share it in HBM."""
+    weights, work = spec.recipe or ((), "")
     return (
-        tuple(_identity(slots[slot]) for slot in spec.made_from if slot in slots),
+        tuple(_identity(slots[slot]) for slot in weights if slot in slots),
+        work,
         spec.layout,
         spec.stored_as,
     )

@@ -14,7 +14,8 @@ def rearranged_weights(executable: Executable) -> set[str]:
     """The weights from which the load program makes a packed, cast or folded copy."""
     plans = (event.plan for event in executable.dry_run if isinstance(event, events.PlanRun))
     loads = (region for plan in plans for region in plan.regions if region.place is Place.LOAD)
-    slots = {slot for region in loads for made in region.outputs for slot in region.tensors[made].made_from}
+    recipes = (region.tensors[made].recipe for region in loads for made in region.outputs)
+    slots = {slot for recipe in recipes if recipe for slot in recipe.weights}
     return {spec.name for slot, spec in enumerate(executable.captured.weights) if slot in slots}
 
 
