@@ -15,3 +15,7 @@ class AssertionFault(RuntimeError):
 
 class DivisionFault(RuntimeError):
     """A running program divided an integer by zero."""
+
+
+class RankError(RuntimeError):
+    """A rank in another process has died, or did not come in time."""

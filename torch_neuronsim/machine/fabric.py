@@ -6,7 +6,9 @@ from contextvars import ContextVar
 from typing import Protocol
 
 import torch
+import torch.distributed as dist
 
+from . import processes
 from .errors import ProgramError
 
 Groups = tuple[tuple[int, ...], ...]
@@ -56,16 +58,31 @@ class _Alone:
         if len(groups[0]) > 1:
             raise ProgramError(
                 f"an {kind} over {len(groups[0])} ranks ran on one rank alone; run the model on all its ranks, "
-                "as NxDModel does, or use estimate() for its time"
+                "as NxDModel and torchrun do, or use estimate() for its time"
             )
         return combined(kind, op, [values])[0]
+
+
+class _Process:
+    """This process as one rank of torch.distributed's world."""
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank()
+
+    def exchange(self, kind: str, op: str, values: torch.Tensor, groups: Groups) -> torch.Tensor:
+        group = own_group(groups)
+        if max(group) >= dist.get_world_size():
+            raise ProgramError(f"an {kind} needs rank {max(group)}, in a world of {dist.get_world_size()}")
+        parts = processes.gather(f"{kind} ({op})", {self.rank: values}, group)
+        return combined(kind, op, parts)[group.index(self.rank)]
 
 
 _current: ContextVar[Fabric] = ContextVar("fabric")
 
 
 def current() -> Fabric:
-    return _current.get(_Alone())
+    return _current.get(None) or (_Process() if processes.are_joined() else _Alone())
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..machine import processes
 from .groups import Groups
 
 
@@ -46,10 +47,12 @@ class Grid:
         return Grid(world_size, rank, axes)
 
     def open_process_groups(self) -> None:
-        for name, groups in self.axes.items():
-            own, _ = dist.new_subgroups_by_enumeration(groups.as_lists())
-            self.process_groups[name], _groups_behind[id(own)] = own, groups
+        opened = {}
+        for groups in dict.fromkeys(self.axes.values()):
+            own, _ = dist.new_subgroups_by_enumeration(groups.as_lists(), timeout=processes.timeout())
+            opened[groups], _groups_behind[id(own)] = own, groups
             weakref.finalize(own, _groups_behind.pop, id(own), None)
+        self.process_groups = {name: opened[groups] for name, groups in self.axes.items()}
 
 
 _grid: Grid | None = None
