@@ -53,9 +53,10 @@ class Program:
             shape[self.random.randrange(len(shape))] = self.random.choice(TOO_LONG_FOR_SBUF)
         while math.prod(shape) > MOST_ELEMENTS:
             shape.remove(sorted(shape)[-2])
-        self.new_input(shape)
+        self.new_input(shape, self.pick(*[None] * 9, torch.int64, torch.int32, torch.int8))
         steps = [self.unary, self.binary, self.view, self.reduction] * 3
         steps += [self.binary, self.along_rows, self.product, self.movement, self.exact_op, self.cast] * 2
+        steps += [self.lookup, self.stencil, self.attention, self.integer_op]
         steps += [self.write] * 3 * writes + [self.host_op] * 3 * host_ops
         length = self.between(3, 14)
         while len(self.lines) < length:
@@ -231,6 +232,56 @@ class Program:
             f"torch.stack([{x}, {y}], {axis})",
             f"F.pad({x}, (1, 2), value=1)",
         ), x.exact and y.exact
+
+    def lookup(self, x):
+        axis = self.axis(x)
+        size = f"{x.name}.shape[{axis}]"
+        rows = f"{self.new_input([self.pick(*EDGES[:6])], torch.int64)} % {size}"
+        spots = f"{self.new_input(x.tensor.shape, torch.int64)} % {size}"
+        return self.pick(
+            (f"{x}.index_select({axis}, {rows})", x.exact),
+            (f"{x}[{':, ' * axis}{rows}]", x.exact),
+            (f"{x}.gather({axis}, {spots})", x.exact),
+            (f"{x}.index_fill({axis}, {rows}, 2)", x.exact),
+            (f"{x}.roll(3, {axis})", x.exact),
+            (f"{x}.tril()", x.exact),
+        )
+
+    def stencil(self, x):
+        if x.tensor.dim() not in (3, 4) or not x.tensor.is_floating_point() or x.tensor.shape[1] > 513:
+            return self.unary(x)
+        axes, channels, taps = x.tensor.dim() - 2, x.tensor.shape[1], self.pick(1, 2, 3)
+        window = f"stride={self.pick(1, 1, 2)}, padding={self.between(0, taps // 2)}"
+        if self.chance(0.3):
+            return f"F.avg_pool{axes}d({x}, {taps}, {window})", False
+        groups = self.pick(1, 1, channels)
+        shape = (groups * self.pick(1, 2, 5), channels // groups, *[taps] * axes)
+        weight, scale = self.new_input(shape, x.tensor.dtype), math.prod(shape[1:]) ** -0.5
+        return f"F.conv{axes}d({x}, {weight}, {window}, groups={groups}) * {scale:.3}", False
+
+    def attention(self, x):
+        if x.tensor.dim() < 3 or not x.tensor.is_floating_point() or max(x.tensor.shape) > 513:
+            return self.unary(x)
+        *batch, _, width = x.tensor.shape
+        shape = (*batch, self.pick(*EDGES[:6]), width)
+        if math.prod(shape) > MOST_ELEMENTS:
+            return self.unary(x)
+        keys, values = (self.new_input(shape, x.tensor.dtype) for _ in range(2))
+        given = f"{x}.tanh(), {keys}, {values}, is_causal={self.chance(0.5)}"
+        return f"F.scaled_dot_product_attention({given})", False
+
+    def integer_op(self, x):
+        if not x.exact:
+            return self.unary(x)
+        whole = f"{x}.to({self.pick(torch.int64, torch.int32, torch.int16)})"
+        return self.pick(
+            f"{whole} // 3",
+            f"({whole} * 7 - 2) % 5",
+            f"({whole} & 6) ^ 1",
+            f"{whole}.clamp(-2, 3)",
+            f"(({x} > 0) | ({x} < -2)).to(torch.uint8)",
+            f"({x}.long() * 3_000_000_019 >> 31) % 7",
+        ), True
 
     def write(self, x):
         """Into an input, or into any other variable and all its aliases."""

@@ -26,10 +26,12 @@ def agrees_with_eager(seed):
     dtype = choose([torch.float32] * 4 + [torch.bfloat16, torch.float16])
     backward, dynamic, host_ops = (choose([False, False, False, True]) for _ in range(3))
     target = choose(["trn1", "trn2", "trn3", "inf2"])
+    cores = choose([1, 1, 2]) if target == "trn2" else 1
     program = Program(seed, dtype, writes=not backward, host_ops=host_ops)
-    print(f"# {target=} {backward=} {dynamic=}\n{program}")
+    print(f"# {seed=} {target=} {cores=} {backward=} {dynamic=}\n{program}")
 
     options = {"target": target, "fallback": "allow", "ops_to_partition": [HOST_OP] * host_ops}
+    options["logical_nc_config"] = cores
     eager = program.function()
     compiled = torch.compile(eager, backend="neuronsim", fullgraph=True, dynamic=dynamic, options=options)
     largest = max((size for spec in program.inputs.values() for size in spec.shape), default=1)
@@ -55,6 +57,8 @@ def test_a_random_graph_agrees_with_eager(seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(13, 400))
-def test_many_random_graphs_agree_with_eager(seed):
-    agrees_with_eager(seed)
+@pytest.mark.parametrize("hundred", range(100))
+def test_ten_thousand_random_graphs_agree_with_eager(hundred):
+    for seed in range(100 * hundred, 100 * hundred + 100):
+        torch.compiler.reset()
+        agrees_with_eager(seed)
