@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from . import _torch
+from ._torch import dynamo
 from .cache.entries import GraphCache
 from .compiler import graph
 from .compiler.context import Context, Phase
@@ -51,7 +52,7 @@ def neuronsim(
 
 
 recompiles.watch(neuronsim)
-_torch.trace_recurrent_modules()
+dynamo.trace_recurrent_modules()
 
 
 def compile_module(
@@ -113,7 +114,7 @@ def _compile(
     dump = Dump(toolchain.options.dump_dir, phase)
     counters.count("graphs_compiled")
     if toolchain.options.check_passes:
-        return compile_checked(module, context, dump)
+        return _torch.boxed(compile_checked(module, context, dump))
     make = functools.partial(compile_graph, module, context, dump)
     cache = GraphCache(module, context) if _may_use_cache(toolchain.options) else None
     plan = cache.plan(context, make) if cache else make()
@@ -121,7 +122,7 @@ def _compile(
         counters.count("cache_hits" if cache.was_hit else "cache_misses")
     if phase != "backward":
         recompiles.record_guards(plan, context.assumed)
-    return Runner(plan, toolchain, dump, cache)
+    return _torch.boxed(Runner(plan, toolchain, dump, cache))
 
 
 def _may_use_cache(options: Options) -> bool:

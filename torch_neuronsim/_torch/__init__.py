@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch._C import DispatchKey
+from torch._C import _DisableTorchDispatch as without_dispatch_modes
+from torch._C import _dispatch_get_all_op_names as all_op_names
 from torch._decomp import _core_aten_decompositions_post_autograd as core_aten_decompositions
 from torch._decomp import decomposition_table, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
@@ -15,7 +17,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
 from torch._dynamo.source import GlobalStateSource
 from torch._functorch.partitioners import default_partition
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor.inductor_prims import fma
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
@@ -33,6 +35,8 @@ from torch.utils._sympy.printers import PythonPrinter
 
 import torch  # isort: skip
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 # What a fake tensor raises when Python asks for its values.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
@@ -47,6 +51,7 @@ __all__ = [
     "OptimizedModule",
     "PythonPrinter",
     "TracingContext",
+    "all_op_names",
     "aot_autograd",
     "compile_lock",
     "core_aten_decompositions",
@@ -60,10 +65,12 @@ __all__ = [
     "innermost_backend",
     "is_dense",
     "suggest_memory_format",
+    "tracing",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
     "unset_fake_temporarily",
+    "without_dispatch_modes",
 ]
 
 
@@ -74,6 +81,21 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 def storage_identity(tensor: torch.Tensor) -> int:
     """The same for all views of one allocation, real or fake."""
     return tensor.untyped_storage()._cdata
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor was written to in place, other than through `.data`."""
+    return tensor._version
+
+
+def boxed(function: _Function) -> _Function:
+    """Have AOTAutograd pass the arguments as one list, which the function may empty."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def overload_of(op: torch.library.CustomOpDef) -> OpOverload:
+    return op._opoverload
 
 
 def is_python_float(placeholder: torch.fx.Node) -> bool:
@@ -117,8 +139,3 @@ def upsampling_kept_whole() -> Iterator[None]:
         for op, kernels in saved.items():
             op.py_kernels = kernels
             op._dispatch_cache.clear()
-
-
-def trace_recurrent_modules() -> None:
-    """Left alone, Dynamo runs nn.LSTM and its kin in eager between graphs, where no profile can see them."""
-    torch._dynamo.config.allow_rnn = True

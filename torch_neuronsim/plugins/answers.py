@@ -11,7 +11,7 @@ import pluggy
 import torch
 
 from .. import hookspecs
-from .._torch import OpOverload, OpOverloadPacket
+from .._torch import OpOverload, OpOverloadPacket, overload_of
 from ..compiler.lowering import Lowering
 from ..compiler.passes import GraphPass, ProgramPass
 from ..compiler.patterns import Pattern
@@ -131,7 +131,7 @@ def _listed(answer: Any, hook: str) -> list[Any]:
 
 def _overloads(op: object) -> list[OpOverload]:
     if isinstance(op, torch.library.CustomOpDef):
-        op = op._opoverload
+        op = overload_of(op)
     if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
     if not isinstance(op, OpOverload):

@@ -11,12 +11,11 @@ from typing import Any
 import sympy
 import torch
 import torch.nn.functional as F
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .. import _torch
+from .._torch import dynamo
 from ..compiler.guards import readable
 from ..compiler.sizes import SYMBOLIC, Bindings, size_of, symbols_in
 from ..errors import OptionError, suggest
@@ -27,8 +26,6 @@ from .recompiles import subject_of
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _GRAPHS_HELD = 64
-# The mark by which a graph asks for a dimension of the next to be symbolic. Dynamo does not guard on it.
-_MARK = "_dynamo_propagated_dynamic_indices"
 _OLD_MARK = "_neuronsim_old_mark"
 
 
@@ -39,7 +36,7 @@ class Bucketed:
         self._module, self._options, self._compiler = module, options, compiler
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._floats = set(filter(_torch.is_python_float, self._inputs))
-        parameters = _parameters(subject_of(InstructionTranslator.current_tx().f_locals))
+        parameters = _parameters(subject_of(dynamo.frame_locals()))
         self._names = [_name(node, parameters) for node in self._inputs]
         self._traced = [node.meta["example_value"] for node in self._inputs]
         self._padded = self._padded_dimensions()
@@ -48,7 +45,9 @@ class Bucketed:
         returned: Any = module.graph.output_node().args[0]
         self._outputs = [node.meta["example_value"] for node in returned]
         self._check_outputs()
-        self._mutated = [n for n, x in enumerate(self._traced) if isinstance(x, torch.Tensor) and x._version]
+        self._mutated = [
+            n for n, x in enumerate(self._traced) if isinstance(x, torch.Tensor) and _torch.version(x)
+        ]
         self._graphs: Recent[Hashable, Callable[..., Any]] = Recent(_GRAPHS_HELD)
 
     def __call__(self, *args: Any) -> list[Any]:
@@ -92,7 +91,9 @@ class Bucketed:
         if not found:
             first = self._options.buckets[0].input
             inputs = zip(self._names, self._traced, self._inputs, strict=True)
-            names = [name for name, x, node in inputs if isinstance(x, torch.Tensor) and not _is_state(node)]
+            names = [
+                name for name, x, node in inputs if isinstance(x, torch.Tensor) and not dynamo.is_state(node)
+            ]
             raise OptionError(
                 f"buckets names {first!r}, which is no input of this graph. {suggest(first, names)} "
                 "If the model has a graph break, remove it: fullgraph=True shows where it is."
@@ -172,15 +173,10 @@ class Bucketed:
         graph = Graph()
         graph.output(graph.graph_copy(self._module.graph, values))
         module = GraphModule(self._module, graph)
-        module.meta, module._param_name_to_source = (
-            dict(self._module.meta),
-            self._module._param_name_to_source,
-        )
-        for node in self._inputs:
-            if isinstance(values[node], Node):
-                values[node]._dynamo_source = node._dynamo_source
+        kept = [(node, values[node]) for node in self._inputs if isinstance(values[node], Node)]
+        dynamo.copy_sources(self._module, module, kept)
         mode = _torch.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-        with _torch.unset_fake_temporarily(), torch._guards.tracing(_torch.TracingContext(mode)):
+        with _torch.unset_fake_temporarily(), _torch.tracing(_torch.TracingContext(mode)):
             return self._compiler(module, [mode.from_tensor(x) for x in tensors])
 
     def _check_padding(self, args: Sequence[Any], padded: Sequence[Any], real: Bindings) -> None:
@@ -209,12 +205,12 @@ def _trace_symbolically(examples: Sequence[Any], padded: dict[int, dict[int, Buc
     tensors = {position: examples[position] for position in padded}
     if unmarked := [position for position, tensor in tensors.items() if not hasattr(tensor, _OLD_MARK)]:
         for position in unmarked:
-            old: set[int] = getattr(tensors[position], _MARK, set())
+            old: set[int] = getattr(tensors[position], dynamo.SYMBOLIC_AXES, set())
             setattr(tensors[position], _OLD_MARK, old)
-            setattr(tensors[position], _MARK, old | padded[position].keys())
-        raise TensorifyScalarRestartAnalysis(restart_reason="bucketed dimensions must be symbolic")
+            setattr(tensors[position], dynamo.SYMBOLIC_AXES, old | padded[position].keys())
+        dynamo.trace_again("bucketed dimensions must be symbolic")
     for tensor in tensors.values():
-        setattr(tensor, _MARK, vars(tensor).pop(_OLD_MARK))
+        setattr(tensor, dynamo.SYMBOLIC_AXES, vars(tensor).pop(_OLD_MARK))
 
 
 def _parameters(subject: Any) -> dict[str, str]:
@@ -228,13 +224,9 @@ def _parameters(subject: Any) -> dict[str, str]:
 
 def _name(placeholder: Node, parameters: dict[str, str]) -> str:
     """An input as the model's author knows it, such as `x` or `batch['ids']`."""
-    source = placeholder._dynamo_source  # type: ignore[attr-defined]
-    name = re.sub(r"^kwargs\['(\w+)'\]", r"\1", readable(source.name)) if source else placeholder.name
+    source = dynamo.source_of(placeholder)
+    name = re.sub(r"^kwargs\['(\w+)'\]", r"\1", readable(source)) if source else placeholder.name
     return re.sub(r"^args\[\d+\]", lambda found: parameters.get(found[0], found[0]), name)
-
-
-def _is_state(placeholder: Node) -> bool:
-    return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
 
 
 def _cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

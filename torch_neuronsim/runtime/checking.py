@@ -43,7 +43,6 @@ def compile_checked(module: GraphModule, context: Context, dump: Dump) -> Callab
                 before = after
         return runner(args)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 

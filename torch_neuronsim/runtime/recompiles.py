@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
 import threading
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, NamedTuple
 
 import sympy
-from torch._dynamo.cache_size import exceeds_recompile_limit
-from torch._dynamo.eval_frame import innermost_backend
-from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.utils import ExactWeakKeyDictionary, register_hook_for_recompile_user_context
-from torch._guards import CompileContext
 
+from .._torch import dynamo
 from ..compiler.guards import Guard, Guards, readable
 from ..compiler.plan import Plan
 from ..compiler.sizes import Bindings
@@ -69,14 +63,14 @@ class _Compile:
     cause: Guard | None
 
 
-_histories = ExactWeakKeyDictionary()
+_histories = dynamo.ExactWeakKeyDictionary()
 _by_plan: weakref.WeakKeyDictionary[Plan, History] = weakref.WeakKeyDictionary()
 _thread = threading.local()
 
 
 def watch(backend: Callable[..., Any]) -> None:
     """Listen to Dynamo, which calls no backend for a frame that is past the recompile limit."""
-    register_hook_for_recompile_user_context(functools.partial(_before_compile, backend))
+    dynamo.before_each_compile(functools.partial(_before_compile, backend))
     backend.reset = _histories.clear  # type: ignore[attr-defined]
 
 
@@ -109,38 +103,27 @@ def subject_of(frame_locals: Mapping[str, Any]) -> Any:
 
 def _current() -> _Compile | None:
     current = getattr(_thread, "compile", None)
-    return current if current and current.identity == str(CompileContext.current_compile_id()) else None
+    return current if current and current.identity == dynamo.compile_identity() else None
 
 
-def _before_compile(ours: Callable[..., Any]) -> str:
-    """Dynamo's hook takes no arguments, so what it knows is read from the function that calls it."""
-    _thread.compile = None
-    caller: Any = sys._getframe(1)
-    while caller and caller.f_code.co_name != "_compile":
-        caller = caller.f_back
-    known = caller.f_locals if caller else {}
-    if not {"code", "frame", "compiler_fn", "compile_id", "cache_size", "cache_entries"} <= known.keys():
-        return ""
-    code, backend = known["code"], innermost_backend(known["compiler_fn"])
-    if code not in _histories:
-        _histories[code] = defaultdict(History)
-    history, cause = _histories[code][id(subject_of(known["frame"].f_locals))], None
-    if failures := known.get("reasons"):
-        comparable = {str(each.compile_id) for each in known["cache_entries"] if each.backend == backend}
-        graphs = {name: guards for each in _histories[code].values() for name, guards in each.graphs.items()}
-        cause = _cause(failures, {name: graphs.get(name, []) for name in comparable}, known["frame"])
-    _thread.compile = _Compile(str(known["compile_id"]), history, cause)
-    exceeded, limit = exceeds_recompile_limit(known["cache_size"], known["compile_id"])
-    if exceeded and getattr(backend, "compiler_fn", backend) is ours:
-        _report_limit(code, limit, cause, getattr(backend, "kwargs", {}).get("options", {}))
-    return ""
+def _before_compile(ours: Callable[..., Any], attempt: dynamo.Attempt) -> None:
+    if attempt.code not in _histories:
+        _histories[attempt.code] = defaultdict(History)
+    by_subject, cause = _histories[attempt.code], None
+    history = by_subject[id(subject_of(attempt.locals))]
+    if attempt.failures:
+        graphs = {name: guards for each in by_subject.values() for name, guards in each.graphs.items()}
+        comparable = {name: graphs.get(name, []) for name in attempt.comparable}
+        cause = _cause(attempt.failures, comparable, attempt.guard_scope)
+    _thread.compile = _Compile(attempt.identity, history, cause)
+    if attempt.limit and attempt.backend is ours:
+        _report_limit(attempt, cause)
 
 
-def _cause(failures: list[str], ours: dict[str, list[_Ours]], frame: Any) -> Guard:
+def _cause(failures: list[str], ours: dict[str, list[_Ours]], scope: dict[str, Any]) -> Guard:
     """Dynamo gives the first failed guard of each earlier graph. `ours` has those of the same options."""
     failed = dict(failure.partition("\n")[0].partition(": ")[::2] for failure in failures)
     failed = {graph: text for graph, text in failed.items() if graph in ours} or failed
-    scope = {**frame.f_locals, "L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()}
     # Dynamo checks sizes last, so a graph that failed on a guard of ours is the nearest miss.
     for graph, text in failed.items():
         for each in ours.get(graph, ()):
@@ -173,7 +156,8 @@ def _read(source: str, scope: dict[str, Any]) -> Any:
         return None
 
 
-def _report_limit(code: CodeType, limit: str, cause: Guard | None, options: dict[str, Any]) -> None:
+def _report_limit(attempt: dynamo.Attempt, cause: Guard | None) -> None:
+    code, limit = attempt.code, attempt.limit
     message = (
         f"{code.co_name} ({code.co_filename}:{code.co_firstlineno}) has reached Dynamo's {limit}. Calls that "
         "match none of its graphs now run in eager PyTorch on the host, and no profile counts them. "
@@ -182,9 +166,9 @@ def _report_limit(code: CodeType, limit: str, cause: Guard | None, options: dict
             if cause
             else ""
         )
-        + f"Pass dynamic=True, call torch.compiler.reset() or raise torch._dynamo.config.{limit}; "
+        + f"Pass dynamic=True, call torch.compiler.reset() or raise {dynamo.CONFIG}.{limit}; "
         "torch_neuronsim.stats()['recompiles'] lists the earlier causes."
     )
-    if options.get("fallback") == "error":
+    if attempt.options.get("fallback") == "error":
         raise FallbackError(f"fallback='error' forbids what would follow: {message}")
     warnings.warn(message, FallbackWarning, stacklevel=1)

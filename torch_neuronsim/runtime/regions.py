@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import storage_identity
+from .._torch import storage_identity, without_dispatch_modes
 from ..cache.entries import GraphCache
 from ..compiler.context import Place
 from ..compiler.dump import Dump
@@ -21,7 +21,7 @@ from .weights import Loaded, Loader
 
 _PROGRAMS_HELD = 16
 # AOTAutograd makes a graph's first call under a dispatch mode, which would see every simulated instruction.
-_unwatched = torch._C._DisableTorchDispatch
+_unwatched = without_dispatch_modes
 
 
 class _Prepared(NamedTuple):

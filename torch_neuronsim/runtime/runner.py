@@ -22,7 +22,6 @@ class Runner:
     """The compiled form of a graph. It takes its arguments as a list, which it empties."""
 
     def __init__(self, plan: Plan, toolchain: Toolchain, dump: Dump, cache: GraphCache | None = None) -> None:
-        self._boxed_call = True
         self._plan, self._toolchain = plan, toolchain
         self._regions = {
             region: RegionRunner(region, n, toolchain, dump, cache) for n, region in enumerate(plan.regions)
