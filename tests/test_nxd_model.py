@@ -188,7 +188,7 @@ def test_ranks_that_are_not_there(tmp_path):
         sharded = Mlp(parallel=True)
         shards = shard_checkpoint(Mlp().state_dict(), sharded)
     half = through_units(sharded, buckets, tmp_path, 2, start_rank=1, local_ranks_size=1)
-    with pytest.raises(NotImplementedError, match=r"ranks \[0\]"):
+    with pytest.raises(RuntimeError, match=r"ranks \[0\].*torchrun"):
         loaded(half, *shards)(x)
     with pytest.raises(RuntimeError, match="traced for 2 ranks"):
         loaded(through_builder(sharded, buckets, tmp_path), shards[0])(x)

@@ -31,6 +31,11 @@ reduce_scatter = define(
     lambda x, op, ranks, size: _exchange("reduce_scatter", x, op, ranks, size).to(x.dtype, copy=True),
     lambda x, op, ranks, size: x.new_empty((x.shape[0] // size, *x.shape[1:])),
 )
+all_to_all = define(
+    "all_to_all(Tensor x, int[] ranks, int size) -> Tensor",
+    lambda x, ranks, size: _exchange("all_to_all", x, "add", ranks, size).clone(),
+    lambda x, ranks, size: x.new_empty(x.shape),
+)
 
 # The calling rank's place in its group, as an int32 tensor with no axes.
 group_rank = define(
@@ -40,5 +45,6 @@ group_rank = define(
 )
 
 # Every rank must run these, in one order: none may be dropped, merged, reordered or moved to load time.
-for _op in (all_reduce, all_gather, reduce_scatter):
+EXCHANGES = (all_reduce, all_gather, reduce_scatter, all_to_all)
+for _op in EXCHANGES:
     torch.fx.has_side_effect(_op)

@@ -45,7 +45,12 @@ def combined(kind: str, op: str, parts: Sequence[torch.Tensor]) -> list[torch.Te
     """Each rank's result from each rank's values. Floats are summed in fp32, in the order of the ranks."""
     if kind == "all_gather":
         return [torch.cat(list(parts))] * len(parts)
-    total = parts[0].to(torch.float32 if parts[0].is_floating_point() else parts[0].dtype, copy=True)
+    if kind == "all_to_all":
+        return [
+            torch.cat(pieces) for pieces in zip(*(x.tensor_split(len(parts)) for x in parts), strict=True)
+        ]
+    dtype = parts[0].dtype
+    total = parts[0].to(torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype, copy=True)
     for part in parts[1:]:
         COMBINE[op](total, part, out=total)
     return [total] * len(parts) if kind == "all_reduce" else list(total.tensor_split(len(parts)))
@@ -74,7 +79,7 @@ class _Process:
         group = own_group(groups)
         if max(group) >= dist.get_world_size():
             raise ProgramError(f"an {kind} needs rank {max(group)}, in a world of {dist.get_world_size()}")
-        parts = processes.gather(f"{kind} ({op})", {self.rank: values}, group)
+        parts = processes.gather(f"{kind} ({op})", {self.rank: values}, group, range(dist.get_world_size()))
         return combined(kind, op, parts)[group.index(self.rank)]
 
 

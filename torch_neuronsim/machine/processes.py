@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -62,17 +62,19 @@ def gather(
     agenda: str,
     own: Mapping[int, torch.Tensor],
     group: Sequence[int],
-    process_of: Callable[[int], int] = lambda rank: rank,
+    hosts: Mapping[int, int] | range,
 ) -> list[torch.Tensor]:
-    """The tensor of every rank in the group, given those of this process's ranks.
+    """The tensor of every rank in the group, given those of this process's ranks and the process of each other.
 
     Agendas are compared before any tensor moves, since gloo aborts on a message of another size. Sends between
     pairs need no process group for each set of ranks, which a compiled graph would have no moment to make.
     """
-    members: dict[int, list[int]] = {}
+    here, members = [rank for rank in group if rank in own], dict[int, list[int]]()
+    if len(here) == len(group):
+        return [own[rank] for rank in group]
     for rank in group:
-        members.setdefault(process_of(rank), []).append(rank)
-    here = members.pop(dist.get_rank())
+        if rank not in own:
+            members.setdefault(hosts[rank], []).append(rank)
     like = own[here[0]]
     agenda = f"{agenda} of {like.dtype}{list(like.shape)} among ranks {list(group)}"
     note = torch.frombuffer(
@@ -94,6 +96,30 @@ def gather(
         rank: x for peer, ranks in members.items() for rank, x in zip(ranks, received[peer], strict=True)
     }
     return [own[rank] if rank in own else parts[rank] for rank in group]
+
+
+def gather_from_all(agenda: str, own: torch.Tensor) -> list[torch.Tensor]:
+    everyone = range(dist.get_world_size())
+    return gather(agenda, {dist.get_rank(): own}, everyone, everyone)
+
+
+def find_hosts(local: range, world_size: int) -> dict[int, int]:
+    """The process of each rank of a model. All processes ask together; successive ones may hold replicas."""
+    claims = gather_from_all("the first call of a model", torch.tensor([local.start, local.stop]))
+    hosts: dict[int, int] = {}
+    for process, claim in enumerate(claims):
+        ranks = dict.fromkeys(range(*claim.tolist()), process)
+        if hosts.keys() & ranks.keys():
+            break
+        hosts |= ranks
+        if hosts.keys() == set(range(world_size)):
+            if process >= dist.get_rank():
+                return hosts
+            hosts = {}
+    raise ProgramError(
+        f"the processes hold the ranks {[list(range(*claim.tolist())) for claim in claims]}, which do not make up "
+        f"a world of {world_size}; give each its own start_rank and local_ranks_size"
+    )
 
 
 def _swap(

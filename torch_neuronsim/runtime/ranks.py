@@ -3,14 +3,14 @@
 import contextvars
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
 
-from ..machine import fabric
+from ..machine import fabric, processes
 from ..machine.errors import ProgramError
 from . import events
 
@@ -31,7 +31,8 @@ class _Meeting:
 
 
 class _World:
-    def __init__(self, ranks: range) -> None:
+    def __init__(self, ranks: range, hosts: Mapping[int, int]) -> None:
+        self.ranks, self.hosts = ranks, hosts
         self.changed = threading.Condition()
         self.running = set(ranks)
         self.failure: BaseException | None = None
@@ -54,6 +55,7 @@ class _Member:
         world, group = self._world, fabric.own_group(groups)
         self._attended[group] += 1
         key, agenda = (group, self._attended[group]), (kind, op, values.dtype, tuple(values.shape))
+        expected = {rank for rank in group if rank in world.ranks or rank not in world.hosts}
         with world.changed:
             meeting = world.meetings.setdefault(key, _Meeting(agenda))
             if meeting.agenda != agenda:
@@ -62,30 +64,37 @@ class _Member:
                 )
             meeting.parts[self.rank] = values
             world.waiting.add(self.rank)
-            if len(meeting.parts) == len(group):
-                results = fabric.combined(kind, op, [meeting.parts[rank] for rank in group])
-                meeting.results = dict(zip(group, results, strict=True))
+            if is_last := meeting.parts.keys() == expected:
                 del world.meetings[key]
-                world.waiting -= set(group)
+                world.waiting -= expected
+        if is_last:
+            # Without the lock, so that other groups go on while this one waits for other processes.
+            parts = processes.gather(f"{kind} ({op})", meeting.parts, group, world.hosts)
+            meeting.results = dict(zip(group, fabric.combined(kind, op, parts), strict=True))
+        with world.changed:
+            if is_last:
                 world.changed.notify_all()
             world.changed.wait_for(lambda: meeting.results or world.failure or world.waiting >= world.running)
             if meeting.results:
                 return meeting.results[self.rank]
             if world.failure:
                 raise _Abandoned
-            absent = sorted(set(group) - meeting.parts.keys())
+            absent = sorted(expected - meeting.parts.keys())
             raise ProgramError(
                 f"rank {self.rank} waits at an {kind} that ranks {absent} never reach; "
-                "every rank of a group must be in this process, and run the same collectives"
+                "every rank of a group must run, and run the same collectives"
             )
 
 
-def run_ranks(work: Callable[[int], _Result], ranks: range) -> list[_Result]:
+def run_ranks(
+    work: Callable[[int], _Result], ranks: range, hosts: Mapping[int, int] | None = None
+) -> list[_Result]:
     """`work(rank)` for each rank, joined by one fabric. If one raises, all stop and its error is raised.
 
-    The first rank runs on the calling thread, and profiles hear that one alone.
+    The first rank runs on the calling thread, and profiles hear that one alone. If the world goes on in other
+    processes, `hosts` gives the process of each of its ranks.
     """
-    world, results, grad = _World(ranks), {}, torch.is_grad_enabled()
+    world, results, grad = _World(ranks, hosts or {}), {}, torch.is_grad_enabled()
 
     def serve(rank: int) -> None:
         failure = None

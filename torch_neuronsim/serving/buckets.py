@@ -14,8 +14,6 @@ from ..compiler import collectives
 from ..machine import fabric
 from .artifacts import Hlo, Metaneff
 
-_COLLECTIVES = (collectives.all_reduce, collectives.all_gather, collectives.reduce_scatter)
-
 
 @dataclass(eq=False)
 class Bucket:
@@ -35,8 +33,8 @@ class Bucket:
         """The inputs in the traced dtypes, where that changes no value. Routing does not look at dtypes."""
         return [_exactly_as(x, spec.dtype) for x, spec in zip(inputs, self.graph.inputs, strict=True)]
 
-    def check_ranks(self, local: range, world_size: int) -> None:
-        """Raise unless each rank that a local one meets at a collective is local too."""
+    def remote_ranks(self, local: range, world_size: int) -> list[int]:
+        """The ranks of other processes that a local one meets at a collective."""
         traced = {rank for group in self._groups for rank in group}
         if traced and traced != set(range(world_size)):
             raise RuntimeError(
@@ -44,11 +42,7 @@ class Bucket:
                 "Make the ModelBuilder inside NxDParallelState, or give NxDModel that world size."
             )
         needed = {rank for group in self._groups if not set(group).isdisjoint(local) for rank in group}
-        if absent := sorted(needed.difference(local)):
-            raise NotImplementedError(
-                f"The model's collectives need ranks {absent}, which are not in this process. Ranks in "
-                "other processes are not supported: leave out start_rank and local_ranks_size."
-            )
+        return sorted(needed.difference(local))
 
     @functools.cached_property
     def output_count(self) -> int:
@@ -70,7 +64,7 @@ class Bucket:
 def groups_in(graph: Captured) -> set[tuple[int, ...]]:
     """The groups of ranks that meet at a graph's collectives."""
     nodes = listing.decode(graph.graph).graph.nodes
-    meetings: list[Any] = [node.args[-2:] for node in nodes if node.target in _COLLECTIVES]
+    meetings: list[Any] = [node.args[-2:] for node in nodes if node.target in collectives.EXCHANGES]
     return {group for ranks, size in meetings for group in fabric.groups_of(ranks, size)}
 
 

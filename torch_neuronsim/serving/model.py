@@ -11,6 +11,7 @@ import torch
 
 from ..aot import Executable, container
 from ..errors import suggest
+from ..machine import processes
 from ..runtime.ranks import run_ranks
 from . import saved, script, sharing
 from .artifacts import CompilationArtifacts, Hlo, LayoutTransformerArtifacts, Metaneff, TraceArtifacts
@@ -72,6 +73,7 @@ class NxDModel(BaseNxDModel):
         self._are_weights_checked = False
         self._loaded: _Loaded | None = None
         self._queue = CallQueue()
+        self._hosts: dict[int, int] = {}
 
     @property
     def loaded_on_neuron(self) -> bool:
@@ -161,7 +163,8 @@ class NxDModel(BaseNxDModel):
         given = {name: self._by_rank(name, x, forward_mode) for name, x in named.items() if x is not None}
         key = route(self._buckets, {name: ranks[0] for name, ranks in given.items()}, model_name)
         bucket = self._buckets[key]
-        bucket.check_ranks(self._ranks, self.world_size)
+        if (remote := bucket.remote_ranks(self._ranks, self.world_size)) and not self._hosts:
+            self._hosts = self._find_hosts(remote)
         inputs = [bucket.converted(own) for own in zip(*given.values(), strict=True)]
         if forward_mode == "async":
             return self._queued(key, inputs)
@@ -296,6 +299,14 @@ class NxDModel(BaseNxDModel):
             )
         return [x.cpu() for x in given]
 
+    def _find_hosts(self, remote: list[int]) -> dict[int, int]:
+        if not processes.join():
+            raise RuntimeError(
+                f"The model's collectives need ranks {remote}, which are not in this process. Start a process for "
+                "each share of the ranks with torchrun, or leave out start_rank and local_ranks_size."
+            )
+        return processes.find_hosts(self._ranks, self.world_size)
+
     def _run(self, key: str, inputs: Sequence[Sequence[torch.Tensor]]) -> list[list[torch.Tensor]]:
         assert self._loaded is not None
         executable, states = self._loaded.executables[key], self._loaded.states
@@ -304,7 +315,7 @@ class NxDModel(BaseNxDModel):
             local = rank - self.start_rank
             return executable.run(self._weights[local], states[local], inputs[local])
 
-        return run_ranks(run, self._ranks)
+        return run_ranks(run, self._ranks, self._hosts)
 
     def _queued(self, key: str, inputs: Sequence[Sequence[torch.Tensor]]) -> list[list[PendingTensor]]:
         # The caller may write to its inputs before the call has run.

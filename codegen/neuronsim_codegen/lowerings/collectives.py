@@ -32,10 +32,14 @@ def reduce_scatter(out: View, x: View, op: str, ranks: Sequence[int], size: int)
     _exchange("reduce_scatter", out, x, op, ranks, size)
 
 
+def all_to_all(out: View, x: View, ranks: Sequence[int], size: int) -> None:
+    _exchange("all_to_all", out, x, "add", ranks, size)
+
+
 def group_rank(out: View, ranks: Sequence[int], size: int) -> None:
     nisa.rank_id(place := nl.ndarray((1, 1), nl.int32), groups_of(ranks, size))
     nl.store(out, place)
 
 
-for _rule in (all_reduce, all_gather, reduce_scatter, group_rank):
+for _rule in (all_reduce, all_gather, reduce_scatter, all_to_all, group_rank):
     routine(_rule, getattr(collectives, _rule.__name__))

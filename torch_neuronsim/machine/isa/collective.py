@@ -15,7 +15,7 @@ from .gpsimd import GPSIMD_SETUP_CYCLES
 
 @dataclass(eq=False, repr=False)
 class Collective(Transfer):
-    """dst = the all_reduce, all_gather or reduce_scatter of src over this rank's group. Sums are in fp32."""
+    """dst = the all_reduce, all_gather, reduce_scatter or all_to_all of src over this rank's group, summed in fp32."""
 
     name = "collective"
 
@@ -32,6 +32,7 @@ class Collective(Transfer):
         count, (dst, src) = len(self.groups[0]), self.ends()
         expected = {
             "all_reduce": src.size,
+            "all_to_all": src.size,
             "all_gather": src.size * count,
             "reduce_scatter": src.size / count,
         }
