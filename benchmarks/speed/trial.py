@@ -1,0 +1,69 @@
+"""One workload under one backend, in a process of its own with empty caches."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+WARM_RUNS = 7
+
+
+class Trial(NamedTuple):
+    """Wall seconds of the first call, of the best later one, and of eager's best, taken by turns with it."""
+
+    first: float
+    warm: float
+    eager: float
+    peak_mb: float
+    flops: int
+
+
+def run(workload, backend, **sizes):
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"NEURONSIM_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
+        command = [sys.executable, "-W", "ignore", __file__, workload, backend, json.dumps(sizes)]
+        done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE)
+    return Trial(*json.loads(done.stdout))
+
+
+def _seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def _measure(workload, backend, sizes):
+    import torch
+    import workloads
+
+    import torch_neuronsim
+
+    torch.set_grad_enabled(False)
+    model, inputs = getattr(workloads, workload)(**sizes)
+    model.eval()
+    options = {"fallback": "error"} if backend == "neuronsim" else None
+    compiled = torch.compile(
+        model, backend=backend, fullgraph=True, options=options, disable=backend == "eager"
+    )
+    summary = {"matmul_flops": 0}
+
+    def call():
+        if backend != "neuronsim":
+            compiled(**inputs)
+            return
+        with torch_neuronsim.profile() as profile:
+            compiled(**inputs)
+        summary.update(profile.summary())
+
+    first = _seconds(call)
+    turns = [(_seconds(call), _seconds(lambda: model(**inputs))) for _ in range(WARM_RUNS)]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Trial(first, *map(min, zip(*turns, strict=True)), peak / 1e6, summary["matmul_flops"])
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))))
