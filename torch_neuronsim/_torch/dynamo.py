@@ -22,53 +22,71 @@ CONFIG = "torch._dynamo.config"
 # The mark by which a graph asks for a dimension of the next to be symbolic. Dynamo does not guard on it.
 SYMBOLIC_AXES = "_dynamo_propagated_dynamic_indices"
 
+_repeats = ExactWeakKeyDictionary()
+
 
 class Attempt(NamedTuple):
     """A frame that Dynamo is about to compile.
 
     `failures` has the first failed guard of each earlier graph, and `comparable` the ids of those that had
-    the same backend and options. `limit` names the setting that forbids another graph, if one does.
+    the same backend and options. `limit` names the setting that forbids our backend another graph, if one does.
     """
 
     identity: str
     code: CodeType
     locals: Mapping[str, Any]
     guard_scope: dict[str, Any]
-    backend: Callable[..., Any]
     options: Mapping[str, Any]
     failures: list[str]
     comparable: set[str]
     limit: str | None
 
 
-def before_each_compile(listener: Callable[[Attempt], None]) -> None:
-    register_hook_for_recompile_user_context(functools.partial(_tell, listener))
+def before_each_compile(ours: Callable[..., Any], listener: Callable[[Attempt], None]) -> None:
+    """Tell the listener of each frame that is about to be compiled."""
+    register_hook_for_recompile_user_context(functools.partial(_tell, ours, listener))
 
 
-def _tell(listener: Callable[[Attempt], None]) -> str:
+def _tell(ours: Callable[..., Any], listener: Callable[[Attempt], None]) -> str:
     """Dynamo's hook takes no arguments, so what it knows is read from the function that calls it."""
     caller: Any = sys._getframe(1)
     while caller and caller.f_code.co_name != "_compile":
         caller = caller.f_back
     known = caller.f_locals if caller else {}
-    if {"code", "frame", "compiler_fn", "compile_id", "cache_size", "cache_entries"} <= known.keys():
-        backend, frame = innermost_backend(known["compiler_fn"]), known["frame"]
-        exceeded, limit = exceeds_recompile_limit(known["cache_size"], known["compile_id"])
-        attempt = Attempt(
-            identity=str(known["compile_id"]),
-            code=known["code"],
-            locals=frame.f_locals,
-            guard_scope={**frame.f_locals, "L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()},
-            backend=getattr(backend, "compiler_fn", backend),
-            options=getattr(backend, "kwargs", {}).get("options", {}),
-            failures=known.get("reasons") or [],
-            comparable={
-                str(each.compile_id) for each in known["cache_entries"] or () if each.backend == backend
-            },
-            limit=limit if exceeded else None,
-        )
-        listener(attempt)
+    if not {"code", "frame", "compiler_fn", "compile_id", "cache_size", "cache_entries"} <= known.keys():
+        return ""
+    backend, frame = innermost_backend(known["compiler_fn"]), known["frame"]
+    comparable = [each for each in known["cache_entries"] or () if each.backend == backend]
+    is_ours = getattr(backend, "compiler_fn", backend) is ours
+    is_repeat = is_ours and _excuse_repeats(known, comparable)
+    exceeded, limit = exceeds_recompile_limit(known["cache_size"], known["compile_id"])
+    attempt = Attempt(
+        identity=str(known["compile_id"]),
+        code=known["code"],
+        locals=frame.f_locals,
+        guard_scope={**frame.f_locals, "L": frame.f_locals, "G": frame.f_globals, **_get_closure_vars()},
+        options=getattr(backend, "kwargs", {}).get("options", {}),
+        failures=[] if is_repeat else known.get("reasons") or [],
+        comparable={str(each.compile_id) for each in comparable},
+        limit=limit if exceeded and is_ours else None,
+    )
+    listener(attempt)
     return ""
+
+
+def _excuse_repeats(known: Mapping[str, Any], comparable: list[Any]) -> bool:
+    """Threads that miss the cache together each compile the frame, and eight would use up the limit.
+
+    So a graph that repeats an earlier one is not counted. Returns whether this one will.
+    """
+    code, identity, size = known["code"], str(known["compile_id"]), known["cache_size"]
+    is_repeat = any(each.guard_manager.check(known["frame"].f_locals) for each in comparable)
+    repeats = _repeats.get(code, set()) - {identity}
+    _repeats[code] = repeats | {identity} if is_repeat else repeats
+    counted = size.num_cache_entries_with_same_id_matched_objs
+    excused = counted if is_repeat else sum(str(each.compile_id) in repeats for each in comparable)
+    size.num_cache_entries_with_same_id_matched_objs = max(0, counted - excused)
+    return is_repeat
 
 
 def compile_identity() -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import threading
 import warnings
@@ -70,7 +69,7 @@ _thread = threading.local()
 
 def watch(backend: Callable[..., Any]) -> None:
     """Listen to Dynamo, which calls no backend for a frame that is past the recompile limit."""
-    dynamo.before_each_compile(functools.partial(_before_compile, backend))
+    dynamo.before_each_compile(backend, _before_compile)
     backend.reset = _histories.clear  # type: ignore[attr-defined]
 
 
@@ -106,7 +105,7 @@ def _current() -> _Compile | None:
     return current if current and current.identity == dynamo.compile_identity() else None
 
 
-def _before_compile(ours: Callable[..., Any], attempt: dynamo.Attempt) -> None:
+def _before_compile(attempt: dynamo.Attempt) -> None:
     if attempt.code not in _histories:
         _histories[attempt.code] = defaultdict(History)
     by_subject, cause = _histories[attempt.code], None
@@ -116,7 +115,7 @@ def _before_compile(ours: Callable[..., Any], attempt: dynamo.Attempt) -> None:
         comparable = {name: graphs.get(name, []) for name in attempt.comparable}
         cause = _cause(attempt.failures, comparable, attempt.guard_scope)
     _thread.compile = _Compile(attempt.identity, history, cause)
-    if attempt.limit and attempt.backend is ours:
+    if attempt.limit:
         _report_limit(attempt, cause)
 
 
