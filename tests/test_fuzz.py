@@ -1,0 +1,118 @@
+"""Our loaders, on seeded random damage. Each gives the right result or a clear error."""
+
+import random
+
+import pytest
+import torch
+
+from support import assert_same, on_device
+from torch_neuronsim import OptionError, PluginError
+from torch_neuronsim.options import Options
+from torch_neuronsim.plugins import Toolchain
+
+ODD_VALUES = [None, True, -1, 0, 3, 2**70, 0.5, float("nan"), "", "x", [], {}, [[]]]
+
+
+def rounds(quick, long):
+    return pytest.mark.parametrize(
+        "seeds", [range(quick), pytest.param(range(quick, long), marks=pytest.mark.long)]
+    )
+
+
+def parts(item):
+    return (
+        item.items() if isinstance(item, dict) else enumerate(item) if isinstance(item, list | tuple) else ()
+    )
+
+
+def places(item, path=()):
+    for key, part in parts(item):
+        yield (*path, key), part
+        yield from places(part, (*path, key))
+
+
+def mutated(content, seed):
+    """Plain data with one part removed, or replaced by an odd value or by another part."""
+    choose, every = random.Random(seed).choice, list(places(content))
+    target, _ = choose(every)
+    replacement = choose([[], [choose(ODD_VALUES)], [choose(ODD_VALUES)], [choose(every)[1]]])
+
+    def rebuilt(item, path):
+        if path != target[: len(path)]:
+            return [item]
+        if path == target:
+            return replacement
+        pairs = [(key, new) for key, part in parts(item) for new in rebuilt(part, (*path, key))]
+        return [dict(pairs) if isinstance(item, dict) else type(item)(new for _, new in pairs)]
+
+    return rebuilt(content, ())[0]
+
+
+def damaged(content, seed):
+    """Bytes with a stretch cut out, repeated or overwritten."""
+    draw = random.Random(seed)
+    start = draw.randrange(len(content))
+    stop = draw.choice([start + 1, start + draw.randrange(1, 20), len(content)])
+    middle = draw.choice([b"", content[start:stop] * 2, draw.randbytes(stop - start)])
+    return content[:start] + middle + content[stop:]
+
+
+@rounds(15, 500)
+def test_cache_entries(seeds, cache_root):
+    x, function = torch.randn(5, 7), lambda x: (x @ x.T).softmax(-1) * 2
+    on_device(function)(x)
+    entries = {path: path.read_bytes() for path in sorted(cache_root.rglob("*.entry"))}
+    for seed in seeds:
+        path = random.Random(seed).choice(list(entries))
+        path.write_bytes(damaged(entries[path], seed))
+        torch.compiler.reset()
+        assert_same(on_device(function)(x), function(x))
+
+
+@rounds(500, 20_000)
+def test_compiler_flags(seeds):
+    flags = ["--target", "--auto-cast", "--auto-cast-type", "--lnc", "-lnc", "-O1", "--model-type", "--", "-"]
+    values = [
+        "trn1",
+        "trn2",
+        "all",
+        "none",
+        "bf16",
+        "2",
+        "1",
+        "3",
+        "-1",
+        "²",
+        "٢",
+        "",
+        "'",
+        '"',
+        "\\",
+        "=",
+        "\0",
+    ]
+    for seed in seeds:
+        draw = random.Random(seed)
+        words = [
+            draw.choice(flags) + draw.choice(["=", " ", ""]) + draw.choice(values)
+            for _ in range(draw.randrange(4))
+        ]
+        try:
+            options = Options.parse({"compiler_args": draw.choice([words, " ".join(words)])})
+            target = Toolchain.of(options).target
+        except OptionError:
+            continue
+        assert target.name == "trn2" or any(word.startswith("--target") and "trn1" in word for word in words)
+        assert options.auto_cast == "none" or any("all" in word for word in words)
+
+
+@rounds(300, 10_000)
+def test_options(seeds):
+    given = vars(Options()) | {"buckets": {"x": {0: [4, 8], 1: "pow2"}}, "pad_values": {"x": 0}}
+    given |= {"ops_to_partition": ["aten::add"], "disable": ["fuse"], "compiler_args": ["--target=trn1"]}
+    for seed in seeds:
+        changed = mutated(given, seed)
+        try:
+            Toolchain.of(Options.parse(changed))
+        except (OptionError, PluginError) as error:
+            assert str(error).count(" ") > 3, changed

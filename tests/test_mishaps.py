@@ -1,0 +1,170 @@
+"""Threads, processes, interrupts, kills and a full disk: nothing is lost, and the next call works."""
+
+import contextlib
+import inspect
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import torch_neuronsim
+from support import assert_same, on_device
+from torch_neuronsim import tracing
+from torch_neuronsim.aot import container
+
+PACKAGE = os.path.dirname(torch_neuronsim.__file__)
+
+
+@pytest.fixture
+def model():
+    layers = nn.Linear(40, 140), nn.BatchNorm1d(140), nn.GELU(), nn.Linear(140, 9), nn.Softmax(-1)
+    return nn.Sequential(*layers).eval().requires_grad_(False)
+
+
+def compile_and_check(model):
+    torch.compiler.reset()
+    x = torch.randn(5, 40)
+    assert_same(on_device(model)(x), model(x))
+
+
+def in_processes(*functions):
+    """Their exit codes. They are forked, which spares each the import of torch."""
+
+    def child(function):
+        torch.set_num_threads(1)
+        function()
+
+    children = [multiprocessing.get_context("fork").Process(target=child, args=[f]) for f in functions]
+    for each in children:
+        each.start()
+    for each in children:
+        each.join(120)
+        each.kill()
+    return [each.exitcode for each in children]
+
+
+@contextlib.contextmanager
+def disk_with_room_for(nbytes):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def killed_past(nbytes, function):
+    """The kernel ends the process in the very write that takes a file past this size."""
+
+    def run():
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with disk_with_room_for(nbytes):
+            function()
+
+    assert in_processes(run) == [-signal.SIGXFSZ]
+
+
+def calls_into_us(function, interrupt_at=None):
+    """How many of our functions are entered. Ctrl-C arrives as the given one is."""
+    count = 0
+
+    def watch(frame, event, _):
+        nonlocal count
+        # A generator may be resumed only to be closed, and Python drops an exception from that.
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE) and not is_generator:
+            count += 1
+            if count == interrupt_at:
+                raise KeyboardInterrupt
+
+    sys.setprofile(watch)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def test_eight_threads_share_a_model_from_its_first_call(model):
+    compiled, start = on_device(model, dynamic=True), threading.Barrier(8)
+
+    def work(thread):
+        start.wait()
+        inputs = [torch.randn(2 + (thread + n) % 5, 40) for n in range(4)]
+        with torch_neuronsim.profile() as profile:
+            assert_same([compiled(x) for x in inputs], [model(x) for x in inputs])
+        return profile.summary()["matmul_flops"], sum(map(len, inputs)) * 2 * 140 * (40 + 9)
+
+    with ThreadPoolExecutor(8) as pool:
+        counted, expected = zip(*pool.map(work, range(8)), strict=True)
+    assert counted == expected
+    assert_same(compiled(x := torch.randn(1, 40)), model(x))
+
+
+def test_four_processes_share_a_cache(model, counted):
+    assert in_processes(*[lambda: compile_and_check(model)] * 4) == [0] * 4
+    compile_and_check(model)
+    assert (counted()["cache_misses"], counted()["cache_hits"]) == (0, 1)
+
+
+def test_an_interrupt_anywhere_in_a_run(model):
+    compiled, x = on_device(model), torch.randn(5, 40)
+
+    def run():
+        # New weights bring the load program into the run.
+        model[1].running_var.data.add_(0.1)
+        compiled(x)
+
+    run()
+    run()
+    total = calls_into_us(run)
+    # The first few are in a guard, and Dynamo takes any exception there for a guard that fails.
+    for position in range(total, 10, -total // 40):
+        with pytest.raises(KeyboardInterrupt):
+            calls_into_us(run, position)
+        assert_same(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("share", [0.002, 0.1, 0.4, 0.7, 0.95])
+def test_an_interrupt_in_a_first_call(model, monkeypatch, tmp_path, share):
+    compile_and_check(model)
+    total = calls_into_us(lambda: on_device(model, stochastic_rounding_seed=1)(torch.randn(6, 40)))
+    torch.compiler.reset()
+    monkeypatch.setenv("NEURONSIM_CACHE_DIR", str(tmp_path))
+    compiled, x = on_device(model, stochastic_rounding_seed=2), torch.randn(7, 40)
+    with pytest.raises(KeyboardInterrupt):
+        calls_into_us(lambda: compiled(x), int(share * total))
+    assert_same(compiled(x), model(x))
+
+
+def test_a_kill_while_the_cache_is_written(model, cache_root):
+    killed_past(200, lambda: compile_and_check(model))
+    assert list(cache_root.rglob("*.partial")) and not list(cache_root.rglob("*.entry"))
+    compile_and_check(model)
+    assert list(cache_root.rglob("*.entry"))
+
+
+def test_a_full_disk_under_the_cache(model, cache_root):
+    with pytest.warns(RuntimeWarning, match="cannot be written"), disk_with_room_for(200):
+        compile_and_check(model)
+    assert not [path for path in cache_root.rglob("*") if path.is_file()]
+    compile_and_check(model)
+
+
+def test_a_kill_or_a_full_disk_leaves_the_last_saved_model(model, tmp_path):
+    x, path = torch.randn(5, 40), tmp_path / "model.pt"
+    container.save(tracing.trace(model, x, compiler_args="--auto-cast=none"), path)
+    other = tracing.trace(nn.Linear(40, 40), x)
+    with pytest.raises(OSError), disk_with_room_for(1000):
+        container.save(other, path)
+    assert list(tmp_path.iterdir()) == [path]
+    killed_past(1000, lambda: container.save(other, path))
+    assert_same(torch.jit.load(path)(x), model(x))
