@@ -49,7 +49,8 @@ def launch(function, ranks, *args, backend="gloo", timeout=600):
     with tempfile.TemporaryDirectory() as folder:
         torch.save((function.__module__, function.__name__, args, backend), Path(folder, "job"))
         torchrun(ranks, __file__, folder, timeout=timeout)
-        return [torch.load(Path(folder, str(rank)), weights_only=False) for rank in range(ranks)]
+        results = (Path(folder, str(rank)) for rank in range(ranks))
+        return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
 
 
 if __name__ == "__main__":

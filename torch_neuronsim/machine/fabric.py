@@ -79,7 +79,7 @@ class _Process:
         group = own_group(groups)
         if max(group) >= dist.get_world_size():
             raise ProgramError(f"an {kind} needs rank {max(group)}, in a world of {dist.get_world_size()}")
-        parts = processes.gather(f"{kind} ({op})", {self.rank: values}, group, range(dist.get_world_size()))
+        parts = processes.gather(f"{kind} ({op})", {self.rank: values}, group)
         return combined(kind, op, parts)[group.index(self.rank)]
 
 

@@ -62,9 +62,9 @@ def gather(
     agenda: str,
     own: Mapping[int, torch.Tensor],
     group: Sequence[int],
-    hosts: Mapping[int, int] | range,
+    hosts: Mapping[int, int] | None = None,
 ) -> list[torch.Tensor]:
-    """The tensor of every rank in the group, given those of this process's ranks and the process of each other.
+    """The tensor of every rank in the group, given this process's. Without `hosts`, a rank is a process.
 
     Agendas are compared before any tensor moves, since gloo aborts on a message of another size. Sends between
     pairs need no process group for each set of ranks, which a compiled graph would have no moment to make.
@@ -74,7 +74,7 @@ def gather(
         return [own[rank] for rank in group]
     for rank in group:
         if rank not in own:
-            members.setdefault(hosts[rank], []).append(rank)
+            members.setdefault(hosts[rank] if hosts else rank, []).append(rank)
     like = own[here[0]]
     agenda = f"{agenda} of {like.dtype}{list(like.shape)} among ranks {list(group)}"
     note = torch.frombuffer(
@@ -99,8 +99,7 @@ def gather(
 
 
 def gather_from_all(agenda: str, own: torch.Tensor) -> list[torch.Tensor]:
-    everyone = range(dist.get_world_size())
-    return gather(agenda, {dist.get_rank(): own}, everyone, everyone)
+    return gather(agenda, {dist.get_rank(): own}, range(dist.get_world_size()))
 
 
 def find_hosts(local: range, world_size: int) -> dict[int, int]:
