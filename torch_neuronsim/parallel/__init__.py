@@ -2,12 +2,15 @@
 
 from types import ModuleType
 
-from . import mappings, pad, parallel_state, random, utils
+from . import grads, mappings, pad, parallel_state, random, utils
 from .checkpointing import load, save
 from .context import NxDParallelState, as_rank
 from .convolution import InputChannelParallelConv2d, OutputChannelParallelConv2d
 from .embedding import ParallelEmbedding, SPMDRank
+from .grads import clip_grad_norm
+from .layer_norm import LayerNorm
 from .linear import ColumnParallelLinear, RowParallelLinear
+from .loss_functions import parallel_cross_entropy
 from .pad import pad_model
 from .qkv import GQAQKVColumnParallelLinear
 from .random import get_xla_rng_tracker, model_parallel_xla_manual_seed
@@ -18,12 +21,14 @@ __all__ = [
     "ColumnParallelLinear",
     "GQAQKVColumnParallelLinear",
     "InputChannelParallelConv2d",
+    "LayerNorm",
     "NxDParallelState",
     "OutputChannelParallelConv2d",
     "ParallelEmbedding",
     "RowParallelLinear",
     "SPMDRank",
     "as_rank",
+    "clip_grad_norm",
     "get_xla_rng_tracker",
     "init_on_device",
     "load",
@@ -31,6 +36,7 @@ __all__ = [
     "model_parallel_xla_manual_seed",
     "move_model_to_device",
     "pad_model",
+    "parallel_cross_entropy",
     "parallel_state",
     "save",
     "shard_checkpoint",
@@ -61,9 +67,19 @@ AWS_MODULES: dict[str, dict[str, object]] = {
         **_MAPPINGS,
         **_RANDOM,
         **_UTILS,
-        **_named(load, save, parallel_state.initialize_model_parallel),
+        **_named(
+            load, save, clip_grad_norm, parallel_cross_entropy, parallel_state.initialize_model_parallel
+        ),
     },
     "neuronx_distributed.parallel_layers.checkpointing": _named(load, save),
+    "neuronx_distributed.parallel_layers.grads": _named(
+        clip_grad_norm,
+        grads.get_grad_norm,
+        grads.bucket_allreduce_gradients,
+        grads.allreduce_sequence_parallel_gradients,
+    ),
+    "neuronx_distributed.parallel_layers.layer_norm": _named(LayerNorm),
+    "neuronx_distributed.parallel_layers.loss_functions": _named(parallel_cross_entropy),
     "neuronx_distributed.parallel_layers.layers": {
         **_LAYERS,
         **_named(SPMDRank, InputChannelParallelConv2d, OutputChannelParallelConv2d),

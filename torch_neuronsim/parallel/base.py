@@ -4,15 +4,16 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import parallel_state
+from .core import host_device
 from .groups import Groups
-from .utils import divide, host_device, set_tensor_model_parallel_attributes
+from .utils import divide, set_tensor_model_parallel_attributes
 
 Initializer = Callable[[Tensor], object]
 
@@ -78,7 +79,22 @@ def sequence_axis(enabled: bool, dimension: int | None) -> int:
     return dimension or 0
 
 
-class ParallelLayer(nn.Module):
+class Marking(nn.Module):
+    """Puts back the attributes of its parameters, which a deep copy or `to_empty` drops, and norms depend on."""
+
+    def mark_parameters(self) -> None:
+        raise NotImplementedError
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.mark_parameters()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs).mark_parameters()
+        return self
+
+
+class ParallelLayer(Marking):
     """Remembers its groups and its rank, so it still works after the parallel state has gone."""
 
     weight: nn.Parameter
@@ -99,7 +115,6 @@ class ParallelLayer(nn.Module):
         self.dtype, self.device = dtype, host_device(device)
         self.arg_init_method, self.keep_master_weight = init_method, keep_master_weight
         self.master_weight: Tensor | None = None
-        # Kept here as well as on the parameters, whose attributes a deep copy or `to_empty` drops.
         self.splits: dict[str, Split] = {}
         self.global_rank, self._initializes_weights = grid.rank, grid.initializes_weights
 
@@ -110,11 +125,13 @@ class ParallelLayer(nn.Module):
     def set_shard(self, name: str, values: Tensor, split: Split) -> None:
         self.splits[name] = split
         self.register_parameter(name, nn.Parameter(values, requires_grad=values.is_floating_point()))
-        if split.groups != UNSHARDED:
-            stride = len(split.sizes) if len(set(split.sizes)) == 1 else 1
-            set_tensor_model_parallel_attributes(
-                getattr(self, name), True, split.dim, stride, split.groups.size
-            )
+        self.mark_parameters()
+
+    def mark_parameters(self) -> None:
+        for name, split in self.splits.items():
+            if split.groups != UNSHARDED and (shard := getattr(self, name)) is not None:
+                stride = len(split.sizes) if len(set(split.sizes)) == 1 else 1
+                set_tensor_model_parallel_attributes(shard, True, split.dim, stride, split.groups.size)
 
     def add_bias(self, wanted: bool, split: Split, name: str = "bias") -> None:
         if wanted:

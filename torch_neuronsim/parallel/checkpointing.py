@@ -1,9 +1,8 @@
 """Checkpoints with a folder for each rank."""
 
 import copy
-import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,7 @@ from .._torch import tree_map_only
 from ..errors import suggest
 from . import checkpoint_files, parallel_state
 from .sharding import rewritten, shards_of
-
-
-def _also_named(**aliases: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """AWS's documentation and its library name some arguments differently."""
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            renamed = {name: kwargs.pop(alias) for alias, name in aliases.items() if alias in kwargs}
-            return function(*args, **kwargs, **renamed)
-
-        return call
-
-    return decorate
+from .utils import also_named
 
 
 def _own_file(folder: str | os.PathLike[str], master_dp_only: bool) -> Path:
@@ -40,7 +26,7 @@ def _own_file(folder: str | os.PathLike[str], master_dp_only: bool) -> Path:
     return Path(folder, f"tp_rank_{tp:02d}_pp_rank_{pp:02d}{dp}", "checkpoint.pt")
 
 
-@_also_named(state_dict="checkpoint", save_dir="output_dir")
+@also_named(state_dict="checkpoint", save_dir="output_dir")
 def save(
     checkpoint: Mapping[str, Any],
     output_dir: str | os.PathLike[str],
@@ -61,7 +47,7 @@ def save(
         dist.barrier()
 
 
-@_also_named(load_dir="chkpt_path")
+@also_named(load_dir="chkpt_path")
 def load(
     chkpt_path: str | os.PathLike[str],
     model: nn.Module | None = None,
@@ -95,14 +81,16 @@ def load(
     if not sharded:
         [state] = shards_of(rewritten(state, target), target, [parallel_state.grid().rank], strict)
     if isinstance(target, nn.Module):
-        _load_all_or_nothing(target, state, strict)
+        load_all_or_nothing(target, target.state_dict(), state, strict)
     else:
         target.load_state_dict(state)
     return rest
 
 
-def _load_all_or_nothing(model: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
-    before = copy.deepcopy(model.state_dict())
+def load_all_or_nothing(
+    model: nn.Module, present: Mapping[str, Any], state: Mapping[str, Any], strict: bool
+) -> None:
+    before = copy.deepcopy(present)
     try:
         model.load_state_dict(state, strict=strict)
     except BaseException:

@@ -17,6 +17,13 @@ class Groups:
         firsts = [rank for rank in range(world_size) if rank // stride % size == 0]
         return Groups(tuple([first + step * stride for first in firsts for step in range(size)]), size)
 
+    @staticmethod
+    def listed(groups: Sequence[Sequence[int]]) -> "Groups":
+        ranks = tuple([rank for group in groups for rank in group])
+        if len({len(group) for group in groups}) > 1 or len(set(ranks)) < len(ranks):
+            raise ValueError(f"Groups must be of one size and have no rank in common, unlike {groups}")
+        return Groups(ranks, len(groups[0]))
+
     def as_lists(self) -> list[list[int]]:
         return [list(self.ranks[start : start + self.size]) for start in range(0, len(self.ranks), self.size)]
 

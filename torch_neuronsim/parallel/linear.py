@@ -104,9 +104,12 @@ class RowParallelLinear(ParallelLayer):
         self.input_size_per_partition = sum(split.local_sizes)
         self.add_shard("weight", (output_size, input_size), split)
         self.add_bias(bias, Split.of(0, UNSHARDED, output_size))
-        if self.bias is not None:
-            vars(self.bias).update(sequence_parallel_enabled=sequence_parallel_enabled)
         self.initialize()
+
+    def mark_parameters(self) -> None:
+        super().mark_parameters()
+        if (bias := getattr(self, "bias", None)) is not None:
+            vars(bias).update(sequence_parallel_enabled=self.sequence_parallel_enabled)
 
     def forward(self, input_: Tensor) -> Any:
         if not self.input_is_parallel:

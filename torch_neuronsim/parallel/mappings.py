@@ -18,6 +18,11 @@ def own_place(groups: Groups) -> Tensor:
     return collectives.group_rank(list(groups.ranks), groups.size)
 
 
+def combine(x: Tensor, groups: Groups, op: str = "add") -> Tensor:
+    """An all-reduce that has no gradient."""
+    return x if groups.size == 1 else collectives.all_reduce(x, op, list(groups.ranks), groups.size)
+
+
 def _step(kind: str, x: Tensor, dim: int, groups: Groups, sum_dtype: torch.dtype | None) -> Tensor:
     ranks, size = list(groups.ranks), groups.size
     if kind == "identity":

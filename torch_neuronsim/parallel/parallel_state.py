@@ -46,6 +46,9 @@ class Grid:
         }
         return Grid(world_size, rank, axes)
 
+    def place(self, axis: str) -> int:
+        return self.axes[axis].place(self.rank)
+
     def open_process_groups(self) -> None:
         opened = {}
         for groups in dict.fromkeys(self.axes.values()):
@@ -149,7 +152,7 @@ def _getters(axis: str) -> tuple[Any, Any, Any, Any]:
         return grid().axes[axis].size
 
     def rank() -> int:
-        return grid().axes[axis].place(grid().rank)
+        return grid().place(axis)
 
     def group(as_list: bool = False) -> Any:
         if as_list:
@@ -204,6 +207,10 @@ def get_tensor_model_parallel_src_rank() -> int:
     return _neighbour("tensor", -get_tensor_model_parallel_rank())
 
 
+def get_data_parallel_src_rank() -> int:
+    return _neighbour("data", -get_data_parallel_rank())
+
+
 def get_pipeline_model_parallel_next_rank() -> int:
     return _neighbour("pipeline", 1)
 
@@ -216,5 +223,5 @@ def rmsg(msg: object) -> str:
     """The message, after this process's ranks."""
     if _grid is None:
         return f"[rank_{dist.get_rank() if dist.is_initialized() else 0}] {msg}"
-    pp, tp, dp = (_grid.axes[axis].place(_grid.rank) for axis in ("pipeline", "tensor", "data"))
+    pp, tp, dp = (_grid.place(axis) for axis in ("pipeline", "tensor", "data"))
     return f"[rank_{_grid.rank}_pp{pp}_tp{tp}_dp{dp}] {msg}"

@@ -60,6 +60,13 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
             self.add_bias(bias, split, f"bias_{name}")
         self.initialize()
 
+    def mark_parameters(self) -> None:
+        super().mark_parameters()
+        for name in self.splits:
+            if not name.endswith("_q"):
+                first = self.q_output_size_per_partition if self.fuse_qkv else 0
+                vars(getattr(self, name)).update(repeated_rows=(first, self.kv_size_multiplier))
+
     def init_weight_cpu(self) -> None:
         """As three nn.Linear layers would, in the order q, k, v."""
         has_bias = any(name.startswith("bias") for name in self.splits)

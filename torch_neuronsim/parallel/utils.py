@@ -1,11 +1,28 @@
 """Small helpers that tensor-parallel scripts import."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .core import host_device, is_core, place
+
+
+def also_named(**aliases: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """AWS's documentation and its library name some arguments differently."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            renamed = {name: kwargs.pop(alias) for alias, name in aliases.items() if alias in kwargs}
+            return function(*args, **kwargs, **renamed)
+
+        return call
+
+    return decorate
 
 
 def divide(numerator: int, denominator: int) -> int:
@@ -30,13 +47,6 @@ def set_tensor_model_parallel_attributes(
         vars(tensor).update(num_partitions=num_partitions)
 
 
-def host_device(device: Any) -> torch.device | None:
-    """Tensors for the simulated chip, which scripts call "xla", live on the host."""
-    if device is None:
-        return None
-    return torch.device("cpu" if str(device).startswith("xla") else device)
-
-
 def _moved(parameter: nn.Parameter, device: torch.device | None) -> nn.Parameter:
     if device is None or parameter.device == device:
         return parameter
@@ -56,6 +66,7 @@ def move_model_to_device(model: nn.Module, device: Any) -> None:
         vars(new).update(vars(old))
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, new)
+    place(model, is_core(device))
 
 
 @contextmanager

@@ -1,0 +1,38 @@
+"""PyTorch's private names for modules in training."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.exc import FailOnRecompileLimitHit, Unsupported
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+    checkpoint_wrapper,
+)
+
+__all__ = ["apply_activation_checkpointing", "checkpoint_wrapper"]
+
+# What a compile with `fullgraph` raises, before anything has run, for a function that cannot be one graph.
+CANNOT_COMPILE = (Unsupported, FailOnRecompileLimitHit)
+
+
+def plain_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The module's hooks and `forward`, whatever `redirect_calls` has set."""
+    return module._call_impl(*args, **kwargs)
+
+
+def redirect_calls(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """As `Module.compile` does, so that a copy or a pickle of the module leaves `call` out."""
+    module._compiled_call_impl = call
+
+
+def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
+    """The optimizer's hooks still run, and a scheduler still learns of each step."""
+
+    def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._opt_called = True
+        return step(self, *args, **kwargs)
+
+    vars(noted).update(_wrapped_by_lr_sched=True)
+    vars(optimizer).update(step=types.MethodType(optimizer.profile_hook_step(noted), optimizer))

@@ -1,0 +1,112 @@
+"""This rank's simulated core, as a training script sees it: somewhere to put modules and to run functions.
+
+Tensors stay ordinary tensors in host memory, which stands for the core's HBM. What moves is the computation.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import training
+from ..backend import neuronsim
+from ..options import Options
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+# What `xla_device()` returns. It equals the CPU, and is told from it by identity.
+CORE = torch.device("cpu")
+
+# By `id`, because tensors compare by their elements.
+_placed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_given: ContextVar[Mapping[str, Any] | None] = ContextVar("options", default=None)
+
+
+def is_core(device: Any) -> bool:
+    return device is CORE or (
+        isinstance(device, str | torch.device) and str(device).partition(":")[0] == "xla"
+    )
+
+
+def host_device(device: Any) -> torch.device | None:
+    """Where the tensors for a device live."""
+    return None if device is None else CORE if is_core(device) else torch.device(device)
+
+
+@contextmanager
+def using(options: Mapping[str, Any] | None) -> Iterator[None]:
+    """The backend's options for what runs on the core inside the block, beside those of the environment."""
+    token = _given.set({**(_given.get() or {}), **(options or {})})
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+def current_options() -> Options:
+    return Options.parse(_given.get())
+
+
+def compiled(function: Callable[_Arguments, _Result], **how: Any) -> Callable[_Arguments, _Result]:
+    """The function on the core, with the options in force at each call."""
+
+    @functools.cache
+    def under(options: Options) -> Callable[_Arguments, _Result]:
+        named = vars(options) | {"buckets": None}
+        return torch.compile(function, backend=neuronsim, options=named, isolate_recompiles=True, **how)
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+        return (function if is_traced else under(current_options()))(*args, **kwargs)
+
+    return call
+
+
+def on_core(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """For functions of ours, which serve any number of models and are never left to the host."""
+    return compiled(function, fullgraph=True, dynamic=False, recompile_limit=sys.maxsize)
+
+
+def place(model: nn.Module, on: bool = True) -> None:
+    """From now on a call of the model, or of any part of it, runs on the core. Or it no longer does."""
+    for module in model.modules():
+        training.redirect_calls(
+            module, functools.partial(_call, compiled(training.plain_call), module) if on else None
+        )
+    for parameter in model.parameters():
+        if on:
+            _placed[id(parameter)] = parameter
+        else:
+            _placed.pop(id(parameter), None)
+
+
+def is_placed(parameter: Tensor) -> bool:
+    return id(parameter) in _placed
+
+
+def allow_cuda_autocast() -> None:
+    """With no GPU, PyTorch turns such a block off, or refuses bf16, and leaves no trace of what was asked."""
+    if not torch.cuda.is_available():
+        vars(torch.cuda.amp.common)["amp_definitely_not_available"] = lambda: False
+        vars(torch.cuda)["is_bf16_supported"] = lambda including_emulation=True: True
+
+
+def carried_autocast() -> AbstractContextManager[Any]:
+    """Scripts turn autocast on for "xla" or "cuda", and the core's tensors are the CPU's."""
+    for device in ("xla", "cuda"):
+        if torch.is_autocast_enabled(device):
+            return torch.autocast("cpu", torch.get_autocast_dtype(device))
+    return nullcontext()
+
+
+def _call(call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with carried_autocast():
+        return call(module, *args, **kwargs)

@@ -1,0 +1,133 @@
+"""What ranks do with their gradients between the backward pass and the update: sums, means and clipping."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import mappings
+from .core import on_core
+from .groups import Groups
+from .parallel_state import grid
+
+
+class Share(NamedTuple):
+    """The weight of a gradient's elements in the model's norm: one over the number of ranks that hold them.
+
+    Rows from `later_row` on have a weight of their own, as the repeated K and V rows of a fused weight do.
+    """
+
+    weight: float
+    later_row: int = 0
+    later_weight: float | None = None
+
+    @staticmethod
+    def of(parameter: Tensor) -> "Share":
+        if getattr(parameter, "shared", False):
+            return Share(0.0)
+        ranks = grid().axes["tensor"].size
+        is_cut = getattr(parameter, "tensor_model_parallel", False)
+        weight = min(getattr(parameter, "num_partitions", ranks) / ranks, 1.0) if is_cut else 1 / ranks
+        row, repeats = getattr(parameter, "repeated_rows", (0, 1))
+        return Share(weight, row, weight / repeats if repeats > 1 else None)
+
+    def pieces(self, grad: Tensor) -> list[tuple[Tensor, float]]:
+        if self.later_weight is None:
+            return [(grad, self.weight)]
+        return [(grad[: self.later_row], self.weight), (grad[self.later_row :], self.later_weight)]
+
+
+def norm_over(
+    grads: Sequence[Tensor], shares: Sequence[Share], axes: Sequence[Groups], order: float
+) -> Tensor:
+    """The norm of the gradients of all ranks along the axes. A rank with none still takes part."""
+    terms = [torch.zeros((), dtype=torch.float32)]
+    for grad, share in zip(grads, shares, strict=True):
+        for piece, weight in share.pieces(grad.float()):
+            if piece.numel() and weight:
+                terms.append(
+                    piece.abs().amax() if order == math.inf else piece.abs().pow(order).sum() * weight
+                )
+    total = torch.stack(terms).amax() if order == math.inf else torch.stack(terms).sum()
+    for groups in axes:
+        total = mappings.combine(total, groups, "maximum" if order == math.inf else "add")
+    return total if order == math.inf else total.pow(1 / order)
+
+
+def clipping_factor(norm: Tensor, max_norm: float) -> Tensor:
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
+def model_axes() -> list[Groups]:
+    """The axes along which ranks hold different parts of one model."""
+    return [grid().axes["tensor"], grid().axes["pipeline"]]
+
+
+def get_grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Tensor:
+    return _clip_all(parameters, None, norm_type)
+
+
+def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+    """Scale the gradients so that the whole model's norm is at most `max_norm`, and return the norm that it had."""
+    return _clip_all(parameters, float(max_norm), norm_type)
+
+
+def average_gradients(parameters: Iterable[Tensor], groups: Groups | None = None) -> None:
+    """Replace each gradient with its mean over the groups, by default the data-parallel ones."""
+    _reduce_all(_gradients(parameters).values(), groups or grid().axes["data"], mean=True)
+
+
+def bucket_allreduce_gradients(grads_list: Iterable[Tensor]) -> None:
+    _reduce_all(grads_list, grid().axes["data"], mean=True)
+
+
+def allreduce_sequence_parallel_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """Sum over the tensor-parallel ranks the gradients to which each gave only its part of the sequence."""
+    tagged = [each for each in parameters_of(optimizer) if getattr(each, "sequence_parallel_enabled", False)]
+    _reduce_all(_gradients(tagged).values(), grid().axes["tensor"], mean=False)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    return {parameter: parameter.grad for parameter in listed if parameter.grad is not None}
+
+
+@torch.no_grad()
+def _reduce_all(grads: Iterable[Tensor], groups: Groups, mean: bool) -> None:
+    if groups.size > 1 and (grads := list(grads)):
+        _reduce(grads, groups, mean)
+
+
+@on_core
+def _reduce(grads: list[Tensor], groups: Groups, mean: bool) -> None:
+    for grad in grads:
+        total = mappings.combine(grad, groups)
+        grad.copy_(total / groups.size if mean else total)
+
+
+@torch.no_grad()
+def _clip_all(parameters: Tensor | Iterable[Tensor], max_norm: float | None, order: float) -> Tensor:
+    if not float(order) > 0:
+        raise ValueError(f"norm_type must be positive or inf, not {order}")
+    grads = _gradients(parameters)
+    return _clip(
+        list(grads.values()), [Share.of(each) for each in grads], model_axes(), float(order), max_norm
+    )
+
+
+@on_core
+def _clip(
+    grads: list[Tensor], shares: list[Share], axes: list[Groups], order: float, max_norm: float | None
+) -> Tensor:
+    norm = norm_over(grads, shares, axes, order)
+    if max_norm is not None:
+        factor = clipping_factor(norm, max_norm)
+        for grad in grads:
+            grad.mul_(factor)
+    return norm
