@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .errors import FallbackWarning as FallbackWarning
     from .errors import OptionError as OptionError
     from .errors import PluginError as PluginError
+    from .errors import ProfileError as ProfileError
     from .hookspecs import hookimpl as hookimpl
     from .machine.errors import ProgramError as ProgramError
     from .machine.targets import TARGETS as TARGETS
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from .reports.buckets import suggest_buckets as suggest_buckets
     from .reports.dry_run import estimate as estimate
     from .reports.explanation import explain as explain
+    from .reports.profile import Profile as Profile
     from .reports.profile import profile as profile
     from .runtime.counters import stats as stats
 
@@ -37,6 +39,8 @@ _HOMES = {
     "OptionError": "errors",
     "Pattern": "compiler.patterns",
     "PluginError": "errors",
+    "Profile": "reports.profile",
+    "ProfileError": "errors",
     "ProgramError": "machine.errors",
     "ProgramPass": "compiler.passes",
     "TARGETS": "machine.targets",

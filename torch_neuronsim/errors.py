@@ -24,6 +24,10 @@ class PluginError(RuntimeError):
         )
 
 
+class ProfileError(ValueError):
+    """A profile cannot be read from a file, or is too large to be written to one."""
+
+
 class FallbackError(RuntimeError):
     """Some of a model would run on the host, and the options forbid that."""
 

@@ -18,7 +18,7 @@ from ..compiler.context import Context
 from ..compiler.plan import Fallback
 from ..options import Options
 from ..plugins import Toolchain
-from ..reports.profile import Profile
+from ..reports.memory import footprint
 from ..runtime import events
 from . import archive, listing, ranges
 from .captured import Captured, Spec
@@ -95,7 +95,7 @@ class Executable:
 
     def footprint(self) -> dict[str, int]:
         """Bytes of HBM for weights, state, activations and scratch, at the example's sizes."""
-        return Profile(self.dry_run)._hbm_at_peak()
+        return footprint(self.dry_run)
 
     def fallbacks(self) -> list[Fallback]:
         """The ops that run on the host."""
@@ -184,7 +184,7 @@ def joint_footprint(members: Sequence[tuple[Executable, Mapping[str, torch.Tenso
         keys = [id(weights[spec.name]) if spec.name in weights else spec for spec in executable._specs]
         pairs = zip(keys, executable._specs, strict=True)
         heard += executable._announced([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
-    return Profile(heard)._hbm_at_peak()
+    return footprint(heard)
 
 
 def _fake_mode() -> _torch.FakeTensorMode:

@@ -60,7 +60,7 @@ class RegionRunner:
                     device.core_for(self._toolchain.target).run(program, hbm, aliases, self._rounding)
         slots.update((specs[buffer].slot, value) for buffer, value in made.items())
         if program.launches:
-            events.announce(lambda: self._event(program, given))
+            events.announce(lambda: self._event(program, given, sizes))
 
     def _bind(self, sizes: Bindings) -> tuple[Program, Loader | None]:
         region = self._region
@@ -74,12 +74,14 @@ class RegionRunner:
     def _hbm(self, program: Program, values: dict[int, Any], sizes: Bindings) -> dict[int, torch.Tensor]:
         return {b: _flat(x, self._region.tensors[b], program.buffers[b], sizes) for b, x in values.items()}
 
-    def _event(self, program: Program, given: dict[int, Any]) -> events.ProgramRun:
+    def _event(self, program: Program, given: dict[int, Any], sizes: Bindings) -> events.ProgramRun:
         specs = self._region.tensors
         inputs = {buffer: (specs[buffer].role, _identity(value)) for buffer, value in given.items()}
         transferred = sum(program.buffers[n].nbytes for n, spec in enumerate(specs) if spec.transferred)
         is_load = self._region.place is Place.LOAD
-        return events.ProgramRun(program, self._toolchain.target, inputs, transferred, is_load)
+        return events.ProgramRun(
+            program, self._toolchain.target, inputs, transferred, is_load, (self._region, sizes)
+        )
 
 
 def _allocate(spec: TensorSpec, sizes: Bindings) -> torch.Tensor:

@@ -15,6 +15,7 @@ from ..machine.costs import Cost, Queue, Shared, cost, picoseconds
 from ..machine.dependences import address_range, hazards
 from ..machine.errors import ProgramError
 from ..machine.instruction import Instruction
+from ..machine.isa.collective import Collective
 from ..machine.isa.dma import Transfer
 from ..machine.isa.scalar import Activation
 from ..machine.isa.tensor import NcMatmul
@@ -25,6 +26,7 @@ from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, Target
 # Between blocks, on-chip memory is tracked in pieces of this size.
 _GRANULE_BYTES = {Memory.SBUF: 2048, Memory.PSUM: PSUM_BANK_BYTES}
 _MOST_REMEMBERED_STATES = 64
+_QUEUES = list(Queue)
 
 
 class Resource(NamedTuple):
@@ -44,6 +46,7 @@ class Usage:
     hbm_read_bytes: int = 0
     hbm_write_bytes: int = 0
     peak_sbuf_bytes: int = 0
+    collective_ps: int = 0
     active_ps: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: Usage, times: int = 1) -> None:
@@ -51,6 +54,7 @@ class Usage:
         self.matmul_flops += times * other.matmul_flops
         self.hbm_read_bytes += times * other.hbm_read_bytes
         self.hbm_write_bytes += times * other.hbm_write_bytes
+        self.collective_ps += times * other.collective_ps
         self.peak_sbuf_bytes = max(self.peak_sbuf_bytes, other.peak_sbuf_bytes)
         self.active_ps.update({engine: times * busy for engine, busy in other.active_ps.items()})
 
@@ -84,6 +88,20 @@ class Outcome(NamedTuple):
     throttled_ps: int
 
 
+@dataclass(eq=False)
+class Take:
+    """One way in which a block played: its instructions in issue order, and when each kept its engine busy.
+
+    An instruction that took turns at a port or at the DMA engines has its own time alone, up to its end.
+    So those of one queue never overlap, and they sum to the engine's active time.
+    """
+
+    instructions: list[Instruction]
+    queues: list[Queue]
+    starts: list[int]
+    ends: list[int]
+
+
 def _book(edges: list[int], ready: int, duration: int) -> int:
     """Give work the earliest free time of a calendar, gaps included, and return when it ends.
 
@@ -108,7 +126,7 @@ class Score:
         self.usage = Usage(instructions=len(block.instructions))
         self._outcomes: dict[tuple[State, tuple[int, ...]], Outcome] = {}
         order = block.issue_order or range(len(block.instructions))
-        instructions = [block.instructions[position] for position in order]
+        self._instructions = instructions = [block.instructions[position] for position in order]
         costs = list(self._costs(instructions))
         waits = _semaphore_waits(block, costs)
         first: dict[Resource, dict[Queue, int]] = {}
@@ -140,6 +158,8 @@ class Score:
                 read, written = instruction.hbm_bytes()
                 usage.hbm_read_bytes += read
                 usage.hbm_write_bytes += written
+                if isinstance(instruction, Collective):
+                    usage.collective_ps += priced.busy + priced.latency
             elif isinstance(instruction, NcMatmul):
                 usage.matmul_flops += instruction.flops
             elif isinstance(instruction, Activation) and instruction.op not in tables:
@@ -164,15 +184,25 @@ class Score:
         if (outcome := self._outcomes.get((state, available))) is None:
             if len(self._outcomes) >= _MOST_REMEMBERED_STATES:
                 self._outcomes.clear()
-            outcome = self._outcomes[state, available] = self._play(state, available)
+            outcome = self._outcomes[state, available] = self._play(state, available)[0]
         return outcome
 
-    def _play(self, state: State, available: tuple[int, ...]) -> Outcome:
+    def take(self, state: State, available: tuple[int, ...]) -> Take:
+        _, done, throttled = self._play(state, available)
+        take = Take(self._instructions, [], [], [])
+        for (queue, busy, latency, *_), readable, slowed in zip(self._notes, done, throttled, strict=False):
+            take.queues.append(_QUEUES[queue])
+            take.starts.append(readable - latency - busy - slowed)
+            take.ends.append(readable - latency)
+        return take
+
+    def _play(self, state: State, available: tuple[int, ...]) -> tuple[Outcome, list[int], list[int]]:
+        """The outcome, and for each instruction when its result can be read and how long it was throttled."""
         free, calendars, warmth = list(state.queues), [list(edges) for edges in state.calendars], state.warmth
         descriptors, engines = calendars[Shared.DESCRIPTORS], calendars[Shared.DMA_ENGINES]
         issue, ramp = picoseconds(self.target.dma_issue_ns), picoseconds(self.target.tensor_ramp_ns)
         tensor, first_dma = int(Queue.TENSOR), int(Queue.LOAD)
-        moved, throttled = [0] * len(Queue), 0
+        moved, throttled = [0] * len(Queue), [0] * len(self._notes)
         done = [0] * len(self._notes) + list(available)
         for rank, (queue, busy, latency, ports, waits) in enumerate(self._notes):
             start = free[queue]
@@ -188,7 +218,7 @@ class Score:
                     # Work warms the array and idleness cools it as fast, so below half use it stays capped.
                     warmth = max(0, warmth - (start - free[queue]))
                     end = start + busy * 2 * ramp // (ramp + warmth)
-                    throttled += end - start - busy
+                    throttled[rank] = end - start - busy
                     warmth = min(ramp, warmth + end - start)
                 for port in ports:
                     end = max(end, _book(calendars[port], start, busy))
@@ -196,7 +226,11 @@ class Score:
             done[rank] = end + latency
         after = State(tuple(free), tuple(map(tuple, calendars)), warmth)
         released = [max(done[rank] for rank in users) for users in self._releasers]
-        return Outcome(after, released, max(done[: len(self._notes)], default=0), throttled)
+        return (
+            Outcome(after, released, max(done[: len(self._notes)], default=0), sum(throttled)),
+            done,
+            throttled,
+        )
 
 
 def _semaphore_waits(block: Block, costs: list[Cost]) -> list[list[int]]:

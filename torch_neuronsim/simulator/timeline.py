@@ -1,14 +1,16 @@
 """Predicted time: a program's blocks played one after another, each starting while the last still run."""
 
+import functools
 import weakref
 from collections import Counter, deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..machine.costs import picoseconds
 from ..machine.memory import Memory
 from ..machine.program import Block, Call, Program
 from ..machine.targets import Target
-from .score import Resource, Score, State, Usage
+from .score import Outcome, Resource, Score, State, Take, Usage
 
 # How many blocks the queues can hold at once. A bound keeps the state small, so that it repeats.
 _BLOCKS_IN_FLIGHT = 4
@@ -17,11 +19,23 @@ _scores: weakref.WeakKeyDictionary[Block, Score] = weakref.WeakKeyDictionary()
 
 
 class Timing(NamedTuple):
-    """A program's usage, its whole time, and when each of its launches ends."""
+    """A program's usage, its whole time, and the end and the usage of each launch. Ends leave out start-up."""
 
     usage: Usage
     device_ps: int
     launch_ends_ps: list[int]
+    launch_usages: list[Usage]
+
+
+class _Played(NamedTuple):
+    """A call, with what it met on its core. The other times count from `at_ps`."""
+
+    score: Score
+    core: int
+    at_ps: int
+    state: State
+    available: tuple[int, ...]
+    outcome: Outcome
 
 
 def _score(block: Block, target: Target) -> Score:
@@ -42,38 +56,46 @@ class _Lane:
             Memory.PSUM: {},
         }
         self._ends = deque([0] * _BLOCKS_IN_FLIGHT, _BLOCKS_IN_FLIGHT)
-        self.throttled_ps = 0
 
-    @property
-    def end(self) -> int:
-        return self._ends[-1]
-
-    def play(self, score: Score, call: Call) -> None:
-        now, ready = self._ends[0], self._ready
+    def play(self, score: Score, call: Call) -> _Played:
+        now, state, ready = self._ends[0], self._state, self._ready
         awaited = [ready[resource.memory].get(_in_program(resource, call), 0) for resource in score.awaited]
-        outcome = score.play(self._state, tuple([time - now if time > now else 0 for time in awaited]))
+        available = tuple([time - now if time > now else 0 for time in awaited])
+        outcome = score.play(state, available)
         for resource, time in zip(score.released, outcome.released, strict=True):
             times, resource = ready[resource.memory], _in_program(resource, call)
             times[resource] = max(times.get(resource, 0), now + time)
-        self.throttled_ps += outcome.throttled_ps
-        self._ends.append(max(self.end, now + outcome.end))
+        self._ends.append(max(self._ends[-1], now + outcome.end))
         self._state = outcome.state.later(self._ends[0] - now)
+        return _Played(score, call.core, now, state, available, outcome)
+
+
+def _played(program: Program, target: Target) -> Iterator[list[_Played]]:
+    """The calls of each launch in turn."""
+    in_hbm: dict[Resource, int] = {}
+    lanes = [_Lane(in_hbm) for _ in range(target.cores)]
+    for launch in program.launches:
+        yield [lanes[call.core].play(_score(call.block, target), call) for call in launch.calls]
 
 
 def play(program: Program, target: Target) -> Timing:
-    in_hbm: dict[Resource, int] = {}
-    lanes = [_Lane(in_hbm) for _ in range(target.cores)]
-    runs: Counter[Score] = Counter()
-    launch_ends = []
-    for launch in program.launches:
-        for call in launch.calls:
-            runs[score := _score(call.block, target)] += 1
-            lanes[call.core].play(score, call)
-        launch_ends.append(max(lane.end for lane in lanes))
-    usage = Usage(active_ps=Counter(tensor=sum(lane.throttled_ps for lane in lanes)))
-    for score, times in runs.items():
-        usage.add(score.usage, times)
-    return Timing(usage, max(lane.end for lane in lanes) + picoseconds(target.start_ns), launch_ends)
+    total, end, ends, usages = Usage(), 0, [], []
+    for calls in _played(program, target):
+        usage = Usage(active_ps=Counter(tensor=sum(call.outcome.throttled_ps for call in calls)))
+        for score, times in Counter(call.score for call in calls).items():
+            usage.add(score.usage, times)
+        total.add(usage)
+        usages.append(usage)
+        ends.append(end := max([end, *(call.at_ps + call.outcome.end for call in calls)]))
+    return Timing(total, end + picoseconds(target.start_ns), ends, usages)
+
+
+def takes(program: Program, target: Target) -> Iterator[tuple[int, int, int, Take]]:
+    """Each call's launch, its core, the time from which its take counts, and the take. Equal takes are one."""
+    take = functools.cache(Score.take)
+    for launch, calls in enumerate(_played(program, target)):
+        for call in calls:
+            yield launch, call.core, call.at_ps, take(call.score, call.state, call.available)
 
 
 def _in_program(resource: Resource, call: Call) -> Resource:

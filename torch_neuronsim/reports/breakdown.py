@@ -1,0 +1,131 @@
+"""Sums a profile's time, work and memory by module, kernel, line or instruction, and says what bounds each."""
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..errors import suggest
+from .record import ENGINES, QUEUES, Instruction, Ledger, Timeline, Work
+
+START_UP = "(start-up)"
+_TOP_LEVEL, _UNKNOWN = "(top level)", "(unknown)"
+# Below this share of the time no unit is the limit: instructions mostly wait for each other.
+_BUSY_ENOUGH = 0.5
+
+# Names a launch or a tensor, given its kernel, module and line.
+_BY_ORIGIN: dict[str, Callable[[str, str, str], str]] = {
+    "module": lambda kernel, module, line: module or _TOP_LEVEL,
+    "module_pattern": lambda kernel, module, line: (
+        re.sub(r"(?<![^.\[])\d+(?![^.\]])", "*", module) or _TOP_LEVEL
+    ),
+    "kernel": lambda kernel, module, line: kernel or _UNKNOWN,
+    "line": lambda kernel, module, line: line or _UNKNOWN,
+}
+_BY_INSTRUCTION: dict[str, Callable[[Instruction], str]] = {
+    "kernel_line": lambda instruction: instruction.site or _UNKNOWN,
+    "instruction": lambda instruction: instruction.name,
+}
+
+
+class _Share(NamedTuple):
+    time_ps: float = 0
+    work: Work = Work()
+    kernels: int = 0
+    held_bytes: int = 0
+
+
+def bound_by(work: Work, core_ps: float, cores: int, launch_ps: int = 0, transfer_ps: int = 0) -> str | None:
+    """What takes most of the time: starting programs, the host's transfers, or a unit of the core."""
+    if max(launch_ps, transfer_ps) > core_ps:
+        return "launches" if launch_ps >= transfer_ps else "transfers"
+    if not work.instructions:
+        return None
+    busy = {"collectives": work.collective_ps * cores} | work.active_ps
+    busiest = max(busy, key=busy.__getitem__)
+    return busiest if busy[busiest] >= _BUSY_ENOUGH * core_ps * cores else "dependences"
+
+
+def figures(work: Work, device_ps: float, cores: int) -> dict[str, Any]:
+    """What a summary and a row have in common."""
+    return {
+        "device_time_s": device_ps * 1e-12,
+        "instructions": work.instructions,
+        "matmul_flops": work.matmul_flops,
+        "engine_active_s": {engine: busy * 1e-12 / cores for engine, busy in work.active_ps.items()},
+        "hbm_read_bytes": work.hbm_read_bytes,
+        "hbm_write_bytes": work.hbm_write_bytes,
+    }
+
+
+def rows(
+    ledger: Ledger, timeline: Callable[[], Timeline], key: str, depth: int | None = None
+) -> list[dict[str, Any]]:
+    """The costliest first. `timeline` is asked for only by a key that needs it."""
+    if key not in _BY_ORIGIN | _BY_INSTRUCTION:
+        raise ValueError(
+            f"A profile cannot be summed by {key!r}. {suggest(key, _BY_ORIGIN | _BY_INSTRUCTION)}"
+        )
+    if depth is not None and (depth < 1 or not key.startswith("module")):
+        raise ValueError(
+            f"depth={depth!r} cannot cut {key!r}: it counts the parts of a module's path, from 1."
+        )
+    shares: dict[str, list[_Share]] = defaultdict(list)
+    if key in _BY_ORIGIN:
+        found = _by_origin(ledger, _BY_ORIGIN[key], depth)
+    else:
+        found = _by_instruction(ledger, timeline(), _BY_INSTRUCTION[key])
+    for name, share in found:
+        shares[name].append(share)
+    for program, times in ledger.repeats().items():
+        shares[START_UP].append(_Share(times * ledger.programs[program].start_up_ps))
+    listed = [_row(name, parts, ledger.cores, key in _BY_ORIGIN) for name, parts in shares.items()]
+    return sorted(listed, key=lambda row: -row["device_time_s"])
+
+
+def _row(name: str, shares: list[_Share], cores: int, of_whole_kernels: bool) -> dict[str, Any]:
+    times_ps, works, kernels, held_bytes = zip(*shares, strict=True)
+    work, time_ps = Work.total(works), sum(times_ps)
+    row = {"name": name, "bound_by": bound_by(work, time_ps, cores), **figures(work, time_ps, cores)}
+    return row | {"kernels": sum(kernels), "peak_hbm_bytes": sum(held_bytes)} if of_whole_kernels else row
+
+
+def _by_origin(
+    ledger: Ledger, naming: Callable[[str, str, str], str], depth: int | None
+) -> Iterator[tuple[str, _Share]]:
+    @functools.cache
+    def name(kernel: str, module: str, line: str) -> str:
+        return naming(kernel, ".".join(module.split(".")[:depth]), line)
+
+    for launch, times in ledger.launches():
+        share = _Share(times * launch.time_ps, launch.work.times(times), times)
+        yield name(ledger.kernels[launch.kernel].name, launch.module, launch.line), share
+    for tensor in ledger.tensors_at_peak:
+        yield name(tensor.kernel, tensor.module, tensor.line), _Share(held_bytes=tensor.nbytes)
+
+
+def _by_instruction(
+    ledger: Ledger, timeline: Timeline, name: Callable[[Instruction], str]
+) -> Iterator[tuple[str, _Share]]:
+    """A launch's time is shared among its instructions in proportion to their busy time."""
+    counts: Counter[int] = Counter()
+    stretches: dict[int, float] = defaultdict(float)
+    for program, times in ledger.repeats().items():
+        for call in timeline.calls[program]:
+            launch = ledger.programs[program].launches[call.launch]
+            counts[call.take] += times
+            stretches[call.take] += times * launch.time_ps / (sum(launch.work.active_ps.values()) or 1)
+    for take, times in counts.items():
+        alike = Counter((each, busy) for each, _, busy in timeline.played(timeline.takes[take]))
+        for (instruction, busy), count in alike.items():
+            share = _Share(count * busy * stretches[take], _work_of(instruction, busy).times(count * times))
+            yield name(instruction), share
+
+
+def _work_of(instruction: Instruction, busy_ps: int) -> Work:
+    own = QUEUES[instruction.queue].split()[0]
+    busy = (busy_ps if engine == own else 0 for engine in ENGINES)
+    return Work(
+        1, instruction.matmul_flops, instruction.hbm_read_bytes, instruction.hbm_write_bytes, 0, *busy
+    )

@@ -1,0 +1,120 @@
+"""Turns the machine's targets, programs and instructions into the plain data of a record."""
+
+import functools
+import linecache
+from collections.abc import Iterable, Sequence
+
+from ..machine.costs import Queue, picoseconds
+from ..machine.instruction import Instruction
+from ..machine.isa.dma import Transfer
+from ..machine.isa.tensor import NcMatmul
+from ..machine.program import Launch
+from ..machine.targets import DMA_ENGINES, PARTITIONS, Target
+from ..runtime.events import ProgramRun
+from ..simulator.score import Take, Usage
+from ..simulator.timeline import Timing, takes
+from . import record
+
+
+def chip(target: Target) -> record.Chip:
+    flops = 2 * PARTITIONS**2 * target.tensor_ghz * 1e9
+    rate = DMA_ENGINES * target.dma_engine_bytes_per_ns * 1e9
+    return record.Chip(
+        target.name, target.calibrated, target.cores, target.cores * flops, target.cores * rate
+    )
+
+
+def work(usage: Usage) -> record.Work:
+    return record.Work(
+        usage.instructions,
+        usage.matmul_flops,
+        usage.hbm_read_bytes,
+        usage.hbm_write_bytes,
+        usage.collective_ps,
+        *(usage.active_ps[engine] for engine in record.ENGINES),
+    )
+
+
+class Kernels:
+    """Numbers the distinct kernels of a profile. Two graphs may give one name to different kernels."""
+
+    def __init__(self) -> None:
+        self.listed: list[record.Kernel] = []
+        self._numbers: dict[tuple[str, str], int] = {}
+
+    def of(self, run: ProgramRun) -> list[int]:
+        """The number of each launch's kernel."""
+        specs = {spec.origin.kernel: spec for spec in run.source[0].launches} if run.source else {}
+        numbers = []
+        for launch in run.program.launches:
+            name = launch.origin.kernel
+            spec = specs.get(name)
+            source, ops = (spec.kernel.source, spec.ops) if spec else (_lines_run_by(launch), ())
+            numbers.append(self._numbers.setdefault((name, source), len(self.listed)))
+            if numbers[-1] == len(self.listed):
+                self.listed.append(record.Kernel(name, list(ops), source))
+        return numbers
+
+
+def _lines_run_by(launch: Launch) -> str:
+    """From each file, the stretch of source that emitted the launch's instructions."""
+    lines: dict[str, set[int]] = {}
+    for block in dict.fromkeys(call.block for call in launch.calls):
+        for file, line in (each.site for each in block.instructions if each.site):
+            lines.setdefault(file, set()).add(line)
+    return "\n".join(
+        "".join([f"# {file}:{min(used)}\n", *linecache.getlines(file)[min(used) - 1 : max(used)]])
+        for file, used in lines.items()
+    )
+
+
+def program(
+    run: ProgramRun, timing: Timing, levels: Sequence[tuple[int, int]], kernels: Kernels
+) -> record.Program:
+    ends, launches = [0, *timing.launch_ends_ps], []
+    for n, (launch, kernel) in enumerate(zip(run.program.launches, kernels.of(run), strict=True)):
+        origin, done = launch.origin, work(timing.launch_usages[n])
+        launches.append(
+            record.Launch(kernel, origin.module, origin.line, ends[n + 1] - ends[n], done, *levels[n])
+        )
+    return record.Program(picoseconds(run.target.start_ns), launches)
+
+
+def timeline(runs: Iterable[ProgramRun]) -> record.Timeline:
+    """What equal calls share in the simulator, they share here."""
+    kinds: dict[record.Instruction, int] = {}
+    blocks: list[list[int]] = []
+    block_numbers: dict[int, int] = {}
+    described: list[record.Take] = []
+
+    @functools.cache
+    def number(take: Take) -> int:
+        # The takes of a block have one list of instructions, which this cache keeps alive.
+        block = block_numbers.setdefault(id(take.instructions), len(blocks))
+        if block == len(blocks):
+            listed = map(_instruction, take.instructions, take.queues)
+            blocks.append([kinds.setdefault(each, len(kinds)) for each in listed])
+        busy = [end - start for start, end in zip(take.starts, take.ends, strict=True)]
+        described.append(record.Take(block, take.starts, busy))
+        return len(described) - 1
+
+    calls = [
+        [
+            record.Call(launch, core, at, number(take))
+            for launch, core, at, take in takes(run.program, run.target)
+        ]
+        for run in runs
+    ]
+    return record.Timeline(list(kinds), blocks, described, calls)
+
+
+def _instruction(instruction: Instruction, queue: Queue) -> record.Instruction:
+    operands = (f"{role.name}={x.memory} {x.dtype}{list(x.shape)}" for role, x in instruction.operands())
+    return record.Instruction(
+        instruction.name,
+        int(queue),
+        ", ".join(operands),
+        "{}:{}".format(*instruction.site) if instruction.site else "",
+        instruction.flops if isinstance(instruction, NcMatmul) else 0,
+        *(instruction.hbm_bytes() if isinstance(instruction, Transfer) else ()),
+    )

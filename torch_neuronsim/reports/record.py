@@ -1,0 +1,219 @@
+"""What a profile knows, as plain data: every view is drawn from it, and it is what a saved profile holds.
+
+It comes in three parts, each dearer to work out than the last: totals, a ledger of kernel launches, and a
+timeline of instructions. Times are whole picoseconds, and one list refers to another by position.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma")
+# In the order of `machine.costs.Queue`. The first word is the engine.
+QUEUES = ("tensor", "vector", "scalar", "gpsimd", "dma load", "dma prefetch", "dma store")
+
+
+class Totals(NamedTuple):
+    """The keys that every summary has. docs/profiles.md says what each means."""
+
+    target: str
+    device_time_s: float
+    latency_s: float
+    load_time_s: float
+    bound_by: str | None
+    instructions: int
+    kernels: int
+    matmul_flops: int
+    engine_active_s: dict[str, float]
+    collective_time_s: float
+    hbm_read_bytes: int
+    hbm_write_bytes: int
+    peak_hbm_bytes: int
+    hbm_bytes: dict[str, int]
+    hbm_capacity_bytes: int
+    peak_sbuf_bytes: int
+    fits: bool
+    host_ops: dict[str, int]
+
+
+class Work(NamedTuple):
+    """What adds up over instructions. Busy times are summed over cores."""
+
+    instructions: int = 0
+    matmul_flops: int = 0
+    hbm_read_bytes: int = 0
+    hbm_write_bytes: int = 0
+    collective_ps: int = 0
+    tensor_ps: int = 0
+    vector_ps: int = 0
+    scalar_ps: int = 0
+    gpsimd_ps: int = 0
+    dma_ps: int = 0
+
+    @classmethod
+    def total(cls, parts: Iterable[Work]) -> Work:
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    def times(self, factor: int) -> Work:
+        return Work(*(factor * amount for amount in self))
+
+    @property
+    def active_ps(self) -> dict[str, int]:
+        return dict(zip(ENGINES, self[-len(ENGINES) :], strict=True))
+
+    @property
+    def hbm_bytes(self) -> int:
+        return self.hbm_read_bytes + self.hbm_write_bytes
+
+
+class Chip(NamedTuple):
+    """A target's peaks, over all the cores of a rank. FLOPs are those of 16-bit operands."""
+
+    name: str
+    calibrated: bool
+    cores: int
+    flops_per_s: float
+    bytes_per_s: float
+
+
+class Kernel(NamedTuple):
+    name: str
+    ops: list[str]
+    source: str
+
+
+class Launch(NamedTuple):
+    """`time_ps` runs from the end of the launch before, so that what overlaps is counted once."""
+
+    kernel: int
+    module: str
+    line: str
+    time_ps: int
+    work: Work
+    activation_bytes: int
+    scratch_bytes: int
+
+
+class Program(NamedTuple):
+    start_up_ps: int
+    launches: list[Launch]
+
+    @property
+    def device_ps(self) -> int:
+        return self.start_up_ps + sum(launch.time_ps for launch in self.launches)
+
+
+class Run(NamedTuple):
+    """A program, after what it took the host to launch it and to move its inputs and outputs."""
+
+    program: int
+    launch_ps: int
+    transfer_ps: int
+
+
+class Tensor(NamedTuple):
+    """A buffer in HBM, with the origin of the first launch that names it."""
+
+    role: str
+    dtype: str
+    shape: list[int]
+    nbytes: int
+    kernel: str
+    module: str
+    line: str
+
+
+class Fallback(NamedTuple):
+    op: str
+    reason: str
+    line: str
+    calls: int
+
+
+class Recompile(NamedTuple):
+    guard: str
+    added_by: str
+    reason: str
+
+
+class Span(NamedTuple):
+    track: str
+    name: str
+    start_ps: int
+    time_ps: int
+
+
+class Ledger(NamedTuple):
+    chips: list[Chip]
+    kernels: list[Kernel]
+    programs: list[Program]
+    runs: list[Run]
+    tensors_at_peak: list[Tensor]
+    fallbacks: list[Fallback]
+    recompiles: list[Recompile]
+    spans: list[Span]
+
+    @property
+    def cores(self) -> int:
+        return max((chip.cores for chip in self.chips), default=1)
+
+    def repeats(self) -> Counter[int]:
+        """How often each program ran."""
+        return Counter(run.program for run in self.runs)
+
+    def launches(self) -> Iterator[tuple[Launch, int]]:
+        """Every launch, with how often it ran."""
+        for program, times in self.repeats().items():
+            for launch in self.programs[program].launches:
+                yield launch, times
+
+
+class Instruction(NamedTuple):
+    """What is alike in many instructions. `site` is the line of the kernel, or of a routine that it calls."""
+
+    name: str
+    queue: int
+    operands: str = ""
+    site: str = ""
+    matmul_flops: int = 0
+    hbm_read_bytes: int = 0
+    hbm_write_bytes: int = 0
+
+
+class Take(NamedTuple):
+    """One way in which a block played: when each instruction began, and how long it kept its engine busy."""
+
+    block: int
+    starts_ps: list[int]
+    busy_ps: list[int]
+
+
+class Call(NamedTuple):
+    """The times of the take count from `at_ps`, and that from the end of the program's start-up."""
+
+    launch: int
+    core: int
+    at_ps: int
+    take: int
+
+
+class Timeline(NamedTuple):
+    """A block is a list of `instructions`, and each program of the ledger has a list of `calls`."""
+
+    instructions: list[Instruction]
+    blocks: list[list[int]]
+    takes: list[Take]
+    calls: list[list[Call]]
+
+    def played(self, take: Take) -> Iterator[tuple[Instruction, int, int]]:
+        """Each instruction of the take, with its start and its busy time."""
+        instructions = map(self.instructions.__getitem__, self.blocks[take.block])
+        return zip(instructions, take.starts_ps, take.busy_ps, strict=True)
+
+
+class Record(NamedTuple):
+    summary: dict[str, Any]
+    ledger: Ledger
+    timeline: Timeline

@@ -1,0 +1,138 @@
+"""Saved profiles: a record as JSON, checked in full when it is read. docs/profiles.md has the format."""
+
+import functools
+import gzip
+import json
+import types
+import typing
+import zlib
+from collections.abc import Iterable, Sized
+from pathlib import Path
+from typing import Any
+
+from ..errors import ProfileError
+from .formats import size
+from .record import QUEUES, Record, Totals
+
+FORMAT, VERSION = "torch-neuronsim profile", 1
+MOST_BYTES = 256 << 20
+_MOST_CORES = 1024
+# Every figure is below this, so that no arithmetic on those of a file overflows.
+_GREATEST = 1e30
+_GZIP_MAGIC = b"\x1f\x8b"
+
+_fields = functools.cache(typing.get_type_hints)
+
+
+def to_bytes(record: Record) -> bytes:
+    parts = {
+        "summary": record.summary,
+        "ledger": record.ledger._asdict(),
+        "timeline": record.timeline._asdict(),
+    }
+    content = json.dumps({"format": FORMAT, "version": VERSION, **parts}, separators=(",", ":")).encode()
+    if len(content) > MOST_BYTES:
+        raise ProfileError(
+            f"The profile takes {size(len(content))}, and a saved one may take {size(MOST_BYTES)}. "
+            "Profile fewer calls, or fewer distinct shapes."
+        )
+    return content
+
+
+def read(path: Path) -> Record:
+    document = _document(path)
+    if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
+        raise ProfileError(f"{path} is not a saved profile. Make one with `profile.save(path)`.")
+    version = document.pop("version", None)
+    if type(version) is int and version > VERSION:
+        raise ProfileError(
+            f"{path} is a profile of version {version}, and this torch-neuronsim reads up to {VERSION}. Upgrade it."
+        )
+    try:
+        _require(version == VERSION, "its version is not valid")
+        record: Record = _decoded(document, Record, "the profile")
+        _decoded(
+            {key: record.summary.get(key) for key in record.summary.keys() & Totals._fields},
+            Totals,
+            "summary",
+        )
+        _check_references(record)
+    except (ValueError, RecursionError) as fault:
+        raise ProfileError(f"{path} is damaged: {fault}. Save the profile again.") from None
+    return record
+
+
+def _document(path: Path) -> Any:
+    with path.open("rb") as file:
+        try:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            if (
+                path.stat().st_size <= MOST_BYTES
+                and len(content := stream.read(MOST_BYTES + 1)) <= MOST_BYTES
+            ):
+                return json.loads(content)
+        except (ValueError, RecursionError, EOFError, zlib.error, gzip.BadGzipFile) as fault:
+            raise ProfileError(
+                f"{path} is damaged, or is not a saved profile: {fault}. Make one with `profile.save(path)`."
+            ) from None
+    raise ProfileError(f"{path} holds more than {size(MOST_BYTES)}, which no saved profile does.")
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+def _decoded(value: Any, kind: Any, name: str) -> Any:
+    """The JSON value as the annotation `kind`. A named tuple may be written with its names or without."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        valid = _is_bounded(value)
+    elif kind in (int, float):
+        valid = type(value) in (int, kind) and 0 <= value < _GREATEST
+    elif kind in (str, bool) or origin is types.UnionType:
+        valid = isinstance(value, kind)
+    elif not isinstance(value, origin or list | dict):
+        valid = False
+    elif origin is dict:
+        return {key: _decoded(item, arguments[1], key) for key, item in value.items()}
+    elif origin is list and arguments[0] is int:
+        valid = (
+            set(map(type, value)) <= {int} and 0 <= min(value, default=0) <= max(value, default=0) < _GREATEST
+        )
+    elif origin is list:
+        return [_decoded(item, arguments[0], name) for item in value]
+    else:
+        fields = _fields(kind)
+        named = value if isinstance(value, dict) else dict(zip(fields, value, strict=False))
+        if valid := len(value) == len(fields) and named.keys() == fields.keys():
+            return kind(*(_decoded(named[field], each, field) for field, each in fields.items()))
+    _require(valid, f"{name} is not valid")
+    return value
+
+
+def _is_bounded(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return all(map(_is_bounded, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int) or abs(value) < _GREATEST
+
+
+def _check_references(record: Record) -> None:
+    def within(numbers: Iterable[int], items: Sized, what: str) -> None:
+        _require(max(numbers, default=-1) < len(items), f"it names {what} that it does not have")
+
+    _, ledger, timeline = record
+    _require(all(0 < chip.cores <= _MOST_CORES for chip in ledger.chips), "cores is not valid")
+    _require(len(timeline.calls) == len(ledger.programs), "its timeline is of other programs")
+    within((run.program for run in ledger.runs), ledger.programs, "a program")
+    within((each.queue for each in timeline.instructions), QUEUES, "a queue")
+    within((take.block for take in timeline.takes), timeline.blocks, "a block")
+    for block in timeline.blocks:
+        within(block, timeline.instructions, "an instruction")
+    for block_number, starts, busy in timeline.takes:
+        _require(len(starts) == len(busy) == len(timeline.blocks[block_number]), "a take lacks some times")
+    for program, calls in zip(ledger.programs, timeline.calls, strict=True):
+        within((launch.kernel for launch in program.launches), ledger.kernels, "a kernel")
+        within((call.launch for call in calls), program.launches, "a launch")
+        within((call.core for call in calls), range(ledger.cores), "a core")
+        within((call.take for call in calls), timeline.takes, "a take")

@@ -1,0 +1,99 @@
+"""A profile in words: the verdict, and the figures that the terminal, the notebook and the report all show."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .breakdown import START_UP
+from .formats import duration, figure, printable, share, size
+from .record import Chip, Totals
+
+_BOUNDS = {
+    "tensor": "the Tensor engine",
+    "vector": "the Vector engine",
+    "scalar": "the Scalar engine",
+    "gpsimd": "the GpSimd engine",
+    "dma": "DMA, moving data between HBM and the core",
+    "collectives": "collectives between ranks",
+    "dependences": "dependences: every engine waits for most of the time",
+    "launches": "starting programs, which takes longer than their work",
+    "transfers": "moving inputs and outputs between the host and the chip",
+}
+_COSTLIEST = 8
+
+
+def verdict(summary: Mapping[str, Any]) -> list[str]:
+    """Sentences on whether it fits, on its speed, and on what the host did."""
+    sentences = [_fit(summary), _speed(summary)] if summary["target"] else ["Nothing ran on a device."]
+    if summary["host_ops"]:
+        ops = ", ".join(f"{op} x{count}" for op, count in summary["host_ops"].items())
+        sentences.append(f"Some ops ran on the host, and their time is not counted: {ops}.")
+    return sentences
+
+
+def _fit(summary: Mapping[str, Any]) -> str:
+    return (
+        f"It {'fits' if summary['fits'] else 'does not fit'} on {summary['target']}: it needs "
+        f"{size(summary['peak_hbm_bytes'])} of HBM, and has {size(summary['hbm_capacity_bytes'])}."
+    )
+
+
+def _speed(summary: Mapping[str, Any]) -> str:
+    sentence, bound = f"Predicted latency is {duration(summary['latency_s'])}", summary["bound_by"]
+    if bound in _BOUNDS:
+        sentence += f", bound by {_BOUNDS[bound]}"
+    if bound in summary["engine_active_s"]:
+        sentence += f" ({share(summary['engine_active_s'][bound], summary['device_time_s'])} busy)"
+    return f"{sentence}."
+
+
+def facts(summary: Mapping[str, Any], chips: Sequence[Chip]) -> dict[str, str]:
+    """Labelled figures, ending with those that notes have added."""
+    device_s = summary["device_time_s"]
+    use = (f"{name} {share(busy, device_s)}" for name, busy in summary["engine_active_s"].items())
+    held = ", ".join(f"{role} {size(nbytes)}" for role, nbytes in summary["hbm_bytes"].items() if nbytes)
+    listed = {
+        "target": ", ".join(map(_described, chips)),
+        "predicted latency": f"{duration(summary['latency_s'])} ({duration(device_s)} on the core)",
+        "load time": summary["load_time_s"] and f"{duration(summary['load_time_s'])}, once",
+        "engine use": ", ".join(use),
+        "collectives": summary["collective_time_s"] and duration(summary["collective_time_s"]),
+        "executed": f"{summary['instructions']:,} instructions in {summary['kernels']:,} kernels",
+        "HBM traffic": f"{size(summary['hbm_read_bytes'])} read, {size(summary['hbm_write_bytes'])} written",
+        "peak HBM": size(summary["peak_hbm_bytes"]) + (held and f" ({held})"),
+        "peak SBUF": size(summary["peak_sbuf_bytes"]),
+    }
+    return {label: text for label, text in listed.items() if text and chips} | added(summary)
+
+
+def added(summary: Mapping[str, Any]) -> dict[str, str]:
+    return dict(figure(name, value) for name, value in summary.items() if name not in Totals._fields)
+
+
+def _described(chip: Chip) -> str:
+    remarks = [f"{chip.cores} cores a rank"] * (chip.cores > 1) + ["uncalibrated"] * (not chip.calibrated)
+    return f"{chip.name} ({', '.join(remarks)})" if remarks else chip.name
+
+
+def costliest(modules: Sequence[Mapping[str, Any]]) -> list[tuple[str, str, str, str]]:
+    """The head of a breakdown: each row's time, share of the whole, bound and name."""
+    total_s = sum(row["device_time_s"] for row in modules)
+    return [
+        (
+            duration(row["device_time_s"]),
+            share(row["device_time_s"], total_s),
+            row["bound_by"] or "",
+            row["name"],
+        )
+        for row in modules
+        if row["name"] != START_UP and row["instructions"]
+    ][:_COSTLIEST]
+
+
+def as_text(summary: Mapping[str, Any], chips: Sequence[Chip], modules: Sequence[Mapping[str, Any]]) -> str:
+    labelled = facts(summary, chips)
+    width = max(map(len, labelled), default=0)
+    paragraphs = [verdict(summary), [f"{label:{width}}  {text}" for label, text in labelled.items()]]
+    if rows := costliest(modules):
+        table = [("time", "share", "bound by", "costliest modules"), *rows]
+        paragraphs.append(["{:>9}  {:>5}  {:11}  {}".format(*row) for row in table])
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs if lines)
