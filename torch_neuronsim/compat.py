@@ -34,6 +34,8 @@ def install() -> None:
 
 @functools.cache
 def _modules(root: str) -> dict[str, dict[str, object]]:
+    if root in ("torch_xla", "neuronx_distributed"):
+        importlib.import_module(f"{__package__}.xla").install()
     merged: dict[str, dict[str, object]] = {root: {}}
     for supplier in _ROOTS[root]:
         for name, names in importlib.import_module(f"{__package__}.{supplier}").AWS_MODULES.items():

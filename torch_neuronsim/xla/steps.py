@@ -1,0 +1,87 @@
+"""A training step. Nothing is lazy here, so the end of a step has only its closures to run."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.optim import Optimizer
+
+from ..files import write_atomically
+from ..parallel import grads
+from ..parallel.stepping import step_on_core
+from ..runtime.counters import stats
+from . import world
+
+_closures: list[tuple[Callable[..., Any], Sequence[Any]]] = []
+
+
+def add_step_closure(closure: Callable[..., Any], args: Sequence[Any] = (), run_async: bool = False) -> None:
+    _closures.append((closure, args))
+
+
+def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+    while _closures:
+        closure, args = _closures.pop(0)
+        closure(*args)
+
+
+sync = mark_step
+
+
+def wait_device_ops(devices: Sequence[Any] = ()) -> None:
+    """A call to the core has ended by the time that it returns."""
+
+
+@contextmanager
+def step() -> Iterator[None]:
+    yield
+    mark_step()
+
+
+def compile(f: Callable[..., Any] | None = None, **limits: Any) -> Any:
+    """`step` as a decorator or, with no function, as a block."""
+    return step() if f is None else step()(f)
+
+
+def reduce_gradients(optimizer: Optimizer, groups: world.RankLists = None, pin_layout: bool = True) -> None:
+    grads.average_gradients(grads.parameters_of(optimizer), world.groups_for(groups))
+
+
+def optimizer_step(
+    optimizer: Optimizer,
+    barrier: bool = False,
+    optimizer_args: Mapping[str, Any] | None = None,
+    groups: world.RankLists = None,
+    pin_layout: bool = True,
+) -> Any:
+    """Average the gradients over the groups and take a step, both on the core."""
+    reduce_gradients(optimizer, groups)
+    step_on_core(optimizer)
+    loss = optimizer.step(**optimizer_args or {})
+    if barrier:
+        mark_step()
+    return loss
+
+
+def checkpoint(function: Callable[..., Any], *args: Any, use_reentrant: bool = True, **kwargs: Any) -> Any:
+    """Never reentrant, since only the other kind can be part of a graph."""
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+
+def save(data: Any, file_or_path: Any, master_only: bool = True, global_master: bool = False) -> None:
+    if master_only and not world.is_master_ordinal(local=not global_master):
+        return
+    if isinstance(file_or_path, str | os.PathLike):
+        torch.save(data, content := io.BytesIO())
+        write_atomically(Path(file_or_path), content.getvalue())
+    else:
+        torch.save(data, file_or_path)
+
+
+def metrics_report() -> str:
+    return "\n".join(f"{name}: {value}" for name, value in stats().items())

@@ -1,0 +1,169 @@
+"""The processes of a job, one for each core: their numbers, their meetings and their collectives."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import suggest
+from ..machine import processes
+from ..parallel import mappings
+from ..parallel.core import on_core
+from ..parallel.groups import Groups
+
+REDUCE_SUM, REDUCE_MAX, REDUCE_MIN = "sum", "max", "min"
+_OPS = {REDUCE_SUM: "add", REDUCE_MAX: "maximum", REDUCE_MIN: "minimum"}
+
+RankLists = Sequence[Sequence[int]] | None
+
+
+def world_size(defval: int = 1) -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", defval))
+
+
+def global_ordinal(defval: int = 0) -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", defval))
+
+
+def local_ordinal(defval: int = 0) -> int:
+    return int(os.environ.get("LOCAL_RANK", global_ordinal(defval)))
+
+
+def is_master_ordinal(local: bool = True) -> bool:
+    return (local_ordinal() if local else global_ordinal()) == 0
+
+
+def master_print(*args: object, fd: Any = None, local: bool = False, flush: bool = False) -> None:
+    if is_master_ordinal(local):
+        print(*args, file=fd, flush=flush)
+
+
+def spawn(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    nprocs: int | None = None,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> None:
+    """Call `fn` in this process, which is one core. More cores are more processes of torchrun."""
+    if nprocs not in (None, 1, world_size()):
+        raise ValueError(f"For {nprocs} processes, start the script with torchrun --nproc-per-node={nprocs}")
+    fn(local_ordinal(), *args)
+
+
+def launch(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    start_method: str = "spawn",
+    debug_single_process: bool = False,
+) -> None:
+    spawn(fn, args)
+
+
+def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> list[bytes]:
+    """Wait for every process, and return their payloads."""
+    return mesh_reduce(tag, payload, list)
+
+
+def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
+    """`reduce_fn` of every process's Python object, on the host."""
+    if not processes.join():
+        return reduce_fn([data])
+    processes.gather_from_all(f"the rendezvous {tag!r}", torch.empty(0))
+    dist.all_gather_object(everyone := [None] * world_size(), data)
+    return reduce_fn(everyone)
+
+
+def broadcast_master_param(model: torch.nn.Module) -> None:
+    for tensor in (*model.parameters(), *model.buffers()) if processes.join() else ():
+        dist.broadcast(tensor.detach(), 0)
+
+
+def groups_for(groups: RankLists) -> Groups:
+    """Those listed, or the whole world as one."""
+    if not torch.compiler.is_compiling():
+        processes.join()
+    return Groups.listed(groups or [range(world_size())])
+
+
+def all_reduce(
+    reduce_type: str, inputs: Any, scale: float = 1.0, groups: RankLists = None, pin_layout: bool = True
+) -> Any:
+    """A tensor gives a new tensor. A list of them is changed in place."""
+    given = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if not given:
+        return inputs
+    results = _all_reduce(given, _op(reduce_type), scale, groups_for(groups))
+    if isinstance(inputs, Tensor):
+        return results[0]
+    for tensor, result in zip(given, results, strict=True):
+        tensor.detach().copy_(result)
+    return inputs
+
+
+def all_gather(
+    value: Tensor,
+    dim: int = 0,
+    groups: RankLists = None,
+    output: Tensor | None = None,
+    pin_layout: bool = True,
+) -> Tensor:
+    return _into(output, _all_gather(torch.atleast_1d(value), dim, groups_for(groups)))
+
+
+def reduce_scatter(
+    reduce_type: str,
+    input: Tensor,
+    scale: float,
+    scatter_dim: int,
+    shard_count: int,
+    groups: RankLists = None,
+    output: Tensor | None = None,
+    pin_layout: bool = True,
+) -> Tensor:
+    among = groups_for(groups)
+    if shard_count != among.size or input.shape[scatter_dim] % shard_count:
+        raise ValueError(
+            f"shard_count ({shard_count}) must be the size of a group ({among.size}), "
+            f"and divide that of the dimension ({input.shape[scatter_dim]})"
+        )
+    return _into(output, _reduce_scatter(input, _op(reduce_type), scale, scatter_dim, among))
+
+
+def _op(reduce_type: str) -> str:
+    if reduce_type not in _OPS:
+        raise ValueError(f"The core has no reduction {reduce_type!r}. {suggest(reduce_type, _OPS)}")
+    return _OPS[reduce_type]
+
+
+def _into(output: Tensor | None, result: Tensor) -> Tensor:
+    return result if output is None else output.copy_(result)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x.clone() if scale == 1 else (x * scale).to(x.dtype)
+
+
+@on_core
+def _all_reduce(tensors: list[Tensor], op: str, scale: float, groups: Groups) -> list[Tensor]:
+    totals = [
+        mappings.reduce(x, groups) if op == "add" else mappings.combine(x.detach(), groups, op)
+        for x in tensors
+    ]
+    return [_scaled(total, scale) for total in totals]
+
+
+@on_core
+def _all_gather(x: Tensor, dim: int, groups: Groups) -> Tensor:
+    return mappings.gather(x, dim, groups, sums_gradient=True).clone()
+
+
+@on_core
+def _reduce_scatter(x: Tensor, op: str, scale: float, dim: int, groups: Groups) -> Tensor:
+    if op == "add":
+        return _scaled(mappings.scatter(x, dim, groups, sums=True), scale)
+    return _scaled(mappings.scatter(mappings.combine(x.detach(), groups, op), dim, groups), scale)
