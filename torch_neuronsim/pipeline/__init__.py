@@ -1,3 +1,15 @@
-"""Pipeline parallelism."""
+"""Pipeline parallelism with the names and signatures of AWS's `neuronx_distributed.pipeline`."""
 
-AWS_MODULES: dict[str, dict[str, object]] = {}
+from . import scheduler
+from .estimate import estimate_step
+from .model import NxDPPModel
+
+__all__ = ["NxDPPModel", "estimate_step", "scheduler"]
+
+AWS_MODULES: dict[str, dict[str, object]] = {
+    "neuronx_distributed.pipeline": {"NxDPPModel": NxDPPModel},
+    "neuronx_distributed.pipeline.model": {"NxDPPModel": NxDPPModel},
+    "neuronx_distributed.pipeline.scheduler": {
+        name: value for name, value in vars(scheduler).items() if name.endswith(("Task", "Schedule"))
+    },
+}

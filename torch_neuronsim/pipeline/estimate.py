@@ -1,0 +1,132 @@
+"""A training step of any size, predicted in one process. Each pipeline rank runs on tensors that have no values."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..parallel import as_rank, core
+from ..parallel.stepping import step_on_core
+from ..reports.profile import Profile
+from ..runtime import events
+from . import autocast, timeline
+from .model import NxDPPModel
+from .scheduler import Pass
+from .stages import named_tensors
+
+OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+# The first backward makes the gradients, and every later one adds to them as the second does.
+_DISTINCT_MICROBATCHES = 2
+
+
+def estimate_step(
+    model: nn.Module | Callable[[], nn.Module],
+    inputs: Mapping[str, Tensor],
+    *,
+    tensor_parallel_size: int = 1,
+    pipeline_parallel_size: int = 1,
+    data_parallel_size: int = 1,
+    optimizer: OptimizerFactory | None = None,
+    activation_checkpointing: bool = False,
+    options: Mapping[str, Any] | None = None,
+    **pipeline_config: Any,
+) -> Profile:
+    """The profile of `run_train(**inputs)` and an optimizer's step, with the figures of the whole world.
+
+    `model` may be a function that builds it, which is called on the meta device with the parallel state in force.
+    `inputs` are one replica's batch, and `pipeline_config` goes to NxDPPModel.
+    """
+    sizes = tensor_parallel_size, pipeline_parallel_size, data_parallel_size
+    if min(sizes) < 1:
+        raise ValueError(f"The tensor, pipeline and data-parallel sizes must be 1 or more, not {sizes}")
+    stride = tensor_parallel_size * data_parallel_size
+    pose = functools.partial(as_rank, stride * pipeline_parallel_size)
+    if not isinstance(model, nn.Module):
+        with pose(0, *sizes[:2]), torch.device("meta"):
+            model = model()
+    defaults = {"input_names": list(inputs), "auto_partition": "pipeline_cuts" not in pipeline_config}
+    config = defaults | pipeline_config | {"param_init_fn": lambda module: None}
+    fake = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    ranks = []
+    for place in range(pipeline_parallel_size):
+        own = _meta_copy(model)
+        with pose(place * stride, *sizes[:2]), fake, core.using(options):
+            ranks.append(_DryRank(NxDPPModel(own, **config), inputs, activation_checkpointing))
+    with pose(0, *sizes[:2]), fake, core.using(options), torch.enable_grad(), events.muted():
+        _run_passes(ranks)
+        for rank in ranks:
+            rank.close(optimizer)
+    ledgers = [rank.meter.ledger() for rank in ranks]
+    note = timeline.play(ledgers, ranks[0].meter.target.rank_hbm_bytes)
+    slowest, _ = max(
+        zip(ranks, ledgers, strict=True), key=lambda pair: sum(x.busy_s for _, x in pair[1].passes)
+    )
+    return Profile([*slowest.heard(), note, events.Note({"latency_s": note.figures["step_time_s"]})])
+
+
+def _meta_copy(model: nn.Module) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for _, tensor in named_tensors(model):
+        empty = torch.empty_like(tensor, device="meta")
+        memo[id(tensor)] = (
+            nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+        )
+        vars(memo[id(tensor)]).update(vars(tensor))
+    return copy.deepcopy(model, memo)
+
+
+class _DryRank:
+    def __init__(self, model: NxDPPModel, inputs: Mapping[str, Tensor], checkpointing: bool) -> None:
+        if checkpointing:
+            model.checkpoint_layers()
+        batch = _torch.tree_map_only(
+            Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="cpu"), inputs
+        )
+        self.model, self.worker = model, model.prepare(batch, training=True)
+        self.meter, self.passes = model.partitioned().meter(), model.training_schedule().passes()
+
+    def close(self, make_optimizer: OptimizerFactory | None) -> None:
+        """Fill in the microbatches that repeat, and measure what follows them."""
+        measured = self.meter.passes
+        self.meter.passes = {
+            x: measured[x._replace(mb=min(x.mb, _DISTINCT_MICROBATCHES - 1))] for x in self.passes
+        }
+        self.meter.measure_closing("reduce gradients", self.model.partitioned().reduce_gradients)
+        if make_optimizer:
+            optimizer = make_optimizer(list(self.model.local_parameters()))
+            if type(optimizer).__module__.startswith("torch."):
+                step_on_core(optimizer)
+            # The first step makes the optimizer's state.
+            optimizer.step()
+            self.meter.hold(_tensors_in(optimizer))
+            self.meter.measure_closing("optimizer", optimizer.step)
+
+    def heard(self) -> Iterator[events.Event]:
+        return (
+            event
+            for each in (*self.meter.passes.values(), *self.meter.closing.values())
+            for event in each.heard
+        )
+
+
+def _run_passes(ranks: list[_DryRank]) -> None:
+    stages = range(ranks[0].model.num_stages)
+    for mb in range(min(ranks[0].model.num_microbatches, _DISTINCT_MICROBATCHES)):
+        parcel = None
+        for step in [*(Pass(False, s, mb) for s in stages), *(Pass(True, s, mb) for s in reversed(stages))]:
+            rank = ranks[step.stage % len(ranks)]
+            with autocast.on_host():
+                parcel = rank.meter.measure_pass(step, functools.partial(rank.worker.run, step, parcel))
+
+
+def _tensors_in(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
+    for leaf in _torch.tree_leaves(vars(optimizer)):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, torch.optim.Optimizer):
+            yield from _tensors_in(leaf)

@@ -1,0 +1,91 @@
+"""Reads the cost of each piece of a rank's step off the programs that it ran."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from ..compiler.plan import Role
+from ..machine.targets import Target
+from ..reports.memory import footprint
+from ..reports.profile import Profile
+from ..runtime import events
+from ..simulator.timeline import play
+from .scheduler import Pass
+from .timeline import Cost, Ledger
+from .wire import Form, Parcel, Route
+
+
+class Reading(NamedTuple):
+    cost: Cost
+    heard: list[events.Event]
+
+
+class Meter:
+    """The weights and gradients of `stages` stay in HBM, and so does whatever autograd saves, until its backward."""
+
+    def __init__(self, stages: nn.Module, target: Target, route_of: Callable[[Pass], Route]) -> None:
+        self._stages, self.target, self._route_of = stages, target, route_of
+        self._others: list[Tensor] = []
+        self._held_bytes = sum(self._resident().values())
+        self.passes: dict[Pass, Reading] = {}
+        self.closing: dict[str, Reading] = {}
+
+    def hold(self, tensors: Iterable[Tensor]) -> None:
+        """Count these as resident throughout the step."""
+        before = sum(self._resident().values())
+        self._others += tensors
+        self._held_bytes += sum(self._resident().values()) - before
+
+    def measure_pass(self, step: Pass, run: Callable[[], Parcel | None]) -> Parcel | None:
+        parcel, (cost, heard) = self._measure(run)
+        if step.is_backward:
+            cost = cost._replace(freed_bytes=self.passes[step._replace(is_backward=False)].cost.kept_bytes)
+        if parcel and (route := self._route_of(step)).sender != route.receiver:
+            cost = cost._replace(send_s=play(parcel.program(route), self.target).launch_ends_ps[-1] * 1e-12)
+        self.passes[step] = Reading(cost, heard)
+        return parcel
+
+    def measure_closing(self, name: str, run: Callable[[], object]) -> None:
+        _, reading = self._measure(run)
+        if reading.cost.busy_s:
+            self.closing[name] = reading
+
+    def ledger(self) -> Ledger:
+        passes = [(step, reading.cost) for step, reading in self.passes.items()]
+        return Ledger(self._held_bytes, passes, [(name, each.cost) for name, each in self.closing.items()])
+
+    def _measure(self, run: Callable[[], Any]) -> tuple[Any, Reading]:
+        before, heard, saved = self._resident(), list[events.Event](), dict[int, int]()
+
+        def note(tensor: Tensor) -> Tensor:
+            storage = _torch.storage_identity(tensor)
+            saved[storage] = max(saved.get(storage, 0), Form.of(tensor).nbytes)
+            return tensor.detach()
+
+        with events.listening(heard.append), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            result = run()
+        runs = [_with_roles(x, before) for x in heard if isinstance(x, events.ProgramRun) and not x.is_load]
+        # Inputs and results stay in HBM, so there are no transfers to or from the host.
+        busy_s = Profile(runs).summary()["device_time_s"] + len(runs) * self.target.launch_ns * 1e-9
+        working = footprint(runs)
+        kept_bytes = sum((saved | self._resident()).values()) - sum(before.values())
+        cost = Cost(busy_s, 0.0, sum(working.values()) - working[Role.WEIGHT], 0, kept_bytes)
+        return result, Reading(cost, heard)
+
+    def _resident(self) -> dict[int, int]:
+        parameters = list(self._stages.parameters())
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        tensors = (*parameters, *gradients, *self._stages.buffers(), *self._others)
+        return {_torch.storage_identity(x): x.untyped_storage().nbytes() for x in tensors}
+
+
+def _with_roles(run: events.ProgramRun, resident: dict[int, int]) -> events.ProgramRun:
+    """A graph cannot know which of its inputs the rank holds in any case."""
+    inputs = {
+        buffer: (Role.WEIGHT if identity[0] in resident else Role.ACTIVATION, identity)  # type: ignore[index]
+        for buffer, (_, identity) in run.inputs.items()
+    }
+    return run._replace(inputs=inputs)

@@ -1,0 +1,229 @@
+"""`NxDPPModel`: a model cut into pipeline stages, of which this process keeps and runs its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from .._torch.training import checkpoint_wrapper
+from ..machine import processes
+from ..parallel import core, parallel_state
+from . import autocast, batches, splitting, storage
+from .local import LocalParts
+from .manual import Chain
+from .rank import Rank
+from .scheduler import InferenceSchedule, PipeSchedule, training_schedule
+from .stages import Partition
+from .tracing import Tracing
+from .worker import Worker
+
+
+class NxDPPModel(LocalParts):
+    """The arguments are AWS's, and `options` are the backend's. docs/pipelines.md describes them."""
+
+    def __init__(
+        self,
+        module: Any,
+        transformer_layer_cls: Any = None,
+        num_microbatches: int = 1,
+        virtual_pipeline_size: int = 1,
+        output_loss_value_spec: Any = None,
+        return_mb_loss: bool = False,
+        broadcast_and_average_loss: bool = False,
+        use_zero1_optimizer: bool = False,
+        use_model_wrapper: bool = False,
+        use_optimizer_wrapper: bool = False,
+        pipeline_cuts: Sequence[str] | None = None,
+        input_names: Sequence[str] | None = None,
+        leaf_module_cls: Sequence[str | type] | None = None,
+        autowrap_functions: Sequence[Callable[..., Any]] | None = None,
+        autowrap_modules: Sequence[Any] | None = None,
+        autowrap_obj_methods: Mapping[Any, Sequence[str]] | None = None,
+        tracer_cls: str | type | None = None,
+        param_init_fn: Callable[..., Any] | None = None,
+        trace_file_path: str | None = None,
+        return_loss_on_cpu: bool = True,
+        deallocate_pipeline_outputs: bool = False,
+        auto_partition: bool = False,
+        fuse_microbatches: bool = False,
+        manual_pp_partition: bool = False,
+        manual_pp_stage_partition_fn: Callable[..., Any] | None = None,
+        manual_pp_loss_fn: Callable[..., Tensor] | None = None,
+        *,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not parallel_state.model_parallel_is_initialized():
+            raise RuntimeError(
+                "Model parallelism is not initialized. Call initialize_model_parallel() first."
+            )
+        if transformer_layer_cls is None and not manual_pp_partition:
+            raise ValueError("Pass transformer_layer_cls, the class of the model's repeated layers")
+        if auto_partition and pipeline_cuts:
+            raise RuntimeError("auto_partition chooses the cuts; pass it or pipeline_cuts, not both")
+        if return_mb_loss and broadcast_and_average_loss:
+            raise AssertionError("Pass return_mb_loss or broadcast_and_average_loss, not both")
+        if virtual_pipeline_size < 1:
+            raise ValueError(f"virtual_pipeline_size must be 1 or more, not {virtual_pipeline_size}")
+        self.original_torch_module = Chain(module, manual_pp_loss_fn) if manual_pp_partition else module
+        self.transformer_layer_cls, self.output_loss_value_spec = (
+            transformer_layer_cls,
+            output_loss_value_spec,
+        )
+        self.num_microbatches, self.virtual_pipeline_size = num_microbatches, virtual_pipeline_size
+        self.return_mb_loss, self.broadcast_and_average_loss = return_mb_loss, broadcast_and_average_loss
+        self.pipeline_parallel_size = parallel_state.get_pipeline_model_parallel_size()
+        self.pipeline_parallel_rank = parallel_state.get_pipeline_model_parallel_rank()
+        self.param_init_fn, self.options = param_init_fn, options
+        self.pipeline_cuts: list[str] = []
+        self._averages = not (use_zero1_optimizer or use_optimizer_wrapper)
+        self._is_manual = manual_pp_partition
+        self._tracing: Tracing | None = None
+        self.training_schedule()
+        autocast.allow_cuda()
+
+        if manual_pp_partition:
+            self._tracing = self.original_torch_module.tracing()
+            pipeline_cuts = self.original_torch_module.cuts(self.num_stages, manual_pp_stage_partition_fn)
+        elif auto_partition or pipeline_cuts is not None:
+            pipeline_cuts = self._even_cuts() if auto_partition else pipeline_cuts
+            leaves = leaf_module_cls, autowrap_functions, autowrap_modules, autowrap_obj_methods
+            self.trace(None, None, input_names, *leaves, tracer_cls)
+        if pipeline_cuts is not None:
+            for cut in pipeline_cuts:
+                self.cut_pipeline_stage(cut)
+            self.partition()
+
+    @property
+    def num_stages(self) -> int:
+        return self.pipeline_parallel_size * self.virtual_pipeline_size
+
+    def training_schedule(self) -> PipeSchedule:
+        sizes = self.num_microbatches, self.virtual_pipeline_size, self.pipeline_parallel_size
+        return training_schedule(*sizes, self.pipeline_parallel_rank)
+
+    def _even_cuts(self) -> list[str]:
+        modules = self.original_torch_module.named_modules()
+        layers = [name for name, module in modules if isinstance(module, self.transformer_layer_cls)]
+        if not layers:
+            raise ValueError(
+                f"The model has no {self.transformer_layer_cls} to share out; check transformer_layer_cls"
+            )
+        return [
+            layers[end - 1] for end in accumulate(splitting.even_shares(len(layers), self.num_stages)[:-1])
+        ]
+
+    def trace(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        input_names: Sequence[str] | None = None,
+        leaf_modules: Sequence[str | type] | None = None,
+        autowrap_functions: Sequence[Callable[..., Any]] | None = None,
+        autowrap_modules: Sequence[Any] | None = None,
+        autowrap_obj_methods: Mapping[Any, Sequence[str]] | None = None,
+        tracer_cls: str | type | None = None,
+    ) -> None:
+        """One tracer serves all models, whatever `tracer_cls` names."""
+        if isinstance(tracer_cls, str) and tracer_cls not in ("torch", "hf"):
+            raise ValueError(f"tracer_cls is 'torch', 'hf' or a class, not {tracer_cls!r}")
+        if not (names := input_names or list(kwargs or ())):
+            raise ValueError("Pass input_names, the arguments of forward() that each run will give")
+        whole = (
+            leaf_modules or (),
+            autowrap_functions or (),
+            autowrap_modules or (),
+            autowrap_obj_methods or {},
+        )
+        self._tracing = Tracing(self.original_torch_module, self.transformer_layer_cls, list(names), *whole)
+
+    def cut_pipeline_stage(self, cut_point: str) -> None:
+        """End a stage after the module of this name."""
+        if self._tracing is None or self.share is not None:
+            raise AssertionError("Call cut_pipeline_stage() after trace() and before partition()")
+        if cut_point in self.pipeline_cuts:
+            raise AssertionError(f"The cut {cut_point!r} is given twice")
+        splitting.nodes_by_stage(self._tracing.trace([cut_point]), [cut_point])
+        self.pipeline_cuts.append(cut_point)
+
+    def partition(self) -> None:
+        """Keep this rank's stages, and give them storage if they have none."""
+        if self._tracing is None or self.share is not None:
+            raise AssertionError("Call partition() once, after trace()")
+        if len(self.pipeline_cuts) + 1 != self.num_stages:
+            raise ValueError(
+                f"{self.pipeline_parallel_size} ranks with virtual_pipeline_size={self.virtual_pipeline_size} need "
+                f"{self.num_stages - 1} cuts, and there are {len(self.pipeline_cuts)}"
+            )
+        partition = Partition(self._tracing, self.pipeline_cuts, self.output_loss_value_spec)
+        share = Rank(partition, self._averages)
+        was_meta = any(x.is_meta for x in self.original_torch_module.parameters())
+        storage.materialize(self.original_torch_module, share.stages, self.param_init_fn)
+        if share.ties.groups and was_meta and processes.are_joined():
+            share.ties.equalize(share.rank)
+        self.share, self.local_stage_modules = share, share.stages
+
+    def checkpoint_layers(self, wrapper_fn: Callable[[nn.Module], nn.Module] | None = None) -> None:
+        """Recompute each local transformer layer in backward, so that forward keeps only its input."""
+        for stage in self.partitioned().stages:
+            stage.wrap_layers(self.transformer_layer_cls or nn.Module, wrapper_fn or checkpoint_wrapper)
+
+    def run_train(self, **kwargs: Tensor) -> Any:
+        """Forward and backward over a whole batch. Returns the mean loss on the last rank, and None on others."""
+        with torch.enable_grad():
+            return self._loss(self._run(kwargs, self.training_schedule(), training=True))
+
+    def run_eval(self, **kwargs: Tensor) -> Any:
+        """Forward alone. With no loss spec, the last rank returns the model's output."""
+        schedule = InferenceSchedule(
+            self.num_microbatches,
+            self.pipeline_parallel_size,
+            self.pipeline_parallel_rank,
+            self.virtual_pipeline_size,
+        )
+        only_loss = self.output_loss_value_spec is not None or self._is_manual
+        with torch.no_grad():
+            results = self._run(kwargs, schedule, training=False, only_loss=only_loss)
+        if only_loss:
+            return self._loss(results)
+        leaves = list(map(batches.join, zip(*results, strict=True)))
+        return self.partitioned().partition.whole_output(leaves) if results else None
+
+    def prepare(self, batch: Mapping[str, Any], training: bool, only_loss: bool = True) -> Worker:
+        """Checks all that any rank could refuse, so that they all do."""
+        share = self.partitioned()
+        microbatches = batches.split(batch, share.partition.input_names, self.num_microbatches)
+        share.partition.piece(self.num_stages - 1, training, only_loss)
+        share.stages.train(training)
+        return share.worker(microbatches, only_loss)
+
+    def _run(
+        self, batch: Mapping[str, Any], schedule: PipeSchedule, training: bool, only_loss: bool = True
+    ) -> list[Any]:
+        worker = self.prepare(batch, training, only_loss)
+        with core.using(self.options), autocast.on_host():
+            self.partitioned().run(schedule.passes(), worker)
+        return worker.results
+
+    def _loss(self, losses: list[Tensor]) -> Any:
+        if self.return_mb_loss:
+            return losses or None
+        mean = torch.stack(losses).float().mean() if losses else None
+        if not self.broadcast_and_average_loss:
+            return mean
+        grid = parallel_state.grid()
+        mean = torch.zeros(()) if mean is None else mean
+        if processes.are_joined():
+            mean = processes.gather("the loss", {grid.rank: mean}, self.partitioned().peers)[-1]
+            mean = torch.stack(
+                processes.gather("the loss", {grid.rank: mean}, grid.axes["data"].members(grid.rank))
+            ).mean()
+        return mean
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("An NxDPPModel is not called; use run_train() or run_eval()")
+
+    def train(self, mode: bool = True) -> NoReturn:
+        raise RuntimeError("An NxDPPModel has no train() or eval(); run_train() and run_eval() set the mode")

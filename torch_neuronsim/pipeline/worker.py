@@ -1,0 +1,113 @@
+"""Runs single passes on one rank's stages. It knows nothing of schedules or of other ranks."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from ..parallel.core import on_core
+from .loss import checked
+from .scheduler import Pass
+from .stages import Stage
+from .wire import Parcel
+
+
+class _Pending(NamedTuple):
+    """A forward pass that awaits its backward. It holds no outputs, so they are freed once they are sent."""
+
+    roots: list[GradientEdge]
+    input_gradients: list[Tensor | None]
+
+
+class _Arrival(torch.autograd.Function):
+    """Starts a stage's autograd graph. Unlike leaves, its results may be written in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor], gradients: list[Any]) -> Any:
+        ctx.gradients = gradients
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        ctx.gradients[:] = gradients
+        return None, None, None
+
+
+class Worker:
+    """Each pass takes the parcel that the one before it made, and makes one for the next."""
+
+    def __init__(
+        self,
+        stages: Iterable[Stage],
+        stage_count: int,
+        microbatches: Sequence[Mapping[str, Tensor]],
+        only_loss: bool,
+    ) -> None:
+        self._stages, self._last = {stage.stage_index: stage for stage in stages}, stage_count - 1
+        self.microbatches, self._only_loss = microbatches, only_loss
+        # For each microbatch, the last stage's loss or the leaves of its output.
+        self.results: list[Any] = []
+        self._pending: dict[tuple[int, int], _Pending] = {}
+
+    def run(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
+        return self._backward(step, parcel) if step.is_backward else self._forward(step, parcel)
+
+    def _forward(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
+        received, gradients = _attached(parcel) if parcel else ([], [])
+        outputs = self._stages[step.stage](self.microbatches[step.mb], received, self._only_loss)
+        sent = None if step.stage == self._last else Parcel.of(outputs)
+        if not sent:
+            self.results.append(checked(outputs[0]).detach() if self._only_loss else outputs)
+        if torch.is_grad_enabled():
+            roots = [get_gradient_edge(x) for x in (sent.tensors if sent else outputs) if x.requires_grad]
+            if not sent and not roots:
+                raise RuntimeError("The loss does not depend on any parameter that requires a gradient")
+            self._pending[step.stage, step.mb] = _Pending(roots, gradients)
+        return sent
+
+    def _backward(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
+        roots, input_gradients = self._pending.pop((step.stage, step.mb))
+        seeds = parcel.opened() if parcel else [torch.full_like(self.results[-1], 1 / len(self.microbatches))]
+        live = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if seed is not None]
+        with torch.autocast("cpu", enabled=False), accumulating(self._stages[step.stage].parameters()):
+            if live:
+                torch.autograd.backward(*zip(*live, strict=True))
+        return Parcel.of(input_gradients) if step.stage else None
+
+
+def _attached(parcel: Parcel) -> tuple[list[Any], list[Tensor | None]]:
+    """The values of a parcel, and a list that backward fills with the gradients of those that need one."""
+    places = [n for n, form in enumerate(parcel.forms) if form.requires_grad and torch.is_grad_enabled()]
+    tensors = [x.detach() for x in parcel.tensors]
+    gradients: list[Tensor | None] = [None] * len(places)
+    if places:
+        arrived = _Arrival.apply(torch.empty(0, requires_grad=True), [tensors[n] for n in places], gradients)
+        for place, tensor in zip(places, arrived, strict=True):
+            tensors[place] = tensor
+    return parcel._replace(tensors=tensors).opened(), gradients
+
+
+@contextmanager
+def accumulating(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Gradients made inside are added to the earlier ones on the core. Autograd would add them on the host."""
+    earlier = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+    for parameter in earlier:
+        parameter.grad = None
+    try:
+        yield
+        if pairs := [(total, p.grad) for p, total in earlier.items() if p.grad is not None]:
+            with torch.no_grad():
+                _add(pairs)
+    finally:
+        for parameter, total in earlier.items():
+            parameter.grad = total
+
+
+@on_core
+def _add(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    for total, part in pairs:
+        total.add_(part)
