@@ -7,6 +7,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+
+import torch_neuronsim
 from launch import launch
 from pipeline_models import (
     Block,
@@ -20,9 +23,6 @@ from pipeline_models import (
     tied,
     tokens,
 )
-from torch import nn
-
-import torch_neuronsim
 from torch_neuronsim.parallel import init_on_device, parallel_state
 from torch_neuronsim.pipeline import NxDPPModel, estimate_step
 

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from pipeline_models import Block, LlamaLayer, Tied, in_one_process, llama, tied, tokens
 from torch import nn
 
 import torch_neuronsim
+from pipeline_models import Block, LlamaLayer, Tied, in_one_process, llama, tied, tokens
 from torch_neuronsim.parallel import as_rank
 from torch_neuronsim.pipeline import NxDPPModel
 

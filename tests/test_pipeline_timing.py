@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
-from pipeline_models import Block, Stack
 
+from pipeline_models import Block, Stack
 from torch_neuronsim.machine.targets import TRN1
 from torch_neuronsim.pipeline import estimate_step, scheduler, timeline
 from torch_neuronsim.pipeline.wire import Parcel, Route

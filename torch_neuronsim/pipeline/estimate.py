@@ -13,7 +13,7 @@ from ..parallel import as_rank, core
 from ..parallel.stepping import step_on_core
 from ..reports.profile import Profile
 from ..runtime import events
-from . import autocast, timeline
+from . import timeline
 from .model import NxDPPModel
 from .scheduler import Pass
 from .stages import named_tensors
@@ -120,7 +120,7 @@ def _run_passes(ranks: list[_DryRank]) -> None:
         parcel = None
         for step in [*(Pass(False, s, mb) for s in stages), *(Pass(True, s, mb) for s in reversed(stages))]:
             rank = ranks[step.stage % len(ranks)]
-            with autocast.on_host():
+            with core.carried_autocast():
                 parcel = rank.meter.measure_pass(step, functools.partial(rank.worker.run, step, parcel))
 
 

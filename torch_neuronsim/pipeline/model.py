@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._torch.training import checkpoint_wrapper
 from ..machine import processes
 from ..parallel import core, parallel_state
-from . import autocast, batches, splitting, storage
+from . import batches, splitting, storage
 from .local import LocalParts
 from .manual import Chain
 from .rank import Rank
@@ -82,7 +82,7 @@ class NxDPPModel(LocalParts):
         self._is_manual = manual_pp_partition
         self._tracing: Tracing | None = None
         self.training_schedule()
-        autocast.allow_cuda()
+        core.allow_cuda_autocast()
 
         if manual_pp_partition:
             self._tracing = self.original_torch_module.tracing()
@@ -203,7 +203,7 @@ class NxDPPModel(LocalParts):
         self, batch: Mapping[str, Any], schedule: PipeSchedule, training: bool, only_loss: bool = True
     ) -> list[Any]:
         worker = self.prepare(batch, training, only_loss)
-        with core.using(self.options), autocast.on_host():
+        with core.using(self.options), core.carried_autocast():
             self.partitioned().run(schedule.passes(), worker)
         return worker.results
 

@@ -42,7 +42,7 @@ def nodes_by_stage(trace: Trace, cuts: Sequence[str]) -> list[list[fx.Node]]:
     }
     if missing := [cut for cut in cuts if cut not in ends]:
         raise RuntimeError(
-            f"The cut {missing[0]!r} is not in the traced graph. Name the last module of a stage: one of {called(trace)}"
+            f"The cut {missing[0]!r} is not in the traced graph. End a stage with one of {called(trace)}"
         )
     stages: list[list[fx.Node]] = [[]]
     for node in trace.graph.nodes:

@@ -140,7 +140,7 @@ class _Tracer(fx.Tracer):
                 listed = any(value is each for each in tracing.functions)
                 if listed or (inspect.isfunction(value) and (value.__module__ or "").startswith(packages)):
                     self.patches.callback(names.__setitem__, name, value)
-                    names[name] = self._recorded(value, "__call__")
+                    names[name] = self._recorded(value)
         for owner, methods in tracing.methods.items():
             for name in methods:
                 self.patches.enter_context(mock.patch.object(owner, name, self._recorded(owner, name)))
@@ -155,12 +155,14 @@ class _Tracer(fx.Tracer):
             mock.patch.object(torch.autograd.Function, "apply", classmethod(recorded_apply))
         )
 
-    def _recorded(self, owner: Any, method: str) -> Callable[..., Any]:
-        original = getattr(owner, method)
+    def _recorded(self, owner: Any, method: str | None = None) -> Callable[..., Any]:
+        """A function, or an object's method, as one node wherever it is given a proxy."""
+        original = getattr(owner, method) if method else owner
+        op, target = ("call_method", method) if method else ("call_function", _invoke)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if _has_proxy((args, kwargs)):
-                return self.create_proxy("call_method", method, (owner, *args), kwargs)
+                return self.create_proxy(op, target, (owner, *args), kwargs)
             return original(*args, **kwargs)
 
         return call
@@ -205,6 +207,10 @@ class _Tracer(fx.Tracer):
             "call_function", expect, (self.create_proxy("call_function", question, (proxy,), {}), answer), {}
         )
         return answer
+
+
+def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _has_proxy(values: Any) -> bool:

@@ -6,7 +6,6 @@ from .. import messages
 from ..instruction import HBM, Generators, Meaning, reads, require
 from ..memory import View
 from ..targets import Target
-from .collective import stages_of
 from .dma import Transfer
 
 
@@ -27,16 +26,18 @@ class Send(Transfer):
     def hbm_bytes(self) -> tuple[int, int]:
         return self.src.size * self.src.dtype.itemsize, 0
 
-    def _hop(self, target: Target) -> tuple[int, float, float]:
-        """The link within an instance, or the network if the two ranks share none."""
-        return max(stages_of((self.rank, self.peer), target))
+    def _leaves_instance(self, target: Target) -> bool:
+        ranks = target.instance_cores // target.cores
+        return self.rank // ranks != self.peer // ranks
 
     def transfer_ns(self, target: Target) -> float:
-        _, _, bytes_per_ns = self._hop(target)
-        return self.hbm_bytes()[0] / bytes_per_ns
+        """The ranks of an instance send at the same time, and so share its network."""
+        network = target.network_bytes_per_ns / target.instance_cores
+        link = target.link_bytes_per_ns * target.link_efficiency
+        return self.hbm_bytes()[0] / (target.cores * (network if self._leaves_instance(target) else link))
 
     def latency_ns(self, target: Target) -> float:
-        _, hop_ns, _ = self._hop(target)
+        hop_ns = target.network_hop_ns if self._leaves_instance(target) else target.link_hop_ns
         return super().latency_ns(target) + hop_ns
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
