@@ -33,7 +33,7 @@ def isolated(monkeypatch, cache_root):
     torch.compiler.reset()
     torch.manual_seed(0)
     monkeypatch.setenv("NEURONSIM_CACHE_DIR", str(cache_root))
-    for name in ("NEURON_CC_FLAGS", "NEURONSIM_CACHE_MAX_MB", "NEURON_RT_STOCHASTIC_ROUNDING_EN"):
+    for name in ("NEURONSIM_CACHE_MAX_MB", *(name for name in os.environ if name.startswith("NEURON_"))):
         monkeypatch.delenv(name, raising=False)
 
 

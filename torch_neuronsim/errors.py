@@ -19,7 +19,7 @@ class PluginError(RuntimeError):
         why = str(cause) if isinstance(cause, PluginError) else f"{type(cause).__name__}: {cause}"
         why = ", ".join([why.rstrip("."), *getattr(cause, "__notes__", ())])
         return cls(
-            f"{subject}: {why}{_vendor_line(cause)}.\nTo go on without it, pass "
+            f"{subject}: {why}{outside_line(cause)}.\nTo go on without it, pass "
             f"options={{'disable': [{switch!r}]}} or set NEURONSIM_DISABLE={switch}."
         )
 
@@ -37,13 +37,15 @@ class FallbackWarning(UserWarning):
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
-    """The end of an error message: the nearest valid name, then all of them."""
+    """The end of an error message: the nearest valid name, then all of them, or the first of very many."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.4)
-    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {', '.join(names)}."
+    listed = ", ".join(names if len(names) <= 50 else [*names[:5], f"and {len(names) - 5} more"])
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {listed}."
 
 
-def _vendor_line(error: Exception) -> str:
+def outside_line(error: BaseException) -> str:
+    """The last line that the error passed through in code that is neither ours nor PyTorch's."""
     ours = {"torch", "torch_neuronsim", "neuronsim_passes", "neuronsim_codegen", "pluggy", "sympy"}
     lines = [
         f" (at {frame.f_code.co_filename}:{line})"

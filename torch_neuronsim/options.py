@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from .errors import OptionError, suggest
@@ -15,7 +17,16 @@ _FLAGS = {
     "--auto-cast": "auto_cast",
     "--auto-cast-type": "auto_cast_type",
     **dict.fromkeys(("--logical-nc-config", "--lnc", "-lnc"), "logical_nc_config"),
+    "--cache_dir": "cache_dir",
 }
+# Weakest first.
+_FLAG_OF_VARIABLE = {
+    "NEURON_PLATFORM_TARGET_OVERRIDE": "--target",
+    "NEURON_RT_VIRTUAL_CORE_SIZE": "--lnc",
+    "NEURON_LOGICAL_NC_CONFIG": "--lnc",
+}
+
+Flags = str | Sequence[str] | None
 
 
 class Bucket(NamedTuple):
@@ -45,6 +56,7 @@ class Options:
     logical_nc_config: Literal[1, 2] = 1
     auto_cast: Literal["none", "matmult", "all"] = "none"
     auto_cast_type: Literal["bf16", "fp16", "tf32", "fp8_e4m3"] = "bf16"
+    keep_float32: tuple[str, ...] = ()
     stochastic_rounding: bool = False
     stochastic_rounding_seed: int = 0
 
@@ -57,6 +69,7 @@ class Options:
     buckets: tuple[Bucket, ...] = ()
     check_padding: bool = False
     cache: bool = True
+    cache_dir: str | None = None
 
     plugins: tuple[object, ...] = ()
     disable: tuple[str, ...] = ()
@@ -76,11 +89,22 @@ class Options:
         """Whether `ops_to_partition` names an overload such as 'aten::add.Tensor'."""
         return overload.partition(".")[0] in self.ops_to_partition
 
+    def narrows(self, module: str) -> bool:
+        """Whether auto-cast applies to the ops of a module, which is named as by `named_modules`."""
+        return self.auto_cast != "none" and not any(_covers(each, module) for each in self.keep_float32)
+
+    def check_kept_modules(self, modules: Collection[str]) -> None:
+        for pattern in self.keep_float32:
+            if not any(_covers(pattern, module) for module in modules):
+                raise OptionError(
+                    f"keep_float32 has {pattern!r}, which names no module. {suggest(pattern, modules)}"
+                )
+
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None = None) -> Options:
         """Options from the environment, overridden by `compiler_args`, overridden by the other keys."""
         named = dict(given or {})
-        flags = named.pop("compiler_args", None) or ()
+        flags = named.pop("compiler_args", None)
         named["buckets"] = _buckets(named.pop("buckets", None), named.pop("pad_values", {}))
         known = [field.name for field in fields(cls)]
         for key in named:
@@ -88,7 +112,13 @@ class Options:
                 raise OptionError(
                     f"Unknown option {key!r}. {suggest(key, [*known, 'compiler_args', 'pad_values'])}"
                 )
-        return cls(**{**_from_environment(), **_from_flags(flags, "compiler_args"), **named})
+        return cls(**requested(flags) | named)
+
+
+def _covers(pattern: str, module: str) -> bool:
+    """Whether a name, or a pattern with wildcards, stands for the module or for one that holds it."""
+    holders = accumulate(module.split("."), "{}.{}".format)
+    return any(name == pattern or fnmatchcase(name, pattern) for name in holders)
 
 
 def _checked(name: str, value: Any, kind: Any) -> Any:
@@ -137,8 +167,14 @@ def _buckets(given: Any, fills: Any) -> list[Bucket]:
     return buckets
 
 
-def _from_environment() -> dict[str, Any]:
-    found: dict[str, Any] = _from_flags(os.environ.get("NEURON_CC_FLAGS", ""), "NEURON_CC_FLAGS")
+def requested(compiler_args: Flags) -> dict[str, Any]:
+    """The options that AWS's variables set, overridden by NEURON_CC_FLAGS, overridden by `compiler_args`."""
+    found: dict[str, Any] = {}
+    for variable, flag in _FLAG_OF_VARIABLE.items():
+        if value := os.environ.get(variable, "").strip():
+            found |= _from_flags([f"{flag}={value}"], variable)
+    found |= _from_flags(os.environ.get("NEURON_CC_FLAGS"), "NEURON_CC_FLAGS")
+    found |= _from_flags(compiler_args, "compiler_args")
     found["stochastic_rounding"] = os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_EN") == "1"
     seed = os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_SEED") or "0"
     if not seed.isdecimal():
@@ -146,15 +182,17 @@ def _from_environment() -> dict[str, Any]:
     return found | {"stochastic_rounding_seed": int(seed)}
 
 
-def _from_flags(flags: str | Sequence[str], source: str) -> dict[str, Any]:
+def _from_flags(flags: Flags, source: str) -> dict[str, Any]:
     """The options that flags of AWS's compiler set. Flags that mean nothing here are passed over."""
+    if flags is None:
+        return {}
     if not isinstance(flags, str | list | tuple):
         raise OptionError(f"{source} takes a string or a list of strings, not {flags!r}.")
     try:
         words = shlex.split(flags) if isinstance(flags, str) else [w for f in flags for w in _words(str(f))]
     except ValueError as error:
         raise OptionError(f"{source} cannot be read ({error}); check its quotes: {flags!r}") from None
-    found: dict[str, Any] = {}
+    found: dict[str, Any] = {"cache": False} if "--no_cache" in words else {}
     for position, word in enumerate(words):
         flag, equals, value = word.partition("=")
         if flag in _FLAGS:

@@ -3,7 +3,8 @@
 "matmult" narrows what the Tensor engine multiplies. A tensor that only it reads is then stored narrow too,
 which gives the same values for half the traffic. "all" stores narrow every float32 tensor that one op
 hands to another. What a decomposed op keeps to itself, such as a partial sum or a pixel's place, stays wide.
-So does a tensor that holds a constant too large for the type, as an attention mask does.
+So does a tensor that holds a constant too large for the type, as an attention mask does, and whatever a
+module in `keep_float32` reads or writes.
 """
 
 import math
@@ -36,7 +37,7 @@ def auto_cast(module: GraphModule, context: Context) -> None:
     on_device = {
         node: where for node, where in context.placements.items() if where.place in (Place.DEVICE, Place.LOAD)
     }
-    for node in on_device:
+    for node in filter(context.auto_casts, on_device):
         if any(graph.value(operand).dtype is torch.float32 for operand in _multiplied(node, context)):
             context.multiplied_as[node] = narrow
     too_large = _holding_more_than(narrow.largest, module, context)
@@ -50,7 +51,11 @@ def auto_cast(module: GraphModule, context: Context) -> None:
                 r in on_device and (where.place is Place.LOAD or on_device[r] == where) for r in readers
             ):
                 continue
-            narrows_any = context.options.auto_cast == "all" and result not in too_large
+            narrows_any = (
+                context.options.auto_cast == "all"
+                and result not in too_large
+                and all(map(context.auto_casts, (node, *readers)))
+            )
             if all(
                 _only_multiplies(reader, result, context)
                 or (narrows_any and _takes_narrow(reader, node, context))

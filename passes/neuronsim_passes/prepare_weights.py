@@ -72,7 +72,7 @@ def _pack_operands(from_weights: set[Node], context: Context) -> None:
             layout = graph.layout(weight)
             order = tuple(best_order(len(layout.shape)))
             is_broadcast = any(size > 1 and stride == 0 for size, stride in zip(*layout[:2], strict=True))
-            narrowed = context.options.auto_cast != "none"
+            narrowed = context.auto_casts(node)
             if is_broadcast or 0 in layout.shape or (_lies_in_order(layout, order) and not narrowed):
                 continue
             key = (graph.owner(weight), layout, order)

@@ -28,6 +28,7 @@ _SAVED_OPTIONS = (
     "target",
     "auto_cast",
     "auto_cast_type",
+    "keep_float32",
     "stochastic_rounding",
     "stochastic_rounding_seed",
     "logical_nc_config",

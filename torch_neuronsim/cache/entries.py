@@ -30,7 +30,7 @@ class GraphCache:
 
     def __init__(self, module: GraphModule, context: Context) -> None:
         self.was_hit = False
-        self._toolchain, self._store = context.toolchain, Store.from_environment()
+        self._toolchain, self._store = context.toolchain, Store.from_environment(context.options.cache_dir)
         self._lines = [graph.origin(node).line for node in module.graph.nodes]
         self._positions = {line: position for position, line in enumerate(self._lines) if line}
         self._constants = [

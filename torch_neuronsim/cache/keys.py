@@ -42,7 +42,9 @@ def _toolchain_key(toolchain: Toolchain) -> object:
         raise Unstorable("a plugin's state cannot be read")
     versions = sys.version_info[:2], torch.__version__, torch.version.git_version, sympy.__version__
     # The fingerprint covers the plugins, and padding is over before a graph is compiled.
-    options = dataclasses.replace(toolchain.options, plugins=(), buckets=(), check_padding=False)
+    options = dataclasses.replace(
+        toolchain.options, plugins=(), buckets=(), check_padding=False, cache_dir=None
+    )
     return versions, toolchain.fingerprint, toolchain.target, options
 
 

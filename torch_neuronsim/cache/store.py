@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import platformdirs
 
@@ -22,6 +23,7 @@ _DEFAULT_CAP_MB = 1024
 _PAGE_BYTES = 4096
 # Eviction reads the whole folder, so it frees enough to be rare.
 _SHARE_KEPT = 0.75
+_LEDGER = "neuronsim.ledger"
 _SHARD = "[0-9a-f][0-9a-f]"
 
 _unwritable: set[Path] = set()
@@ -34,8 +36,11 @@ class Store(NamedTuple):
     cap_bytes: float
 
     @classmethod
-    def from_environment(cls) -> Store:
-        root = os.environ.get("NEURONSIM_CACHE_DIR") or platformdirs.user_cache_dir("torch-neuronsim")
+    def from_environment(cls, chosen: str | None = None) -> Store:
+        places = chosen, os.environ.get("NEURONSIM_CACHE_DIR"), os.environ.get("NEURON_COMPILE_CACHE_URL")
+        root = next(filter(None, map(_folder, places)), None) or platformdirs.user_cache_dir(
+            "torch-neuronsim"
+        )
         cap = os.environ.get("NEURONSIM_CACHE_MAX_MB") or str(_DEFAULT_CAP_MB)
         if not cap.replace(".", "", 1).isdecimal():
             raise OptionError(f"NEURONSIM_CACHE_MAX_MB is {cap!r}; set it to a number of megabytes.")
@@ -90,12 +95,21 @@ class Store(NamedTuple):
                     stacklevel=1,
                 )
 
+    def usage(self) -> tuple[int, int]:
+        """How many entries there are, and the bytes of the pages that they take."""
+        pages = [pages for _, pages, _ in self._files()]
+        return len(pages), sum(pages) * _PAGE_BYTES
+
+    def clear(self) -> None:
+        for path in (*(path for _, _, path in self._files()), self.root / _LEDGER):
+            path.unlink(missing_ok=True)
+
     def _path(self, key: str, variant: str) -> Path:
         return self.root / key[:2] / f"{key}{variant}.entry"
 
     def _account(self, pages: int) -> None:
         """The ledger has a byte for each page in use. Appends are atomic, so its length is a shared counter."""
-        with open(self.root / "neuronsim.ledger", "ab", buffering=0) as ledger:
+        with open(self.root / _LEDGER, "ab", buffering=0) as ledger:
             ledger.write(bytes(pages))
             if (counted := ledger.tell()) * _PAGE_BYTES > self.cap_bytes:
                 kept = self._evict()
@@ -119,6 +133,20 @@ class Store(NamedTuple):
                 with contextlib.suppress(FileNotFoundError):
                     status = path.stat()
                     yield status.st_mtime_ns, _pages(status.st_size), path
+
+
+def _folder(place: str | None) -> str | None:
+    """A script that names a remote cache still runs, with a local one."""
+    if not place or "://" not in place:
+        return place
+    if (url := urlsplit(place)).scheme == "file" and url.netloc in ("", "localhost"):
+        return unquote(url.path)
+    warnings.warn(
+        f"The compile cache cannot be at {place}, which is no local folder, so that setting is passed over.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return None
 
 
 def _header(path: Path, packed: bytes) -> bytes:

@@ -96,6 +96,10 @@ class Context:
     def lowering(self, node: Node) -> Lowering:
         return self.toolchain.lowering(node)
 
+    def auto_casts(self, node: Node) -> bool:
+        """Whether the options let the node's float32 work be narrowed."""
+        return self.options.narrows(graph.origin(node).module if self.options.keep_float32 else "")
+
     def storage_dtype(self, node: Node) -> DType:
         """The dtype in which the node's elements lie in HBM."""
         return self.stored_as.get(graph.owner(node)) or FROM_TORCH[graph.value(node).dtype]

@@ -1,9 +1,9 @@
 """Explanations: what the compiler did with a model, and why."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -21,6 +21,11 @@ class Explanation:
 
     _plans: list[Plan]
     _histories: list[recompiles.History]
+
+    @classmethod
+    def of(cls, heard: Iterable[events.Event]) -> Self:
+        plans = list(dict.fromkeys(event.plan for event in heard if isinstance(event, events.PlanRun)))
+        return cls(plans, recompiles.histories(plans))
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -76,6 +81,4 @@ def explain(
 
     A model that is compiled already is explained under the options that it was compiled with.
     """
-    heard = dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train)
-    plans = list(dict.fromkeys(event.plan for event in heard if isinstance(event, events.PlanRun)))
-    return Explanation(plans, recompiles.histories(plans))
+    return Explanation.of(dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train))

@@ -75,7 +75,7 @@ def _reciprocal_serves(divisor: Value, site: Site) -> bool:
 
     That is no loss if the reciprocal is exact or the result is narrowed, unless the reciprocal overflows.
     """
-    if site.context.options.auto_cast != "none":
+    if site.context.auto_casts(site.node):
         return True
     if not isinstance(divisor.constant, float):
         return site.dtype is float16
