@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from .machine.targets import TARGETS as TARGETS
     from .machine.targets import Target as Target
     from .plugins.discovery import use_plugins as use_plugins
+    from .reports.accuracy import check_accuracy as check_accuracy
     from .reports.buckets import suggest_buckets as suggest_buckets
     from .reports.dry_run import estimate as estimate
     from .reports.explanation import explain as explain
     from .reports.profile import Profile as Profile
     from .reports.profile import profile as profile
     from .runtime.counters import stats as stats
+    from .target_files import load_target as load_target
 
 # Names are imported on first use, so that importing the package does not import torch.
 _HOMES = {
@@ -45,10 +47,12 @@ _HOMES = {
     "ProgramPass": "compiler.passes",
     "TARGETS": "machine.targets",
     "Target": "machine.targets",
+    "check_accuracy": "reports.accuracy",
     "estimate": "reports.dry_run",
     "explain": "reports.explanation",
     "find_weights": "compiler.weights",
     "hookimpl": "hookspecs",
+    "load_target": "target_files",
     "profile": "reports.profile",
     "stats": "runtime.counters",
     "suggest_buckets": "reports.buckets",

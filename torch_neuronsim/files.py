@@ -1,6 +1,8 @@
-"""Writing files so that a reader, or a crash, never sees half of one."""
+"""Writing files so that a reader, or a crash, never sees half of one, and reading those that people wrote."""
 
+import codecs
 import os
+import re
 import uuid
 from pathlib import Path
 
@@ -12,3 +14,24 @@ def write_atomically(path: Path, content: bytes) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_text(path: str | os.PathLike[str], largest_bytes: int) -> str:
+    """A file's text in any of the encodings that editors and shells save, with plain newlines and spaces."""
+    with Path(path).expanduser().open("rb") as file:
+        content = file.read(largest_bytes + 1)
+    if len(content) > largest_bytes:
+        raise ValueError(f"{os.fspath(path)} is too large: it may have {largest_bytes:,} bytes at most.")
+    try:
+        text = content.decode(_encoding(content))
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise ValueError(f"{os.fspath(path)} is not text. Save it as plain text, or a spreadsheet as CSV.")
+    return re.sub("\r*\n|\r", "\n", text).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
+
+
+def _encoding(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(b"\0"), "utf-8")

@@ -15,25 +15,18 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torch_neuronsim.compiler import graph
-from torch_neuronsim.compiler.context import Context, Place
+from torch_neuronsim.compiler.context import AUTO_CAST_TYPES, Context, Place
 from torch_neuronsim.compiler.lowering import Kind
-from torch_neuronsim.machine import dtypes
 
 aten = torch.ops.aten
 
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
-_TYPES = {
-    "bf16": dtypes.bfloat16,
-    "fp16": dtypes.float16,
-    "tf32": dtypes.tfloat32,
-    "fp8_e4m3": dtypes.float8_e4m3,
-}
 
 
 def auto_cast(module: GraphModule, context: Context) -> None:
     if context.options.auto_cast == "none":
         return
-    narrow = _TYPES[context.options.auto_cast_type]
+    narrow = AUTO_CAST_TYPES[context.options.auto_cast_type]
     on_device = {
         node: where for node, where in context.placements.items() if where.place in (Place.DEVICE, Place.LOAD)
     }

@@ -10,7 +10,7 @@ import sympy
 from torch.fx import Node
 
 from .._torch import FakeTensorMode
-from ..machine.dtypes import FROM_TORCH, DType
+from ..machine.dtypes import FROM_TORCH, DType, bfloat16, float8_e4m3, float16, tfloat32
 from ..machine.targets import Target
 from ..options import Options
 from . import graph
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ..plugins import Toolchain
 
 Phase = Literal["inference", "forward", "backward"]
+
+AUTO_CAST_TYPES = {"bf16": bfloat16, "fp16": float16, "tf32": tfloat32, "fp8_e4m3": float8_e4m3}
 
 
 class Place(enum.StrEnum):

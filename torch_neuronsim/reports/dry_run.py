@@ -11,6 +11,7 @@ import torch
 
 from .. import _torch
 from ..backend import neuronsim
+from ..options import Options
 from ..runtime import events
 from .compiled import uncompiled
 from .profile import Profile
@@ -40,7 +41,10 @@ def dry_run(
     """What a run would announce. A model whose Python asks for values is run in earnest, on copies."""
     inputs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
     with uncompiled(model) as (plain, compiled_with, dynamic):
-        run = functools.partial(_run, plain, inputs, compiled_with | dict(options or {}), dynamic, train)
+        options = compiled_with | dict(options or {})
+        if isinstance(plain, torch.nn.Module):
+            Options.parse(options).check_kept_modules(dict(plain.named_modules()))
+        run = functools.partial(_run, plain, inputs, options, dynamic, train)
         try:
             with _torch.FakeTensorMode(allow_non_fake_inputs=True):
                 return run(_without_values)

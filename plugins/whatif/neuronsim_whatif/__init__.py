@@ -3,15 +3,11 @@
 import os
 from pathlib import Path
 
-from torch_neuronsim import Target, hookimpl
-
-from .reader import ChipError, load
-
-__all__ = ["ChipError", "load"]
+from torch_neuronsim import Target, hookimpl, load_target
 
 
 @hookimpl
 def neuronsim_targets() -> list[Target]:
     listed = filter(None, os.environ.get("NEURONSIM_CHIPS", "").split(os.pathsep))
     shipped = sorted(Path(__file__).with_name("chips").glob("*.toml"))
-    return [*map(load, shipped), *map(load, listed)]
+    return [*map(load_target, shipped), *map(load_target, listed)]

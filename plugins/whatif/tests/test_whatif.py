@@ -1,16 +1,11 @@
-import dataclasses
-
 import pytest
 import torch
-from neuronsim_whatif import ChipError, load
 
 import torch_neuronsim
 
-TRN2 = next(target for target in torch_neuronsim.TARGETS if target.name == "trn2")
 
-
-def chip_file(folder, text, encoding="utf-8"):
-    (folder / "mine.toml").write_bytes(text.encode(encoding))
+def chip_file(folder, text):
+    (folder / "mine.toml").write_text(text)
     return folder / "mine.toml"
 
 
@@ -37,40 +32,7 @@ def test_a_slower_part_is_busy_for_longer(neuronsim, tmp_path, monkeypatch, figu
 
 
 def test_a_loaded_chip_is_a_plugin_by_itself(neuronsim, tmp_path):
-    chip = load(
+    chip = torch_neuronsim.load_target(
         chip_file(tmp_path, 'base = "trn1"\nname = "tiny"\nhbm_bytes = 1e6\nsbuf_partition_bytes = 32768')
     )
     assert not summary(neuronsim, 130, plugins=[chip], target="tiny")["fits"]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_figures_are_set_or_scaled(tmp_path, encoding):
-    text = 'base = "trn2"\r\ntensor_ghz = 3 # é\r\n[scale]\r\nhbm_bytes = 1.5\r\n'
-    changes = {"name": "mine", "calibrated": False, "tensor_ghz": 3.0, "hbm_bytes": TRN2.hbm_bytes * 3 // 2}
-    assert load(chip_file(tmp_path, text, encoding)) == dataclasses.replace(TRN2, **changes)
-
-
-@pytest.mark.parametrize(
-    ("lines", "message"),
-    [
-        ("tensor_gHz = 2", "Did you mean 'tensor_ghz'"),
-        ('tensor_ghz = "2.4 GHz"', "without quotes or a unit"),
-        ("tensor_ghz = 2,4", "not valid TOML.*line 2"),
-        ("tensor_ghz = nan", "finite"),
-        ("dma_engine_bytes_per_ns = 0", "above 0"),
-        ("hbm_bytes = 1.5", "whole number"),
-        ("sbuf_partition_bytes = 25_165_824", "one partition of the 128"),
-        ("tensor_ghz = 2\nscale.tensor_ghz = 2", "both set and scaled"),
-        ('name = "trn1"', "cannot be called"),
-    ],
-)
-def test_a_mistake_is_named_with_its_file(tmp_path, lines, message):
-    with pytest.raises(ChipError, match=f"mine.toml: .*{message}"):
-        load(chip_file(tmp_path, f'base = "trn2"\n{lines}'))
-
-
-def test_a_chip_needs_a_file_and_a_base(tmp_path):
-    with pytest.raises(ChipError, match="No such file"):
-        load(tmp_path / "absent.toml")
-    with pytest.raises(ChipError, match="`base` is missing"):
-        load(chip_file(tmp_path, ""))
