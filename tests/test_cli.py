@@ -72,3 +72,12 @@ def test_a_saved_trace_runs_in_a_new_process_without_the_model(tmp_path):
     done = neuronsim("run", "serve.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     torch.testing.assert_close(torch.tensor(json.loads(done.stdout)), model(x))
+
+
+def test_a_script_is_profiled_as_it_ends(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import sys, torch\nprint(torch.compile(torch.neg, backend='neuronsim')(torch.ones(1)).item())\nsys.exit(3)"
+    )
+    done = neuronsim("run", "--profile", "--save", "job.json", "job.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (3, "-1.0\n") and "Predicted latency" in done.stderr
+    assert json.loads(neuronsim("view", tmp_path / "job.json", "--json").stdout)["kernels"] == 1

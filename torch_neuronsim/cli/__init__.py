@@ -1,17 +1,38 @@
 """The `neuronsim` command. A subcommand is a module with `add_to`, and imports torch only when it runs."""
 
 import argparse
+import contextlib
+import os
+import sys
 from collections.abc import Sequence
 
-from . import run
+from . import accuracy, buckets, cache, console, diff, estimate, inventory, run, sweep, view
 
-_SUBCOMMANDS = (run,)
+_SUBCOMMANDS = (estimate, sweep, accuracy, buckets, run, view, diff, inventory, cache)
+_DESCRIPTION = "PyTorch on a simulated AWS NeuronCore. Independent of AWS; every latency is a prediction."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="neuronsim", description="PyTorch on a simulated AWS NeuronCore.")
+    """Returns 0 for any answer, 1 for a broken budget and 2 for an error."""
+    parser = argparse.ArgumentParser(prog="neuronsim", description=_DESCRIPTION)
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for each in _SUBCOMMANDS:
         each.add_to(subcommands)
     arguments = parser.parse_args(argv)
-    return arguments.act(arguments)
+    wants_traceback = getattr(arguments, "traceback", False)
+    try:
+        with contextlib.nullcontext() if wants_traceback else console.plain_warnings():
+            code = arguments.act(arguments) or 0
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # A reader such as `head` has had enough, and Python must not fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Exception, KeyboardInterrupt) as error:
+        if wants_traceback:
+            raise
+        if isinstance(error, KeyboardInterrupt):
+            return 130
+        print(f"neuronsim: error: {console.message(error)}", file=sys.stderr)
+        return 2

@@ -1,19 +1,29 @@
 """`neuronsim run`: Python itself, with AWS's import names resolved in it and in every Python that it starts."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+from . import outputs
+
 
 def add_to(subcommands: Any) -> None:
-    summary = "run a script that was written for torch_neuronx or neuronx_distributed"
+    summary = "run a script, which may import torch_neuronx and its kin, and profile it if asked"
     parser = subcommands.add_parser(
-        "run", help=summary, description=summary, usage="%(prog)s [-h] (SCRIPT | -m MODULE) [ARGS ...]"
+        "run",
+        help=summary,
+        description=summary,
+        usage="%(prog)s [-h] [--profile] [FILES] (SCRIPT | -m MODULE) [ARGS ...]",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument(
+        "--profile", action="store_true", help="at the end, print the profile of all that ran"
+    )
+    outputs.add_flags(parser)
     parser.add_argument("words", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments")
     parser.set_defaults(act=_run)
 
@@ -22,6 +32,8 @@ def _run(arguments: argparse.Namespace) -> int:
     command = [sys.executable, *(["-m"] if arguments.is_module else []), *arguments.words]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    if (files := outputs.asked_for(arguments)) or arguments.profile:
+        environment["_NEURONSIM_PROFILE"] = json.dumps([files, os.getpid()])
     if os.name == "posix":
         os.execve(sys.executable, command, environment)
     return subprocess.call(command, env=environment)

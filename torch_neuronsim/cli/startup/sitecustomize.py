@@ -10,6 +10,8 @@ sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)
 # A script may start the Python of another environment.
 with contextlib.suppress(ModuleNotFoundError):
     importlib.import_module("torch_neuronsim.compat").install()
+    if _request := os.environ.get("_NEURONSIM_PROFILE"):
+        importlib.import_module("torch_neuronsim.cli.profiled").start(_request)
 
 # This module hides the environment's own, if it has one.
 _this = sys.modules.pop(__name__)

@@ -1,0 +1,101 @@
+"""`neuronsim estimate` and `explain`: a model is compiled and timed, and no value is computed."""
+
+import argparse
+from typing import Any, NamedTuple
+
+from ..reports.profile import Profile
+from . import console, flags, outputs
+
+
+class Prediction(NamedTuple):
+    """`settings` are as given, or else as the model has them."""
+
+    subject: str
+    settings: dict[str, Any]
+    profile: Profile
+
+
+def add_to(subcommands: Any) -> None:
+    summary = "say whether a model fits, its latency, what bounds it and its costliest modules"
+    parser = flags.add_command(subcommands, "estimate", summary, _estimate)
+    add_flags(parser)
+    flags.add_formats(parser, "json")
+    outputs.add_flags(parser)
+
+    summary = "list a model's regions, fusions and host ops, with reasons"
+    parser = flags.add_command(subcommands, "explain", summary, _explain)
+    flags.add_model_flags(parser)
+    flags.add_compile_flags(parser)
+    parser.add_argument("--train", action="store_true", help="include the backward pass")
+
+
+def add_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:
+    flags.add_model_flags(parser, many=many)
+    flags.add_compile_flags(parser, many=many)
+    group = parser.add_argument_group("the work, which is one forward pass unless")
+    work = group.add_mutually_exclusive_group()
+    work.add_argument("--train", action="store_true", help="it includes the backward pass")
+    work.add_argument("--generate", action="store_true", help="a language model answers a prompt")
+    flags.add_settings(group, "tp", "new_tokens", many=many)
+
+
+def check_flags(arguments: argparse.Namespace) -> None:
+    if (arguments.tp or arguments.new_tokens) and not arguments.generate:
+        raise ValueError("--tp and --new-tokens describe generation; add --generate.")
+
+
+def predict(arguments: argparse.Namespace) -> Prediction:
+    options = flags.options_of(arguments)
+    from . import workloads
+
+    if arguments.generate:
+        return _generation(arguments, options)
+    workload = workloads.load(arguments)
+    return Prediction(str(workload), workload.settings, Profile(workload.dry_run(options, arguments.train)))
+
+
+def _generation(arguments: argparse.Namespace, options: dict[str, Any]) -> Prediction:
+    from .. import generation
+    from .workloads import hub
+
+    config = hub.load_config(arguments.model)
+    dtype = hub.dtype_for(config, arguments.dtype)
+    settings = {"tp": 1, "seq": hub.TOKENS, "new_tokens": 128, "batch": 1}
+    settings = {name: getattr(arguments, name) or default for name, default in settings.items()}
+    profile = generation.estimate_generation(
+        config,
+        batch_size=settings["batch"],
+        prompt_length=settings["seq"],
+        new_tokens=settings["new_tokens"],
+        tp_degree=settings["tp"],
+        dtype=dtype,
+        options=options,
+    )
+    name = str(dtype).removeprefix("torch.")
+    subject = "{} in {}: batch {batch}, {seq} tokens in and {new_tokens} out, tp {tp}"
+    return Prediction(subject.format(arguments.model, name, **settings), settings | {"dtype": name}, profile)
+
+
+def _estimate(arguments: argparse.Namespace) -> None:
+    check_flags(arguments)
+    with console.working(arguments.model) as begin:
+        begin("compiling")
+        subject, _, profile = predict(arguments)
+        begin("timing")
+        summary = profile.summary()
+        outputs.write(profile, outputs.asked_for(arguments))
+    if arguments.format == "json":
+        console.print_json(summary)
+    else:
+        print(subject, profile, sep="\n\n")
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    options = flags.options_of(arguments) | {"fallback": "allow"}
+    with console.working(arguments.model):
+        from ..reports.explanation import Explanation
+        from . import workloads
+
+        workload = workloads.load(arguments)
+        explanation = Explanation.of(workload.dry_run(options, arguments.train))
+    print(workload, explanation, sep="\n\n")

@@ -1,0 +1,159 @@
+"""The flags that several commands share, and the backend's options that they stand for."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
+
+from ..errors import suggest
+from ..options import Options
+from ..target_files import load_target
+
+if TYPE_CHECKING:
+    from ..plugins import Toolchain
+
+Act = Callable[[argparse.Namespace], int | None]
+
+_OPTIONS = get_type_hints(Options)
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_command(
+    subcommands: Any, name: str, summary: str, act: Act, **keywords: Any
+) -> argparse.ArgumentParser:
+    parser = subcommands.add_parser(name, help=summary, description=summary, **keywords)
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    parser.set_defaults(act=act)
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def _one_of(*choices: str, **short: str) -> Callable[[str], str]:
+    def chosen(text: str) -> str:
+        if (name := short.get(text.lower(), text.lower())) not in choices:
+            raise argparse.ArgumentTypeError(f"it cannot be {text!r}. {suggest(text, [*choices, *short])}")
+        return name
+
+    return chosen
+
+
+# What one estimate is made for. A sweep takes a list of each, and varies the last fastest.
+SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "target": (str, "CHIP", "trn1, inf2, trn2 (the default), trn3, a plugin's chip, or a FILE.toml"),
+    "lnc": (positive, "N", "physical cores in a logical one: 1, or on trn2 and trn3 also 2"),
+    "tp": (positive, "N", "ranks of tensor parallelism (default: 1)"),
+    "dtype": (
+        _one_of(*_DTYPES.values(), **_DTYPES),
+        "DTYPE",
+        "fp32, bf16 or fp16 (default: the model's own)",
+    ),
+    "auto_cast": (
+        _one_of(*get_args(_OPTIONS["auto_cast"])),
+        "WHAT",
+        "float32 work to narrow: none, matmult or all",
+    ),
+    "auto_cast_type": (
+        _one_of(*get_args(_OPTIONS["auto_cast_type"])),
+        "TYPE",
+        "bf16, fp16, tf32 or fp8_e4m3; alone, it means --auto-cast matmult too",
+    ),
+    "seq": (positive, "N", "tokens (default: 128), audio samples, or the pixels along an image's side"),
+    "new_tokens": (positive, "N", "tokens to generate after a prompt of --seq (default: 128)"),
+    "batch": (positive, "N", "samples in a batch (default: 1)"),
+}
+
+
+def add_settings(group: Any, *names: str, many: bool = False) -> None:
+    for name in names:
+        parse, metavar, meaning = SETTINGS[name]
+        how = {"type": _listed(parse), "nargs": "+", "action": _Flatten} if many else {"type": parse}
+        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning, **how)
+
+
+def _listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [parse(item.strip()) for item in text.rstrip(", ").split(",")]
+
+
+class _Flatten(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest) or []
+        setattr(namespace, self.dest, [*earlier, *(item for items in values for item in items)])
+
+
+def add_formats(parser: argparse.ArgumentParser, *formats: str) -> None:
+    group = parser.add_mutually_exclusive_group()
+    for name in formats:
+        meaning = f"print the answer alone, as {name.upper()}"
+        group.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=meaning)
+
+
+def add_model_flags(
+    parser: argparse.ArgumentParser,
+    name: str = "model",
+    settings: Sequence[str] = ("dtype", "batch", "seq"),
+    many: bool = False,
+) -> None:
+    meaning = "a Hugging Face name or folder, FILE.py:FACTORY, or an archive from torch.export.save"
+    parser.add_argument(name, metavar="MODEL", help=meaning)
+    group = parser.add_argument_group("the model and its inputs")
+    group.add_argument(
+        "--architecture", metavar="CLASS", help="a class of transformers (default: the config's)"
+    )
+    add_settings(group, *settings, many=many)
+
+
+def add_compile_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:
+    group = parser.add_argument_group("the chip and the compiler")
+    add_settings(group, "target", "lnc", "auto_cast", "auto_cast_type", many=many)
+    group.add_argument(
+        "--keep-float32",
+        action="append",
+        metavar="MODULE",
+        help="spare a module from auto-cast; takes * and may be repeated",
+    )
+    group.add_argument(
+        "--option",
+        action="append",
+        type=_option,
+        metavar="NAME=VALUE",
+        help="any other option of the backend, such as disable=fuse; may be repeated",
+    )
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value.split(",") if get_origin(_OPTIONS.get(name)) is tuple else value
+
+
+def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What the flags ask of the backend. It is checked here, before any slow work."""
+    given = vars(arguments) | {"logical_nc_config": arguments.lnc}
+    names = ("target", "logical_nc_config", "auto_cast", "auto_cast_type", "keep_float32")
+    options = dict(given.get("option") or ()) | {name: given[name] for name in names if given.get(name)}
+    if arguments.target == "trn1n":
+        options["target"] = "trn1"
+    elif arguments.target and (Path(arguments.target).suffix or "/" in arguments.target):
+        chip = load_target(arguments.target)
+        options |= {"target": chip.name, "plugins": [*options.get("plugins", ()), chip]}
+    if Options.parse(options).auto_cast == "none" and "auto_cast_type" in options:
+        options.setdefault("auto_cast", "matmult")
+    return options
+
+
+def toolchain_of(options: Mapping[str, Any]) -> Toolchain:
+    from ..plugins import Toolchain
+
+    return Toolchain.of(Options.parse(options))

@@ -1,0 +1,129 @@
+"""Reads a list of lengths, as people save one. What could be read in two ways is refused, with its line."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import suggest
+from ..files import read_text
+
+_LARGEST_FILE = 64 << 20
+_LONGEST = 1 << 31
+_DELIMITERS = "\t;|, "
+_LIKELY_NAME = re.compile(r"len(gth)?s?(?![a-z])|tokens", re.IGNORECASE)
+_COUNT_NAME = re.compile(r"counts?|freq(uency)?", re.IGNORECASE)
+_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,'\u2019 \u202f]\d{3})+(\.0+)?")
+
+# Where something is in the file, and what it is.
+_Row = tuple[str, list[str]]
+_Cell = tuple[str, Any]
+
+
+def read_lengths(path: str, column: str | None = None) -> list[int]:
+    """Numbers alone, a column of a table, a JSON list, or a field of JSON records."""
+    text = read_text(path, _LARGEST_FILE)
+    try:
+        is_json = text.lstrip().startswith(("[", "{"))
+        lengths = [_length(*cell) for cell in (_in_json if is_json else _in_table)(text, column)]
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}: {error}") from None
+    if not lengths:
+        raise ValueError(f"{path} has no lengths. Write one whole number on each line.")
+    return lengths
+
+
+def _length(where: str, cell: Any) -> int:
+    text = str(cell).strip().removeprefix("'")
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise ValueError(f"{where} has {text}, whose dot may mark decimals or thousands. Write digits alone.")
+    try:
+        number = float(re.sub(r"[^\d.]", "", text) if _GROUPED.fullmatch(text) else re.sub(",0+$", "", text))
+    except ValueError:
+        number = 0.0
+    if not (1 <= number <= _LONGEST and number.is_integer()):
+        raise ValueError(f"{where} has {cell!r}, and a length is a whole number from 1 to {_LONGEST:,}.")
+    return int(number)
+
+
+def _chosen(names: list[str], column: str | None) -> int:
+    folded = [name.strip().casefold() for name in names]
+    if column:
+        if folded.count(column.casefold()) == 1:
+            return folded.index(column.casefold())
+        if column.isdecimal() and 0 < int(column) <= len(names):
+            return int(column) - 1
+        raise ValueError(f"it has no one column {column!r}. {suggest(column, names)}")
+    likely = [n for n, name in enumerate(folded) if len(names) == 1 or _LIKELY_NAME.search(name)]
+    # With counts beside them, the lengths may be those of a histogram.
+    if len(likely) != 1 or (len(names) > 1 and any(map(_COUNT_NAME.fullmatch, folded))):
+        raise ValueError(
+            f"it has the columns {', '.join(names)}. Name the one with a length for each sample by --column."
+        )
+    return likely[0]
+
+
+def _in_json(text: str, column: str | None) -> Iterator[_Cell]:
+    decoder, blank, items, at = json.JSONDecoder(), re.compile(r"\s*"), [], len(text) - len(text.lstrip())
+    while at < len(text):
+        try:
+            item, at = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"this is not valid JSON: {error}.") from None
+        items.append(item)
+        at = blank.match(text, at).end()  # type: ignore[union-attr]
+
+    def field(item: Any) -> Any:
+        return list(item.values())[_chosen(list(item), column)] if isinstance(item, dict) else item
+
+    if len(items) == 1 and isinstance(whole := field(items[0]), list):
+        items = whole
+    return ((f"item {number}", field(item)) for number, item in enumerate(items, 1))
+
+
+def _in_table(text: str, column: str | None) -> Iterator[_Cell]:
+    rows = _rows(text)
+    start = next((n for n, (_, cells) in enumerate(rows) if any(map(_is_figure, cells))), len(rows))
+    # Of the lines before the figures, the last of the widest names the columns, and the others are titles.
+    header = max((cells for _, cells in reversed(rows[:start])), key=len, default=[])
+    if not header and len(rows) == 1 and not column:
+        where, cells = rows[0]
+        if any(re.fullmatch(r"0\d\d", cell) for cell in cells):
+            raise ValueError(f"{where} seems to have separators of thousands. Write digits alone.")
+        yield from ((where, cell) for cell in cells)
+        return
+    widest = max((len(cells) for _, cells in rows[start:]), default=1)
+    names = header or [str(n + 1) for n in range(widest if column else 1)]
+    position = _chosen(names, column) if start < len(rows) else 0
+    for where, cells in rows[start:]:
+        if len(cells) > len(names):
+            raise ValueError(
+                f"{where} has {len(cells)} values ({' | '.join(cells)}), and not {len(names)}. Write numbers "
+                "without separators of thousands, and either one on each line or in a column that --column names."
+            )
+        if _TOTALS.fullmatch(cells[0]):
+            raise ValueError(f"{where} is a row of totals ({cells[0]}), and not a length. Delete it.")
+        if cells != header:
+            yield where, cells[position] if position < len(cells) else ""
+
+
+def _is_figure(cell: str) -> bool:
+    return bool(re.fullmatch(r"['+-]?[\d.][\d.,' ]*(e[-+]?\d+| ?[a-z%]*)", cell, re.IGNORECASE))
+
+
+def _rows(text: str) -> list[_Row]:
+    """The cells of each line that has any, without the empty columns at either side."""
+    lines = ["" if line.lstrip().startswith(("#", "sep=")) else line for line in text.split("\n")]
+    sample = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines if re.search(r"\d", line)][-100:]
+    delimiter = next((mark for mark in _DELIMITERS if 2 * sum(mark in x for x in sample) > len(sample)), ",")
+    reader = csv.reader(
+        (f"{line.strip(' ')}\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+    )
+    rows = [(f"line {reader.line_num}", [cell.strip() for cell in cells]) for cells in reader]
+    rows = [(where, cells) for where, cells in rows if any(cells)]
+    margin = min((next(n for n, cell in enumerate(cells) if cell) for _, cells in rows), default=0)
+    return [
+        (where, cells[margin : max(n for n, cell in enumerate(cells) if cell) + 1]) for where, cells in rows
+    ]

@@ -1,0 +1,127 @@
+"""`neuronsim sweep`: an estimate for each combination of settings."""
+
+import argparse
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..reports.formats import duration, size
+from ..reports.tables import table
+from . import console, estimate, flags
+
+Row = dict[str, Any]
+
+_MOST_POINTS = 1000
+# The heading and the form of each figure that the table shows, if the rows have it.
+_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "fits": ("fits", lambda fits: "yes" if fits else "no"),
+    "peak_hbm_bytes": ("peak HBM", size),
+    "time_to_first_token_s": ("first token", duration),
+    "time_per_output_token_s": ("per token", duration),
+    "latency_s": ("latency", duration),
+    "throughput_tokens_per_s": ("tokens/s", "{:,.1f}".format),
+    "samples_per_s": ("samples/s", "{:,.1f}".format),
+    "bound_by": ("bound by", str),
+}
+
+
+def add_to(subcommands: Any) -> None:
+    summary = "estimate every combination of settings, and name the one with the best throughput"
+    parser = flags.add_command(subcommands, "sweep", summary, _sweep)
+    parser.epilog = "Each setting takes a list, as in --batch 1,2,4,8 --target inf2,trn2."
+    estimate.add_flags(parser, many=True)
+    flags.add_formats(parser, "json", "csv")
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    estimate.check_flags(arguments)
+    lists = {name: list(dict.fromkeys(getattr(arguments, name) or [None])) for name in flags.SETTINGS}
+    if (count := math.prod(map(len, lists.values()))) > _MOST_POINTS:
+        raise ValueError(
+            f"These lists make {count:,} combinations, and a sweep takes {_MOST_POINTS:,}. Cut them."
+        )
+    varied = [name for name, values in lists.items() if len(values) > 1]
+    rows = []
+    with console.working(arguments.model, count) as begin:
+        for target in lists["target"]:
+            _check_target(_at(arguments, dict.fromkeys(lists) | {"target": target}))
+        for values in itertools.product(*lists.values()):
+            point = dict(zip(lists, values, strict=True))
+            begin(_described(point, varied))
+            rows.append(_row(_at(arguments, point)))
+    if all("error" in row for row in rows):
+        raise ValueError(rows[0]["error"])
+    if arguments.format == "json":
+        console.print_json(rows)
+    elif arguments.format == "csv":
+        console.print_csv(rows)
+    else:
+        print(_as_text(arguments.model, rows, varied))
+
+
+def _at(arguments: argparse.Namespace, point: Row) -> argparse.Namespace:
+    return argparse.Namespace(**vars(arguments) | point)
+
+
+def _check_target(arguments: argparse.Namespace) -> None:
+    """A slip in a name stops the sweep before its long work."""
+    flags.toolchain_of(flags.options_of(arguments) | {"logical_nc_config": 1})
+
+
+def _row(arguments: argparse.Namespace) -> Row:
+    """One setting that cannot be had is a row that says why, so that the others are not lost."""
+    asked = {name: value for name in flags.SETTINGS if (value := getattr(arguments, name))}
+    try:
+        _, settings, profile = estimate.predict(arguments)
+        summary = profile.summary()
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        return asked | {"error": console.message(error)}
+    known = asked | {name: value for name, value in settings.items() if value} | {"target": summary["target"]}
+    row = {name: known[name] for name in flags.SETTINGS if name in known}
+    if not arguments.generate and summary["latency_s"]:
+        row["samples_per_s"] = row.get("batch", 1) / summary["latency_s"]
+    return row | summary
+
+
+def _described(row: Row, names: list[str]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {row[name]}" for name in names if row.get(name))
+
+
+def _as_text(model: str, rows: list[Row], varied: list[str]) -> str:
+    answered = [row for row in rows if "error" not in row]
+    fixed = [
+        name
+        for name in flags.SETTINGS
+        if len({row.get(name) for row in answered}) == 1 and name not in varied
+    ]
+    figures = {key: form for key, form in _FIGURES.items() if any(key in row for row in answered)}
+    header = [*(name.replace("_", " ") for name in varied), *(heading for heading, _ in figures.values())]
+    cells = [
+        [
+            *(row.get(name) for name in varied),
+            *("-" if row.get(key) is None else form(row[key]) for key, (_, form) in figures.items()),
+        ]
+        for row in rows
+    ]
+    notes = [f"No estimate for {_described(row, varied)}: {row['error']}" for row in rows if "error" in row]
+    if host_ops := dict.fromkeys(op for row in answered for op in row["host_ops"]):
+        notes.append(f"Some ops ran on the host, and their time is not counted: {', '.join(host_ops)}.")
+    paragraphs = (
+        f"{model}: {_described(answered[0], fixed)}",
+        table(header, cells, left=("target", "dtype", "bound by")),
+        "\n".join([_best(answered, varied), *notes]),
+    )
+    return "\n\n".join(paragraphs)
+
+
+def _best(rows: list[Row], varied: list[str]) -> str:
+    key = "throughput_tokens_per_s" if "throughput_tokens_per_s" in rows[0] else "samples_per_s"
+    best = max((row for row in rows if row["fits"]), key=lambda row: row.get(key) or 0, default=None)
+    if best is None:
+        return "None of these fits."
+    unit, form = _FIGURES[key]
+    where = f", at {_described(best, varied)}" if varied else ""
+    return f"The best predicted throughput is {form(best.get(key) or 0)} {unit}{where}."

@@ -1,0 +1,52 @@
+"""`neuronsim view`: a saved profile, printed, summed another way, or written as a trace or a report."""
+
+import argparse
+from typing import Any
+
+from ..reports.formats import duration, share, size
+from ..reports.profile import Profile
+from ..reports.tables import table
+from . import console, flags, outputs
+
+
+def add_to(subcommands: Any) -> None:
+    summary = "print a saved profile, or make a trace or an HTML report of it"
+    parser = flags.add_command(subcommands, "view", summary, _view)
+    parser.add_argument("profile", metavar="PROFILE", help="a file from --save or from Profile.save")
+    keys = "module, module_pattern, kernel, line, kernel_line or instruction"
+    parser.add_argument("--by", metavar="KEY", help=f"sum the figures by {keys}")
+    parser.add_argument(
+        "--depth", type=flags.positive, metavar="N", help="keep N parts of each module's path"
+    )
+    flags.add_formats(parser, "json", "csv")
+    outputs.add_flags(parser)
+
+
+def _view(arguments: argparse.Namespace) -> None:
+    profile = Profile.load(arguments.profile)
+    key = arguments.by or ("module" if arguments.depth or arguments.format == "csv" else None)
+    rows = profile.by(key, arguments.depth) if key else []
+    with console.working(arguments.profile):
+        outputs.write(profile, outputs.asked_for(arguments))
+    if arguments.format == "json":
+        console.print_json(rows if key else profile.summary())
+    elif arguments.format == "csv":
+        console.print_csv(rows)
+    else:
+        print(_as_text(key, rows) if key else profile)
+
+
+def _as_text(key: str, rows: list[dict[str, Any]]) -> str:
+    total_s = sum(row["device_time_s"] for row in rows)
+    cells = [
+        (
+            duration(row["device_time_s"]),
+            share(row["device_time_s"], total_s),
+            size(row["hbm_read_bytes"] + row["hbm_write_bytes"]),
+            size(row["peak_hbm_bytes"]),
+            row["bound_by"] or "",
+            row["name"],
+        )
+        for row in rows
+    ]
+    return table(("time", "share", "HBM traffic", "peak HBM", "bound by", key), cells, left=("bound by", key))

@@ -1,0 +1,52 @@
+"""What a command asks of a model's source, and what it gets."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _torch
+from ...reports.dry_run import dry_run
+from ...runtime.events import Event
+
+
+class Request(NamedTuple):
+    """None leaves a setting as the model has it."""
+
+    dtype: str | None
+    batch: int | None
+    seq: int | None
+    with_values: bool
+
+
+@dataclass
+class Workload:
+    """`settings` has the `dtype`, `batch` and `seq` that are known."""
+
+    name: str
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    settings: dict[str, Any]
+
+    def dry_run(self, options: Mapping[str, Any], train: bool) -> list[Event]:
+        if isinstance(self.model, torch.nn.Module):
+            self.model.train(train)
+        return dry_run(self.model, self.args, self.kwargs, options, train)
+
+    def __str__(self) -> str:
+        named = [*(("", each) for each in self.args), *self.kwargs.items()]
+        inputs = (f"{name} {list(x.shape)}".strip() for name, each in named for x in tensors_in(each))
+        dtype = f" in {self.settings['dtype']}" if self.settings.get("dtype") else ""
+        return f"{self.name}{dtype}, on {', '.join(inputs) or 'no input'}"
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def main_dtype(tensors: Iterable[torch.Tensor]) -> str | None:
+    """That of the largest tensor of floats."""
+    largest = max((x for x in tensors if x.is_floating_point()), key=torch.numel, default=None)
+    return None if largest is None else str(largest.dtype).removeprefix("torch.")
