@@ -1,0 +1,186 @@
+"""The trainer in one process: defaults, errors, mixed precision, and checkpoints that are interrupted or old."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import torch_neuronsim
+from torch_neuronsim import parallel, training
+from torch_neuronsim.parallel import as_rank, parallel_state
+from torch_neuronsim.training import NeuronZero1Optimizer, load_checkpoint, save_checkpoint
+
+FIXTURE = Path(__file__).parent / "fixtures" / "trainer_checkpoint_v1"
+
+
+@pytest.fixture
+def alone():
+    with as_rank(1, 0):
+        yield
+
+
+def filled(value):
+    model = nn.Linear(2, 3)
+    for each in model.parameters():
+        nn.init.constant_(each, value)
+    return model
+
+
+def test_the_config_has_the_documented_defaults_and_errors(alone):
+    config = training.neuronx_distributed_config()
+    assert config["optimizer_config"] == {
+        "zero_one_enabled": False,
+        "grad_clipping": True,
+        "max_grad_norm": 1.0,
+    }
+    assert not any(config["mixed_precision_config"].values())
+    with pytest.raises(AssertionError, match="pipeline_config"):
+        training.neuronx_distributed_config(pipeline_config=[])
+    with pytest.raises(ValueError, match="param_init_fn"):
+        training.neuronx_distributed_config(model_init_config={"meta_device_init": True})
+    config = training.neuronx_distributed_config(mixed_precision_config={"use_master_weights": True})
+    with pytest.raises(RuntimeError, match="needs ZeRO-1"):
+        training.initialize_parallel_optimizer(config, torch.optim.SGD, filled(0).parameters())
+    with pytest.raises(RuntimeError, match="'full'"):
+        training.initialize_parallel_model(config | {"activation_checkpoint_config": "full"}, filled, 0)
+    with pytest.raises(RuntimeError, match="local_parameters"):
+        NeuronZero1Optimizer([filled(0).weight, nn.Linear(1, 1, device="meta").weight], torch.optim.SGD)
+
+
+def test_what_needs_a_group_says_so(tmp_path):
+    assert not dist.is_initialized() and not parallel_state.model_parallel_is_initialized()
+    with pytest.raises(RuntimeError, match="not initialized"):
+        NeuronZero1Optimizer(filled(0).parameters(), torch.optim.SGD)
+    for function in (save_checkpoint, load_checkpoint):
+        with pytest.raises(AssertionError, match="not initialized"):
+            function(tmp_path)
+
+
+def test_small_updates_of_bf16_weights_add_up_in_the_masters_and_survive_a_checkpoint(alone, tmp_path):
+    init = {"meta_device_init": True, "param_init_fn": lambda module: nn.init.ones_(module.weight)}
+    settings = {"zero_one_enabled": True, "grad_clipping": False}
+    config = training.neuronx_distributed_config(optimizer_config=settings, model_init_config=init)
+    model = training.initialize_parallel_model(config, nn.Linear, False, 1, 1, False, None, torch.bfloat16)
+    for _ in range(4):
+        optimizer = training.initialize_parallel_optimizer(
+            config, torch.optim.SGD, model.parameters(), lr=2**-10
+        )
+        if training.has_checkpoint(tmp_path):
+            load_checkpoint(tmp_path, model=model, optimizer=optimizer)
+        optimizer.zero_grad()
+        for x in (1, 2**-10):
+            model.run_train(torch.full((1,), x, dtype=torch.bfloat16))
+        assert model.weight.grad.item() == 1 + 2**-10
+        optimizer.step()
+        save_checkpoint(tmp_path, model=model, optimizer=optimizer)
+    assert model.weight.item() == 1 - 2**-8
+
+
+def test_recomputation_gives_the_same_gradients_for_more_work():
+    def run(recompute):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 8)))
+        training.apply_activation_checkpointing(model, check_fn=lambda each: recompute and each is model[0])
+        parallel.move_model_to_device(model, "xla")
+        with torch_neuronsim.profile() as profile:
+            model(torch.ones(4, 8)).sum().backward()
+        return (
+            list(model.state_dict()),
+            [x.grad for x in model.parameters()],
+            profile.summary()["matmul_flops"],
+        )
+
+    plain, recomputed = run(False), run(True)
+    assert recomputed[0] == plain[0] and recomputed[2] > plain[2]
+    assert_close(recomputed[1], plain[1])
+
+
+def test_cross_entropy_under_both_sets_of_names(alone):
+    logits, target = torch.randn(2, 3, 10) * 50, torch.randint(10, (2, 3))
+    got = parallel.parallel_cross_entropy(parallel_logits=logits, labels=target)
+    assert_close(got, F.cross_entropy(logits.mT, target, reduction="none"))
+    with pytest.raises(AssertionError, match="label_smoothing"):
+        parallel.parallel_cross_entropy(logits, target, 1.0)
+
+
+def test_the_newest_tag_is_the_last_saved_and_older_ones_are_pruned(alone, tmp_path):
+    (tmp_path / "notes").mkdir()
+    with pytest.raises(RuntimeError, match="no finished checkpoint"):
+        load_checkpoint(tmp_path)
+    for value, tag in enumerate(("step_9", "step_10", "a")):
+        save_checkpoint(
+            checkpoint_dir_str=tmp_path, tag=tag, model=filled(value), use_xser=True, num_kept_ckpts=2
+        )
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["a", "notes", "step_10"]
+    for tag, value in ((None, 2), ("step_10", 1)):
+        model = filled(-1)
+        assert load_checkpoint(tmp_path, tag, model) is None
+        assert_close(model.state_dict(), filled(value).state_dict())
+    with pytest.raises(RuntimeError, match="has no scheduler"):
+        load_checkpoint(tmp_path, scheduler={})
+    with pytest.raises(ValueError, match="slash"):
+        save_checkpoint(tmp_path, "../out")
+    with as_rank(2, 0, 2), pytest.raises(RuntimeError, match="tensor-parallel size of 1"):
+        load_checkpoint(tmp_path, model=model)
+
+
+@pytest.mark.parametrize("tags", [("old", "new"), ("same", "same"), ("", "")])
+def test_at_every_moment_of_a_save_a_whole_checkpoint_is_there(tags, alone, tmp_path, monkeypatch):
+    """A copy of the folder before each change to it is what a kill at that moment would leave."""
+    folder, moments = tmp_path / "live", itertools.count()
+
+    def watched(change):
+        return lambda *args, **kwargs: (
+            shutil.copytree(folder, tmp_path / str(next(moments))),
+            change(*args, **kwargs),
+        )
+
+    save_checkpoint(folder, tags[0], filled(1), user_content=1)
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir", "link"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        save_checkpoint(folder, tags[1], filled(2), user_content=2, num_kept_ckpts=1)
+    found = []
+    for left in (tmp_path / str(n) for n in range(next(moments))):
+        found.append(load_checkpoint(left, model=(model := filled(0))))
+        assert_close(model.state_dict(), filled(found[-1]).state_dict())
+        save_checkpoint(left, tags[1], filled(3), user_content=3)
+        assert load_checkpoint(left) == 3
+    assert found == sorted(found) and set(found) == {1, 2}
+
+
+def test_loading_runs_no_code_and_refuses_damage_before_it_changes_anything(alone, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with pytest.warns(UserWarning, match="will refuse"):
+        save_checkpoint(tmp_path, "tag", filled(1), user_content=Trap())
+    with pytest.raises(RuntimeError, match="needs code"):
+        load_checkpoint(tmp_path, model=(model := filled(0)))
+    assert not (tmp_path / "ran").exists() and not model.weight.any()
+    (tmp_path / "tag" / "done").write_text('{"version": 2}')
+    with pytest.raises(RuntimeError, match="newer"):
+        load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+def test_a_checkpoint_of_the_first_version_loads_on_any_number_of_replicas(replicas):
+    """Two replicas saved it after one step of SGD with momentum, from zeros, with gradients that count from 0."""
+    momenta, gradient = [], torch.arange(6.0).view(3, 2)
+    for rank in range(replicas):
+        with as_rank(replicas, rank):
+            model = filled(7)
+            optimizer = NeuronZero1Optimizer([model.weight], torch.optim.SGD, lr=1)
+            assert load_checkpoint(FIXTURE, model=model, optimizer=optimizer) == {"step": 1}
+            momenta += [each["momentum_buffer"] for each in optimizer.base_optimizer.state.values()]
+        assert_close(model.weight, -0.5 * gradient)
+        assert optimizer.param_groups[0]["lr"] == 0.5
+    assert_close(torch.cat(momenta)[:3], gradient)

@@ -1,0 +1,215 @@
+"""Saving and resuming a job: each rank writes its own files into a folder that all of them share."""
+
+import atexit
+import copy
+import itertools
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..machine import processes
+from ..machine.errors import RankError
+from ..parallel import checkpoint_files, parallel_state
+from ..parallel.checkpointing import load_all_or_nothing
+from ..parallel.parallel_state import Grid
+from ..parallel.utils import also_named
+from ..pipeline import NxDPPModel
+from . import tags
+from .zero import NeuronZero1Optimizer
+
+_AXES = ("tensor", "pipeline")
+_POLL_SECONDS = 0.05
+
+_writer = ThreadPoolExecutor(1, "checkpoint")
+_pending: list[Future[None]] = []
+
+
+@also_named(checkpoint_dir_str="path")
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    tag: str = "",
+    model: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    user_content: Any = None,
+    num_workers: int = 8,
+    use_xser: bool = False,
+    num_kept_ckpts: int | None = None,
+    async_save: bool = False,
+    zero1_optimizer: bool = False,
+) -> None:
+    """All ranks call this together. With `async_save`, it returns once it has a copy of the state."""
+    grid, root, folder = _grid(), Path(path), tags.folder_of(path, tag)
+    is_sharded = zero1_optimizer or _zero_in(optimizer) is not None
+    subjects = {"model": model, "optim": optimizer, "scheduler": scheduler, "user_content": user_content}
+    # Ranks that would write the same file leave it to the first of them.
+    writers: dict[Path, tuple[int, str]] = {}
+    for rank, (part, subject) in itertools.product(range(grid.world_size), subjects.items()):
+        if subject is not None:
+            replica = grid.axes["data"].place(rank) if is_sharded and part == "optim" else 0
+            writers.setdefault(folder / _file(part, grid, rank, replica), (rank, part))
+    own = {
+        file: _state_of(subjects[part], part) for file, (rank, part) in writers.items() if rank == grid.rank
+    }
+    own = copy.deepcopy(own) if async_save else own
+    deadline = processes.timeout().total_seconds()
+
+    def write() -> None:
+        for file, state in own.items():
+            checkpoint_files.write(file, state, tensors_apart=use_xser and file.parent != folder)
+
+    def finish() -> None:
+        if grid.rank == 0:
+            _await_files(list(writers), deadline)
+            tags.finish(root, folder, {axis: grid.axes[axis].size for axis in _AXES})
+            if num_kept_ckpts is not None and num_kept_ckpts > 0:
+                tags.prune(root, num_kept_ckpts)
+
+    _together(f"the checkpoint {folder.name!r}", _drain)
+    _together("beginning a checkpoint", lambda: tags.begin(folder) if grid.rank == 0 else None)
+    if async_save:
+        _pending.append(_writer.submit(lambda: write() or finish()))  # type: ignore[func-returns-value]
+    else:
+        _together("writing a checkpoint", write)
+        _together("finishing a checkpoint", finish)
+
+
+def finalize_checkpoint() -> None:
+    """Wait, on all ranks, until an asynchronous save is finished, and raise what it raised."""
+    if _pending:
+        _together("finishing a checkpoint", _drain)
+
+
+@also_named(checkpoint_dir_str="path")
+def has_checkpoint(path: str | os.PathLike[str]) -> bool:
+    return bool(tags.all_finished(path))
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    tag: str | None = None,
+    model: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    num_workers: int = 8,
+    strict: bool = True,
+) -> Any:
+    """Fill what is given from the tag, by default the newest finished one, and return the user content.
+
+    No code from the files is run, and all of a rank's files are read and verified before anything changes.
+    """
+    grid = _grid()
+    finalize_checkpoint()
+    saved = _find(path, tag)
+    subjects = {"model": model, "optim": optimizer, "scheduler": scheduler}
+    for axis, size in saved.sizes.items():
+        if size != grid.axes[axis].size and (model is not None or optimizer is not None):
+            raise RuntimeError(
+                f"{saved.tag} was saved with a {axis}-parallel size of {size}, and this job has "
+                f"{grid.axes[axis].size}. Resume with the same size."
+            )
+
+    def read(part: str, replica: int = 0) -> Any:
+        file = saved.files / _file(part, grid, grid.rank, replica)
+        if not file.exists() and part != "user_content":
+            raise RuntimeError(
+                f"{saved.tag} has no {file.relative_to(saved.files)}; load only what was saved"
+            )
+        return checkpoint_files.read(file, tensors_apart=True) if file.exists() else None
+
+    def read_optimizer() -> Any:
+        if zero := _zero_in(optimizer):
+            return zero.own_state(lambda replica: read("optim", replica))
+        # A script may have saved the states of its replicas as plain dicts.
+        replica = grid.place("data")
+        state = read(
+            "optim", replica if (saved.files / _file("optim", grid, grid.rank, replica)).exists() else 0
+        )
+        if "slice" in state and not isinstance(optimizer, dict):
+            raise RuntimeError(f"{saved.tag} has the state of ZeRO-1, so resume with ZeRO-1")
+        return state
+
+    wanted = [part for part, subject in subjects.items() if subject is not None]
+    states = {part: read_optimizer() if part == "optim" else read(part) for part in wanted}
+    user_content = read("user_content")
+    for part, state in states.items():
+        if isinstance(subjects[part], dict):
+            subjects[part].update(state)
+        elif part == "model":
+            load_all_or_nothing(model, _state_of(model, part), state, strict)
+        else:
+            subjects[part].load_state_dict(state)
+    return user_content
+
+
+def _grid() -> Grid:
+    """With no parallel state, the ranks are all replicas."""
+    if not dist.is_initialized():
+        raise AssertionError("torch.distributed is not initialized. Call init_process_group first.")
+    if parallel_state.model_parallel_is_initialized():
+        return parallel_state.grid()
+    return Grid.of(dist.get_world_size(), dist.get_rank())
+
+
+def _zero_in(optimizer: Any) -> NeuronZero1Optimizer | None:
+    inner = getattr(optimizer, "optimizer", optimizer)
+    return inner if isinstance(inner, NeuronZero1Optimizer) else None
+
+
+def _file(part: str, grid: Grid, rank: int, replica: int) -> str:
+    if part not in ("model", "optim"):
+        return f"{part}.pt"
+    tensor, pipeline = (grid.axes[axis].place(rank) for axis in _AXES)
+    return f"{part}/dp_rank_{replica:02d}_tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}.pt"
+
+
+def _state_of(subject: Any, part: str) -> Any:
+    if part == "user_content" or isinstance(subject, dict):
+        return subject
+    return subject.local_state_dict() if isinstance(subject, NxDPPModel) else subject.state_dict()
+
+
+def _find(path: str | os.PathLike[str], tag: str | None) -> tags.Finished:
+    finished = tags.all_finished(path)
+    matching = [each for each in finished if tag is None or each.tag == tags.folder_of(path, tag)]
+    if not matching:
+        others = f" It has: {', '.join(each.tag.name for each in finished)}." if finished else ""
+        raise RuntimeError(f"{path} has no finished checkpoint{'' if tag is None else f' {tag!r}'}.{others}")
+    return matching[-1]
+
+
+def _together(what: str, action: Callable[[], None]) -> None:
+    """Every rank acts and then waits for the others. If one fails, all raise."""
+    failed = torch.tensor(True)
+    try:
+        action()
+        failed = torch.tensor(False)
+    finally:
+        outcomes = processes.gather_from_all(what, failed) if processes.are_joined() else []
+    if culprits := [rank for rank, outcome in enumerate(outcomes) if outcome]:
+        raise RankError(
+            f"Ranks {culprits} failed at {what}; their output has the cause. Earlier ones are intact."
+        )
+
+
+def _await_files(files: list[Path], seconds: float) -> None:
+    """A file appears whole or not at all, so the writer's thread needs no collective to know that ranks are done."""
+    deadline = time.monotonic() + seconds
+    while absent := [file for file in files if not file.exists()]:
+        if time.monotonic() > deadline:
+            raise RankError(
+                f"{absent[0]} has not appeared in {seconds:g} s. All ranks must live, and share the folder."
+            )
+        time.sleep(_POLL_SECONDS)
+
+
+@atexit.register
+def _drain() -> None:
+    while _pending:
+        _pending.pop().result()

@@ -1,0 +1,81 @@
+"""The dict that describes a training job to the trainer's other entry points."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from ..parallel import parallel_state
+
+Config = dict[str, Any]
+
+
+def neuronx_distributed_config(
+    tensor_parallel_size: int = 1,
+    pipeline_parallel_size: int = 1,
+    expert_parallel_size: int = 1,
+    context_parallel_size: int = 1,
+    pipeline_config: Config | None = None,
+    optimizer_config: Config | None = None,
+    activation_checkpoint_config: Any = None,
+    pad_model: bool = False,
+    sequence_parallel: bool = False,
+    model_init_config: Config | None = None,
+    lora_config: Any = None,
+    mixed_precision_config: Config | None = None,
+    sequential_move_factor: int = 11,
+    lnc_size: int = 1,
+) -> Config:
+    """Fills in the defaults and, if there is a process group and no parallel state yet, sets that up."""
+    if lora_config is not None:
+        raise NotImplementedError("LoRA is not provided; leave out lora_config")
+    optimizer = _filled(
+        "optimizer", optimizer_config, zero_one_enabled=False, grad_clipping=True, max_grad_norm=1.0
+    )
+    precision = _filled(
+        "mixed_precision",
+        mixed_precision_config,
+        use_master_weights=optimizer["zero_one_enabled"],
+        use_fp32_grad_acc=optimizer["zero_one_enabled"],
+        use_master_weights_in_ckpt=False,
+    )
+    model_init = _filled(
+        "model_init",
+        model_init_config,
+        meta_device_init=False,
+        param_init_fn=None,
+        sequential_move_factor=sequential_move_factor,
+    )
+    if model_init["meta_device_init"] and model_init["param_init_fn"] is None:
+        raise ValueError(
+            "meta_device_init leaves the weights empty, so model_init_config needs a param_init_fn"
+        )
+    config = {
+        "tensor_parallel_size": tensor_parallel_size,
+        "pipeline_parallel_size": pipeline_parallel_size,
+        "expert_parallel_size": expert_parallel_size,
+        "context_parallel_size": context_parallel_size,
+        "pipeline_config": None if pipeline_config is None else _filled("pipeline", pipeline_config),
+        "optimizer_config": optimizer,
+        "activation_checkpoint_config": activation_checkpoint_config,
+        "pad_model": pad_model,
+        "sequence_parallel": sequence_parallel,
+        "model_init_config": model_init,
+        "lora_config": lora_config,
+        "mixed_precision_config": precision,
+        "lnc_size": lnc_size,
+    }
+    if dist.is_initialized() and not parallel_state.model_parallel_is_initialized():
+        parallel_state.initialize_model_parallel(
+            tensor_parallel_size,
+            pipeline_parallel_size,
+            context_parallel_size,
+            expert_parallel_size,
+            lnc_size=lnc_size,
+        )
+    return config
+
+
+def _filled(name: str, given: Config | None, **defaults: Any) -> Config:
+    if given is not None and not isinstance(given, dict):
+        raise AssertionError(f"{name}_config must be a dict, not a {type(given).__name__}")
+    return defaults | (given or {})

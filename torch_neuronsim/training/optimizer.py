@@ -1,0 +1,88 @@
+"""The trainer's optimizer, whose step also does what ranks must do with their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .. import _torch
+from ..parallel import grads
+from ..parallel.parallel_state import grid
+from ..parallel.stepping import step_on_core
+from .config import Config
+from .zero import NeuronZero1Optimizer
+
+
+class NxDOptimizer(Optimizer):
+    """Has no state of its own: all of that, like the hooks, is the wrapped optimizer's."""
+
+    steps_on_core = True
+
+    def __init__(self, optimizer: Optimizer, nxd_config: Config) -> None:
+        self.optimizer, self.nxd_config = optimizer, nxd_config
+        self.grad_norm: Tensor | None = None
+        step_on_core(optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        parameters, settings = grads.parameters_of(self), self.nxd_config["optimizer_config"]
+        grads.allreduce_sequence_parallel_gradients(self)
+        grads.average_gradients(parameters, grid().axes["context"])
+        if isinstance(self.optimizer, NeuronZero1Optimizer):
+            self.optimizer.step()
+            self.grad_norm = self.optimizer.grad_norm
+        else:
+            grads.average_gradients(parameters)
+            if settings["grad_clipping"]:
+                self.grad_norm = grads.clip_grad_norm(parameters, settings["max_grad_norm"])
+            self.optimizer.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
+
+
+def initialize_parallel_optimizer(
+    nxd_config: Config, optimizer_class: type[Optimizer], parameters: Any, **defaults: Any
+) -> NxDOptimizer:
+    settings, precision = nxd_config["optimizer_config"], nxd_config["mixed_precision_config"]
+    if not settings["zero_one_enabled"]:
+        if asked := [name for name, is_on in precision.items() if is_on]:
+            raise RuntimeError(f"{asked[0]} needs ZeRO-1; set zero_one_enabled in optimizer_config")
+        return NxDOptimizer(optimizer_class(parameters, **defaults), nxd_config)
+    parameters = [
+        each | {"params": _listed(each["params"])} if isinstance(each, dict) else each for each in parameters
+    ]
+    tensors = [x for x in _torch.tree_leaves(parameters) if isinstance(x, torch.nn.Parameter)]
+    own = {
+        "optimizer_dtype": torch.float32
+        if precision["use_master_weights"] or not tensors
+        else tensors[0].dtype,
+        "grad_clipping": settings["grad_clipping"],
+        "max_norm": settings["max_grad_norm"],
+    }
+    for tensor in tensors if precision["use_fp32_grad_acc"] else ():
+        if tensor.requires_grad and tensor.dtype.itemsize < 4:
+            tensor.grad_dtype = torch.float32
+    return NxDOptimizer(NeuronZero1Optimizer(parameters, optimizer_class, **own | defaults), nxd_config)
+
+
+def _listed(params: Any) -> list[Any]:
+    return [params] if isinstance(params, Tensor) else list(params)

@@ -1,0 +1,216 @@
+"""ZeRO-1: each replica keeps the optimizer's state for a slice of every parameter, and updates that slice."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..parallel import checkpoint_files, grads, mappings, parallel_state
+from ..parallel.core import on_core
+from ..parallel.groups import Groups
+from ..parallel.stepping import step_on_core
+from .slices import padded, resliced, slice_of
+
+
+class NeuronZero1Optimizer(Optimizer):
+    """`base_optimizer` is the `optimizer_class` over this rank's slices, which are the master weights."""
+
+    steps_on_core = True
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer_class: type[Optimizer],
+        optimizer_dtype: torch.dtype | None = None,
+        grad_clipping: bool = True,
+        max_norm: float | None = None,
+        pin_layout: bool = True,
+        sharding_groups: Sequence[Sequence[int]] | None = None,
+        grad_norm_groups: Sequence[Sequence[int]] | None = None,
+        lazy_init: bool = False,
+        **defaults: Any,
+    ) -> None:
+        if not parallel_state.model_parallel_is_initialized():
+            raise RuntimeError(
+                "Model parallelism is not initialized. Call initialize_model_parallel() first."
+            )
+        if not callable(optimizer_class):
+            raise TypeError("optimizer_class takes a class, such as torch.optim.AdamW, and not an optimizer")
+        grid = parallel_state.grid()
+        self._replicas = Groups.listed(sharding_groups) if sharding_groups else grid.axes["data"]
+        self._place = self._replicas.place(grid.rank)
+        self.optimizer_class, self.optimizer_dtype = optimizer_class, optimizer_dtype or torch.float32
+        self.grad_clipping, self.max_norm = grad_clipping, 1.0 if max_norm is None else max_norm
+        self.grad_norm: Tensor | None = None
+        self._masters: dict[Tensor, Tensor] = {}
+        self._may_be_stale = True
+        super().__init__(params, defaults)
+        self.base_optimizer = optimizer_class([self._sliced(each) for each in self.param_groups], **defaults)
+        step_on_core(self.base_optimizer)
+        self.defaults = self.base_optimizer.defaults
+        _copy_settings(self.base_optimizer, self)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "base_optimizer"):
+            self.base_optimizer.add_param_group(self._sliced(param_group))
+
+    def init_zero(self) -> None:
+        """For `lazy_init`. The slices are made at once here, and catch up with the weights at the next step."""
+        self._may_be_stale = True
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._catch_up()
+        learning = {each: master for each, master in self._masters.items() if each.grad is not None}
+        # A stage with no gradients still has its part in the norm.
+        if learning or self.grad_clipping:
+            self._give_gradients(learning)
+        _copy_settings(self, self.base_optimizer)
+        if learning:
+            self.base_optimizer.step()
+            # As plain tensors, or the compiler would take work on them for load time.
+            _gather([x.detach() for x in learning], [x.detach() for x in learning.values()], self._replicas)
+        self.base_optimizer.zero_grad()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's. It has the master weights wherever the model's own would not restore them."""
+        self._catch_up()
+        numbered = list(enumerate(self._masters.items()))
+        return super().state_dict() | {
+            "base_state": self.base_optimizer.state_dict()["state"],
+            "shape_info": {n: list(each.shape) for n, (each, _) in numbered},
+            "sharded_master_weights": {n: x.detach() for n, (each, x) in numbered if x.dtype != each.dtype},
+            "slice": [self._place, self._replicas.size],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._check_fit(state_dict)
+        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        self.base_optimizer.load_state_dict(
+            {"state": state_dict["base_state"], "param_groups": state_dict["param_groups"]}
+        )
+        masters = list(self._masters.values())
+        for number, values in state_dict["sharded_master_weights"].items():
+            masters[number].detach().copy_(values)
+        self._may_be_stale = True
+
+    def save_sharded_state_dict(
+        self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
+    ) -> None:
+        path = _file(output_dir, parallel_state.get_data_parallel_rank())
+        checkpoint_files.write(path, self.state_dict(), tensors_apart=False)
+        dist.barrier()
+
+    def load_sharded_state_dict(
+        self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
+    ) -> None:
+        self.load_state_dict(
+            self.own_state(lambda n: checkpoint_files.read(_file(output_dir, n), tensors_apart=False))
+        )
+
+    def own_state(self, read: Callable[[int], Any]) -> Any:
+        """This rank's state dict, given a way to read what each data-parallel rank of an earlier job saved."""
+        first, own = read(0), parallel_state.get_data_parallel_rank()
+        if "slice" not in first:
+            return first
+        if (count := first["slice"][1]) == self._replicas.size:
+            return read(own) if own else first
+        return resliced([first, *map(read, range(1, count))], self._place, self._replicas.size)
+
+    def _give_gradients(self, learning: Mapping[Any, Tensor]) -> None:
+        whole, shares = [each.grad for each in learning], [self._share(each) for each in learning]
+        max_norm = float(self.max_norm) if self.grad_clipping else None
+        slices, self.grad_norm = _scatter(
+            whole, shares, self._replicas, grads.model_axes(), self.optimizer_dtype, max_norm
+        )
+        for master, grad in zip(learning.values(), slices, strict=True):
+            master.grad = grad
+
+    def _sliced(self, group: dict[str, Any]) -> dict[str, Any]:
+        devices = {each.device for each in (*self._masters, *group["params"])}
+        if devices - {torch.device("cpu")}:
+            raise RuntimeError(
+                f"The parameters are on {sorted(map(str, devices))}, and all must be on the core. Move the model "
+                "there first; with a pipeline, pass model.local_parameters()."
+            )
+        for each in group["params"]:
+            self._masters[each] = nn.Parameter(self._own_slice(each).to(self.optimizer_dtype, copy=True))
+        return group | {"params": [self._masters[each] for each in group["params"]]}
+
+    def _own_slice(self, parameter: Tensor) -> Tensor:
+        return slice_of(parameter.detach(), self._place, self._replicas.size)
+
+    def _share(self, parameter: Tensor) -> grads.Share:
+        share, first_row = grads.Share.of(parameter), self._place * len(self._masters[parameter])
+        return share._replace(later_row=max(share.later_row - first_row, 0))
+
+    @torch.no_grad()
+    def _catch_up(self) -> None:
+        """Weights are often loaded after the optimizer is made. A master that still rounds to its weight stays."""
+        for parameter, master in self._masters.items() if self._may_be_stale else ():
+            own = self._own_slice(parameter)
+            master.copy_(torch.where(master.to(own.dtype) == own, master, own.to(master.dtype)))
+        self._may_be_stale = False
+
+    def _check_fit(self, state: Mapping[str, Any]) -> None:
+        if "slice" not in state:
+            raise ValueError(
+                "The state is not that of a NeuronZero1Optimizer; load it into a plain optimizer"
+            )
+        place, size = state["slice"]
+        if (place, size) != (self._place, self._replicas.size):
+            raise ValueError(
+                f"The state is that of replica {place} of {size}, and this is replica {self._place} of "
+                f"{self._replicas.size}. load_checkpoint and load_sharded_state_dict cut a state anew."
+            )
+        if list(state["shape_info"].values()) != [list(each.shape) for each in self._masters]:
+            raise ValueError(
+                "The state is for parameters of other shapes; build the model as it was when saved"
+            )
+
+
+def _file(folder: str | os.PathLike[str], data: int) -> Path:
+    tensor, pipeline = (parallel_state.grid().place(axis) for axis in ("tensor", "pipeline"))
+    # AWS's name has no stage, so its stages would overwrite each other.
+    stage = f".pp_rank_{pipeline:02d}" if parallel_state.get_pipeline_model_parallel_size() > 1 else ""
+    return Path(folder, f"optim.dp_rank_{data:02d}.tp_rank_{tensor:02d}{stage}")
+
+
+def _copy_settings(source: Optimizer, target: Optimizer) -> None:
+    for theirs, ours in zip(source.param_groups, target.param_groups, strict=True):
+        ours.update({name: value for name, value in theirs.items() if name != "params"})
+
+
+@on_core
+def _scatter(
+    whole: list[Tensor],
+    shares: list[grads.Share],
+    replicas: Groups,
+    model_axes: list[Groups],
+    dtype: torch.dtype,
+    max_norm: float | None,
+) -> tuple[list[Tensor], Tensor | None]:
+    """This rank's slice of each mean gradient, clipped, and the norm before clipping."""
+    whole = [padded(grad.to(dtype), replicas.size) for grad in whole]
+    slices = [mappings.scatter(x, 0, replicas, sums=True) / replicas.size for x in whole]
+    if max_norm is None:
+        return slices, None
+    norm = grads.norm_over(slices, shares, [replicas, *model_axes], 2)
+    factor = grads.clipping_factor(norm, max_norm)
+    return [x * factor for x in slices], norm
+
+
+@on_core
+def _gather(parameters: list[Tensor], masters: list[Tensor], replicas: Groups) -> None:
+    for parameter, master in zip(parameters, masters, strict=True):
+        rows = mappings.gather(master.to(parameter.dtype), 0, replicas)
+        parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
