@@ -30,10 +30,11 @@ def emit_kernel(group: Group, context: Context) -> KernelCall:
     stores = [Store(result, walk.writing(result), values[result]) for result in group.stored]
     write_loop(source, stores, walk.columns, context)
     products = [node for node in group.nodes if context.lowering(node).kind is Kind.PRODUCT]
-    inputs = {graph.owner(each) for node in group.nodes for each in node.all_input_nodes}
-    return source.finish(
-        frozenset(inputs - {graph.owner(each) for node in products for each in node.all_input_nodes})
-    )
+    return source.finish(_memories_read(group.nodes) - _memories_read(products))
+
+
+def _memories_read(nodes: list[Node]) -> frozenset[Node]:
+    return frozenset(graph.owner(each) for node in nodes for each in node.all_input_nodes)
 
 
 def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
@@ -52,10 +53,8 @@ def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
     if "dtype" in keywords and node in context.multiplied_as:
         words.append(f"dtype={source.literal(context.multiplied_as[node])}")
     source.lines.append(f"{source.function(lowering.rule)}({', '.join(words)})")
-    first, *others = (
-        (graph.owner(each) for each in graph.tensor_arguments(node)) if lowering.in_place else (None,)
-    )
-    return source.finish(frozenset([first] if first and first not in others else []))
+    memories = [graph.owner(each) for each in graph.tensor_arguments(node) if lowering.in_place]
+    return source.finish(frozenset(memories[:1]).difference(memories[1:]))
 
 
 def _lower(node: Node, walk: Walk, values: dict[Node, Value], context: Context) -> dict[Node, Value]:
@@ -71,21 +70,17 @@ def _lower(node: Node, walk: Walk, values: dict[Node, Value], context: Context) 
             return values[memory]
         if graph.is_fill(memory) and argument not in multiplied:
             return constant(operand(memory.args[-1], hint), dtype)
-        return Value(
-            ".load", (Load(argument, walk.frames[node], hint),), dtype, walk.frames[node].repeat != 1
-        )
+        return Value(".load", (Load(argument, frame, hint),), dtype, per_row=frame.repeat != 1)
 
-    lowering = context.lowering(node)
+    lowering, frame = context.lowering(node), walk.frames[node]
     multiplied = [node.args[position] for position in lowering.multiplied]
     given = {name: operand(argument, name) for name, argument in graph.arguments(node).items()}
-    computed = lowering.rule(Site(node, walk.frames[node], walk.columns, context), given)
+    computed = lowering.rule(Site(node, frame, walk.columns, context), given)
     results = {}
-    for result, value in zip(
-        graph.results(node), computed if isinstance(computed, tuple) else (computed,), strict=True
-    ):
+    in_order = computed if isinstance(computed, tuple) else (computed,)
+    for result, value in zip(graph.results(node), in_order, strict=True):
         if result:
             dtype = context.stored_as.get(result) or FROM_TORCH[graph.value(result).dtype]
-            results[result] = (
-                value.to(dtype) if any(value is each for each in given.values()) else value.rounded(dtype)
-            )
+            is_operand = any(value is each for each in given.values())
+            results[result] = value.to(dtype) if is_operand else value.rounded(dtype)
     return results

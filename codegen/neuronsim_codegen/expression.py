@@ -14,7 +14,7 @@ import torch
 
 from torch_neuronsim._torch import unset_fake_temporarily
 from torch_neuronsim.machine import dtypes
-from torch_neuronsim.machine.dtypes import DType, bool_, float32, int32, int64
+from torch_neuronsim.machine.dtypes import DType, bool_, float32, int64
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _ON_BOOLS = {
@@ -135,10 +135,8 @@ def exact(op: str, *operands: Operand, dtype: DType | None = None) -> Value:
     kind = next(operand.dtype for operand in operands if isinstance(operand, Value))
     values = [lift(operand, kind) for operand in operands]
     if kind.is_float and op not in ("convert", "select"):
-        kind, values = (
-            float32,
-            [lift(v.constant, float32) if v.op == "constant" else v.to(float32) for v in values],
-        )
+        kind = float32
+        values = [lift(v.constant, kind) if v.op == "constant" else v.to(kind) for v in values]
     return call("tiles.exact", op, *values, dtype=dtype or kind)
 
 
@@ -172,16 +170,16 @@ def where(condition: Value, x: Operand, y: Operand) -> Value:
     x, y = lift(x, dtype), lift(y, dtype)
     if isinstance(condition.constant, int):
         return x if condition.constant else y
-    return (
-        exact("select", x, y, condition) if dtype is int64 else call("nl.where", condition, x, y, dtype=dtype)
-    )
+    if dtype is int64:
+        return exact("select", x, y, condition)
+    return call("nl.where", condition, x, y, dtype=dtype)
 
 
 def is_nan(x: Value) -> Value:
     return x.ne(x)
 
 
-def column_index(dtype: DType = int32) -> Value:
+def column_index(dtype: DType) -> Value:
     """Each element's position in its row."""
     return Value(".column_index", (), dtype)
 

@@ -6,7 +6,9 @@ row's parts for each level of reductions, and a last one for the results.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -102,6 +104,15 @@ def _is_per_row(store: Store) -> bool:
     return bool(store.layout.strides) and store.layout.strides[-1] == 0 and store.layout.shape[-1] != 1
 
 
+@dataclass
+class _Life:
+    """The room that a name takes, in tiles of fp32, and the lines of its birth and its last use."""
+
+    room: int
+    born: int
+    last: int
+
+
 class _Body:
     """Straight-line statements on one tile. Inside a pass, values that are `per_row` go to the `outer` body."""
 
@@ -114,9 +125,8 @@ class _Body:
         self.tensors: dict[str, None] = {}
         self._known: dict[str, str] = {}
         self._carries: list[str] = []
-        self._count: list[int] = outer._count if outer else [0]
-        # For each name: the room that it takes, and the lines of its birth and its last use.
-        self._spans: dict[str, list[int]] = {}
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
+        self._lives: dict[str, _Life] = {}
 
     def store(self, stores: list[Store]) -> None:
         # Stores come last, because a result may take the memory of an input that is still to be loaded.
@@ -132,8 +142,8 @@ class _Body:
 
     def live_tiles(self) -> int:
         """The most tiles of fp32 that are alive at once."""
-        spans = self._spans.values()
-        return max([1, *(sum(room for room, born, last in spans if born <= n <= last) for _, n, _ in spans)])
+        lives = self._lives.values()
+        return max([1, *(sum(x.room for x in lives if x.born <= new.born <= x.last) for new in lives)])
 
     def carried(self, value: Value) -> str:
         """A fold over this part, which goes on from the parts before."""
@@ -173,11 +183,8 @@ class _Body:
             return f"{self._tile}.load({self._tensor(node, frame.reading(graph.layout(node)), hint)})"
         operands = _operands(value)
         # Constants are written in place, but a call needs one tile to take its shape from.
-        first_tile = next(
-            (each for each in operands if each.op != "constant"), operands[0] if operands else None
-        )
-        if value.op == "nl.where":
-            first_tile = operands[0]
+        varying = [] if value.op == "nl.where" else [each for each in operands if each.op != "constant"]
+        first_tile = next(iter(varying or operands), None)
         words = [self._word(value, arg, arg is first_tile) for arg in value.args]
         for word in words:
             self._use(word)
@@ -194,21 +201,17 @@ class _Body:
     def _assign(self, text: str, value: Value) -> str:
         if text not in self._known:
             name = self._known[text] = self._fresh()
-            self._spans[name] = [
-                0 if value.per_row else -(-value.dtype.itemsize // 4),
-                len(self.lines),
-                len(self.lines),
-            ]
+            room = 0 if value.per_row else -(-value.dtype.itemsize // 4)
+            self._lives[name] = _Life(room, len(self.lines), len(self.lines))
             self.lines.append(f"{name} = {text}")
         return self._known[text]
 
     def _use(self, name: str) -> None:
-        if name in self._spans:
-            self._spans[name][2] = len(self.lines)
+        if name in self._lives:
+            self._lives[name].last = len(self.lines)
 
     def _fresh(self) -> str:
-        self._count[0] += 1
-        return f"v{self._count[0] - 1}"
+        return f"v{next(self._numbers)}"
 
     def _tensor(self, node: Node, layout: Layout, hint: str) -> str:
         name = self._source.tensor(node, layout, hint)
@@ -218,9 +221,8 @@ class _Body:
 
 def _default_dtype(value: Value, tiles: list[DType]) -> DType | None:
     """The dtype that the call gives if it is told none, where that is plain to see."""
-    if value.op in (".reduce", ".scan") or (
-        value.op.startswith("nl.") and value.dtype is bool_ and value.op != "nl.where"
-    ):
+    is_test = value.op.startswith("nl.") and value.dtype is bool_ and value.op != "nl.where"
+    if is_test or value.op in (".reduce", ".scan"):
         return value.dtype
     if value.op == "nl.where":
         tiles = tiles[1:]

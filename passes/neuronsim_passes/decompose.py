@@ -7,14 +7,13 @@ an integer matmul, and those that an earlier pass added. It also cuts long reduc
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.node import map_arg
 
-from torch_neuronsim._torch import OpOverload, enable_python_dispatcher, is_composite
+from torch_neuronsim._torch import OpOverload, is_composite
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.retrace import arguments_from, faking, splice
 from torch_neuronsim.compiler.symbols import symbol_sources
 
 from .spread import spread_reduction
@@ -41,30 +40,21 @@ def _rule(node: Node, context: Context) -> Callable[..., Any] | None:
 
 def _expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: Context) -> list[Node]:
     """Put the rule's ops in the node's place, and return them. A rule may decline with NotImplemented."""
-    inputs = node.all_input_nodes
 
     def apply(*values: Any) -> Any:
-        given: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        result = rule(*given[0], **given[1])
+        args, kwargs = arguments_from(node, values)
+        result = rule(*args, **kwargs)
         return None if result is NotImplemented else result
 
-    with context.fake_mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        traced = make_fx(apply, context.toolchain.tracing_decompositions)(*map(graph.value, inputs))
-    returned = traced.graph.output_node().args[0]
-    if returned is None:
+    with faking(context.fake_mode):
+        traced = make_fx(apply, context.toolchain.tracing_decompositions)(
+            *map(graph.value, node.all_input_nodes)
+        )
+    if traced.graph.output_node().args[0] is None:
         return []
-    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    with module.graph.inserting_before(node):
-        result: Any = module.graph.graph_copy(traced.graph, copies)
-    added = [copy for original, copy in copies.items() if original.op != "placeholder"]
-    for new in added:
-        new.meta = node.meta | {"val": graph.value(new)}
-        if new.op == "get_attr":
-            setattr(module, f"_{new.name}_of_{node.name}", getattr(traced, str(new.target)))
-            new.target = f"_{new.name}_of_{node.name}"
-    for item, replacement in zip(
-        graph.results(node), [result] if isinstance(result, Node) else result, strict=True
-    ):
+    result, added = splice(module, node, traced, context.fake_mode)
+    replacements = [result] if isinstance(result, Node) else result
+    for item, replacement in zip(graph.results(node), replacements, strict=True):
         if item:
             item.replace_all_uses_with(replacement)
     for stale in (*node.users, node):

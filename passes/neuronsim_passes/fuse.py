@@ -93,10 +93,8 @@ class _Fuser:
                 return "a product reads its operands from HBM"
         if len(nodes) > _MAX_GROUP_OPS:
             return f"a kernel takes at most {_MAX_GROUP_OPS} ops"
-        between = (self.groups[node] for node in second.needs)
-        if any(
-            group is not first and group is not second and group.ancestors & first.bit for group in between
-        ):
+        awaited = {self.groups[node] for node in second.needs} - {first, second}
+        if any(group.ancestors & first.bit for group in awaited):
             return "another kernel must run between them"
         if find_walk(nodes, self.context) is None:
             return "they visit the elements in different orders"

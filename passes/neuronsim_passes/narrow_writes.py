@@ -101,8 +101,7 @@ def _write_in_place(write: Node) -> None:
     base, source, *place = write.args
     assert isinstance(base, Node) and isinstance(source, Node)
     # An assignment is traced as a copy into the view's shape, which copy_ does by itself.
-    if source.target is aten.copy.default and graph.owner(source.all_input_nodes[-1]) is not graph.owner(
-        base
-    ):
-        source = source.all_input_nodes[-1]
+    if source.target is aten.copy.default:
+        assigned = source.all_input_nodes[-1]
+        source = source if graph.owner(assigned) is graph.owner(base) else assigned
     add(aten.copy_.default, add(_VIEW_WRITTEN[write.target], base, *place, **write.kwargs), source)

@@ -63,11 +63,8 @@ def _pack_operands(from_weights: set[Node], context: Context) -> None:
         for position, best_order in context.lowering(node).multiplied.items():
             weight = node.args[position]
             assert isinstance(weight, Node)
-            if (
-                best_order is None
-                or graph.producer(weight) not in from_weights
-                or not _has_fixed_layout(weight)
-            ):
+            is_weight = graph.producer(weight) in from_weights and _has_fixed_layout(weight)
+            if best_order is None or not is_weight:
                 continue
             layout = graph.layout(weight)
             order = tuple(best_order(len(layout.shape)))

@@ -29,7 +29,6 @@ _NEUTRAL_SECOND_OPERAND: dict[Any, int] = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.pow.Tensor_Scalar), 1),
     **dict.fromkeys((aten.sub.Tensor, aten.add.Tensor), 0),
 }
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def simplify(module: GraphModule, context: Context) -> None:
@@ -45,7 +44,7 @@ def simplify(module: GraphModule, context: Context) -> None:
         elif node.target is aten.copy_.default:
             node.replace_all_uses_with(graph.first_input(node))
         elif node.op == "call_function" and not node.is_impure():
-            if node.target in _RESHAPES and graph.first_input(node).target in _RESHAPES:
+            if node.target in graph.RESHAPES and graph.first_input(node).target in graph.RESHAPES:
                 node.update_arg(0, graph.first_input(graph.first_input(node)))
             if node in returned and graph.tensors_of(node):
                 continue

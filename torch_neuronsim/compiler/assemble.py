@@ -79,17 +79,15 @@ class _Assembler:
             assert callable(node.target)
             place, _, reason = self.context.placements.get(node, (None, 0, ""))
             assert place not in (Place.DEVICE, Place.LOAD), f"{node} is needed before its region has run"
-            fallback = (
-                Fallback(graph.op_name(node), reason, graph.origin(node).line)
-                if place is Place.HOST
-                else None
-            )
+            fallback = None
+            if place is Place.HOST:
+                fallback = Fallback(graph.op_name(node), reason, graph.origin(node).line)
             self.steps.append(HostStep(node.target, args, kwargs, slot, fallback))
         return slot
 
     def _add_region(self, place: Place, nodes: list[Node]) -> None:
         members = set(nodes)
-        made = {result for node in nodes for result in graph.results(node) if result}
+        made = dict.fromkeys(result for node in nodes for result in graph.results(node) if result)
         live_after = {result for result in made if not members.issuperset(graph.readers(result))}
         kernels = schedule(nodes, self.needs, live_after, self.context)
         homes = write_in_place(kernels, live_after, self.context)
@@ -103,18 +101,10 @@ class _Assembler:
             tensors = tuple((number(memory), layout) for memory, layout in call.tensors)
             lead = next((node for node in group.nodes if self.context.lowering(node).axes), group.nodes[-1])
             ops = tuple(map(graph.op_name, group.nodes))
-            launches.append(
-                LaunchSpec(
-                    call.kernel, tensors, tuple(call.symbols), graph.origin(lead, call.kernel.name), ops
-                )
-            )
+            origin = graph.origin(lead, call.kernel.name)
+            launches.append(LaunchSpec(call.kernel, tensors, tuple(call.symbols), origin, ops))
         inputs = [index for memory, index in numbers.items() if memory not in made]
-        outputs = [
-            number(result)
-            for node in nodes
-            for result in graph.results(node)
-            if result and result in live_after
-        ]
+        outputs = [number(result) for result in made if result in live_after]
         specs = [self._spec(memory, memory not in made, memory in live_after) for memory in numbers]
         self.steps.append(Region(place, specs, launches, inputs, outputs))
 
@@ -136,9 +126,8 @@ class _Assembler:
         if is_output:
             places = (context.placements.get(reader, (None,))[0] for reader in graph.readers(node))
             return spec._replace(transferred=node in self.returned or Place.HOST in places)
-        saved = (
-            context.phase == "backward" and node.op == "placeholder" and not node.name.startswith("tangents")
-        )
+        is_given = node.op == "placeholder"
+        saved = context.phase == "backward" and is_given and not node.name.startswith("tangents")
         return spec._replace(transferred=not saved and (maker is None or maker.place is not Place.DEVICE))
 
     def _recipe(self, node: Node) -> Recipe:

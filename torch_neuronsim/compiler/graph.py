@@ -15,6 +15,8 @@ from .sizes import SYMBOLIC, Size, normal, size_of
 
 aten = torch.ops.aten
 
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
+
 
 class Layout(NamedTuple):
     """Where a tensor's elements lie, from the first element of the tensor that owns its memory."""
@@ -35,11 +37,9 @@ def is_tensor(node: object) -> bool:
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     held = value(node)
-    return (
-        [held]
-        if isinstance(held, torch.Tensor)
-        else [x for x in tree_leaves(held) if isinstance(x, torch.Tensor)]
-    )
+    if isinstance(held, torch.Tensor):
+        return [held]
+    return [x for x in tree_leaves(held) if isinstance(x, torch.Tensor)]
 
 
 def is_scalar(node: Node) -> bool:
@@ -134,15 +134,9 @@ def is_empty(tensor: torch.Tensor) -> bool:
 def arguments(node: Node) -> dict[str, Any]:
     """The op's arguments by name, in the schema's order and with its defaults."""
     assert isinstance(node.target, OpOverload)
-    named = {}
-    for position, formal in enumerate(schema(node.target).arguments):
-        given = (
-            node.args[position]
-            if position < len(node.args)
-            else node.kwargs.get(formal.name, formal.default_value)
-        )
-        named[formal.name] = given
-    return named
+    formals = schema(node.target).arguments
+    named = {formal.name: node.kwargs.get(formal.name, formal.default_value) for formal in formals}
+    return named | dict(zip(named, node.args, strict=False))
 
 
 def written_by(node: Node) -> list[Node]:

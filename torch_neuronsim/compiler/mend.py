@@ -13,11 +13,11 @@ from . import graph
 from .context import Context
 from .metadata import Metadata, signature
 from .retrace import add_constant, faking, retrace
-from .sizes import size_of
+from .sizes import hint_of, size_of
+from .strides import copy_in_order, memory_order, telling_strides
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
@@ -52,11 +52,9 @@ class Mender:
         module = self._module
 
         def lifted(item: Any) -> Any:
-            return (
-                module.graph.create_node("get_attr", add_constant(module, item))
-                if torch.is_tensor(item)
-                else item
-            )
+            if not torch.is_tensor(item):
+                return item
+            return module.graph.create_node("get_attr", add_constant(module, item))
 
         for node in list(module.graph.nodes):
             if any(map(torch.is_tensor, tree_leaves((node.args, node.kwargs)))):
@@ -85,7 +83,7 @@ class Mender:
         context = self._context
         if node in self._addressed and node.target in _BY_ADDRESS:
             self._keep_addresses(node)
-        if node.target in _RESHAPES and not self._can_view(node):
+        if node.target in graph.RESHAPES and not self._can_view(node):
             # The pass changed the strides under a view that it never saw.
             node.target = torch.reshape
         if self._is_plain(node):
@@ -137,20 +135,17 @@ class Mender:
                 continue
             if _summary(after) != _summary(before):
                 raise PluginError(f"output {position} was {_summary(before)}, and is now {_summary(after)}")
-            if was_computed and (not _is_computed(results[position]) or _strides(after) != _strides(before)):
+            is_as_before = _is_computed(results[position]) and telling_strides(after) == telling_strides(
+                before
+            )
+            if was_computed and not is_as_before:
                 results[position] = self._laid_out_like(results[position], before, output)
         output.args = (tuple(results),)
         return results != given
 
     def _laid_out_like(self, source: Node, model: torch.Tensor, reader: Node) -> Node:
-        order = sorted(range(model.dim()), key=lambda axis: -(_hint(model.stride(axis)) or 0))
         with self._module.graph.inserting_before(reader):
-            return self._module.graph.call_function(_copy_in_order, (source, order))
-
-
-def _copy_in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
-    copy = x.permute(order).clone(memory_format=torch.contiguous_format)
-    return copy.permute([order.index(axis) for axis in range(x.dim())])
+            return self._module.graph.call_function(copy_in_order, (source, memory_order(model)))
 
 
 def _held(item: Any) -> Any:
@@ -161,19 +156,9 @@ def _is_computed(item: Any) -> bool:
     return isinstance(item, Node) and graph.owner(item).op == "call_function"
 
 
-def _hint(size: Any) -> int | None:
-    """The size in the call being compiled, which asks for no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
 def _summary(held: Any) -> str:
-    return f"{held.dtype}{list(map(_hint, held.shape))}" if torch.is_tensor(held) else "no tensor"
-
-
-def _strides(tensor: torch.Tensor) -> list[int | None]:
-    dims = zip(tensor.shape, tensor.stride(), strict=True) if tensor.layout == torch.strided else ()
-    return [_hint(stride) for size, stride in dims if _hint(size) != 1]
+    return f"{held.dtype}{list(map(hint_of, held.shape))}" if torch.is_tensor(held) else "no tensor"
 
 
 def _addresses(tensor: torch.Tensor) -> Any:
-    return _strides(tensor), size_of(tensor.storage_offset())
+    return telling_strides(tensor), size_of(tensor.storage_offset())

@@ -30,18 +30,12 @@ class Metadata:
         changed: set[Node] = set()
         for node in self._module.graph.nodes:
             before, now = self._seen.get(node), signature(node)
-            if node.op in ("placeholder", "output") or (
-                before == now and changed.isdisjoint(node.all_input_nodes)
-            ):
+            has_same_inputs = changed.isdisjoint(node.all_input_nodes)
+            if node.op in ("placeholder", "output") or (before == now and has_same_inputs):
                 continue
             if before is None:
-                neighbour = next(
-                    (n for n in (*node.all_input_nodes, *node.users) if "stack_trace" in n.meta), node
-                )
-                node.meta = {
-                    key: neighbour.meta[key] for key in _INHERITED if key in neighbour.meta
-                } | node.meta
-            elif changed.isdisjoint(node.all_input_nodes) and _described(before) == _described(now):
+                _inherit_origin(node)
+            elif has_same_inputs and _described(before) == _described(now):
                 node.meta.pop("neuronsim_layout", None)
                 continue
             try:
@@ -59,16 +53,18 @@ class Metadata:
     def _evaluate(self, node: Node) -> Any:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(self._module)
-            return (
-                self._fake_mode.from_tensor(held, static_shapes=True)
-                if isinstance(held, torch.Tensor)
-                else held
-            )
+            return self._fake_mode.from_tensor(held, static_shapes=True) if torch.is_tensor(held) else held
         if not callable(node.target):
             raise TypeError(f"node {node.name} is a {node.op}; an ATen graph takes only call_function")
         args, kwargs = map_arg((node.args, node.kwargs), graph.value)
         with faking(self._fake_mode):
             return node.target(*args, **kwargs)
+
+
+def _inherit_origin(node: Node) -> None:
+    """A new node is reported at the module and line of a neighbour."""
+    neighbour = next((n for n in (*node.all_input_nodes, *node.users) if "stack_trace" in n.meta), node)
+    node.meta = {key: neighbour.meta[key] for key in _INHERITED if key in neighbour.meta} | node.meta
 
 
 def signature(node: Node) -> Any:

@@ -1,14 +1,9 @@
 """The whole compile of one ATen graph: the plugins' passes in order, then kernels, then a plan."""
 
-import copy
 from collections.abc import Sequence
 
 from torch.fx import GraphModule
 
-from .._torch import unset_fake_temporarily
-from ..errors import PluginError
-from ..machine.instruction import Engine, Instruction
-from ..machine.memory import Argument, Tile
 from ..machine.program import Block
 from ..machine.verify import verify
 from .assemble import assemble
@@ -16,8 +11,9 @@ from .context import BlockContext, Context
 from .dump import Dump, History
 from .mend import Mender
 from .metadata import Metadata
-from .passes import GraphPass, ProgramPass
+from .passes import ProgramPass
 from .plan import Plan
+from .vendor_passes import run_vendors_graph_pass, run_vendors_program_pass
 
 
 def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
@@ -29,7 +25,7 @@ def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
         context.current_pass = each.name
         with history.step(each):
             if each.plugin:
-                _run_vendors_graph_pass(each, module, context, Mender(module, context, metadata, decomposed))
+                run_vendors_graph_pass(each, module, context, Mender(module, context, metadata, decomposed))
             else:
                 each.run(module, context)
                 module.graph.lint()
@@ -52,52 +48,8 @@ def compile_block(block: Block, passes: Sequence[ProgramPass], context: BlockCon
     for each in passes:
         with history.step(each):
             if each.plugin:
-                _run_vendors_program_pass(each, block, context, allocated)
+                run_vendors_program_pass(each, block, context, allocated)
             else:
                 each.run(block, context)
         allocated = allocated or each.name == "allocate"
     verify(block, context.target)
-
-
-def _run_vendors_graph_pass(each: GraphPass, module: GraphModule, context: Context, mender: Mender) -> None:
-    with unset_fake_temporarily():
-        with each.blamed("failed"):
-            returned = each.run(module, context)
-            if isinstance(returned, GraphModule) and returned is not module:
-                raise PluginError("it returns a new module; edit the one that it is given, or set its .graph")
-        with each.blamed("broke the graph"):
-            mender.finish()
-
-
-def _run_vendors_program_pass(
-    each: ProgramPass, block: Block, context: BlockContext, allocated: bool
-) -> None:
-    # A fault that the kernel had already is not this pass's.
-    verify(block, context.target, allocated=allocated)
-    engines = {instruction: instruction.engine for instruction in block.instructions}
-    results = _results(block)
-    with each.blamed("failed"):
-        returned = each.run(block, context)
-        if isinstance(returned, list) and returned != block.instructions:
-            raise PluginError("it returns a new list; assign that to block.instructions")
-    with each.blamed("broke the program"):
-        block.instructions = list(block.instructions)
-        for instruction in block.instructions:
-            if isinstance(instruction, Instruction) and instruction.engine is not engines.get(instruction):
-                instruction.engine, instruction.any_engine = Engine(instruction.engine), False
-        # Later passes edit instructions in place, so one that is listed twice must become two.
-        first = {id(item): position for position, item in reversed(list(enumerate(block.instructions)))}
-        block.instructions = [
-            x if first[id(x)] == n else copy.copy(x) for n, x in enumerate(block.instructions)
-        ]
-        if block.instructions != list(engines):
-            block.issue_order = None
-        verify(block, context.target, allocated=allocated)
-        if not results <= _results(block):
-            raise PluginError(f"{block.name} no longer writes one of its results")
-
-
-def _results(block: Block) -> set[Tile | Argument]:
-    """What the block writes for others to read."""
-    written = {view.buffer for each in block.instructions for role, view in each.operands() if role.writes}
-    return {buffer for buffer in written if not isinstance(buffer, Tile) or buffer.resident}

@@ -56,31 +56,41 @@ def add_constant(module: GraphModule, tensor: torch.Tensor) -> str:
     return name
 
 
-def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mapping[Any, Any]) -> None:
-    """Put in the node's place the ATen ops that it amounts to, with their fake values."""
-    inputs = node.all_input_nodes
-    results: list[Any] = []
+def arguments_from(node: Node, values: Sequence[Any]) -> Any:
+    """The node's args and kwargs, with a value in the place of each of its input nodes."""
+    return map_arg((node.args, node.kwargs), dict(zip(node.all_input_nodes, values, strict=True)).__getitem__)
 
-    def apply(*values: Any) -> list[Any]:
-        given: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        results[:] = [_keeping_fields(_function(module, node)(*given[0], **given[1]))]
-        traced: list[Any] = []
-        map_aggregate(results[0], lambda x: traced.append(x) if _is_traced(x) else None)
-        return traced
 
-    traced = trace(apply, list(map(graph.value, inputs)), mode, rules)
-    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+def splice(
+    module: GraphModule, node: Node, traced: GraphModule, mode: FakeTensorMode
+) -> tuple[Any, list[Node]]:
+    """Copy a trace on the node's inputs to just before it. Gives what the trace returns, and the new nodes."""
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
     with module.graph.inserting_before(node):
-        returned: Any = module.graph.graph_copy(traced.graph, copies)
+        returned = module.graph.graph_copy(traced.graph, copies)
     added = [copy for original, copy in copies.items() if original.op != "placeholder"]
     for new in added:
         new.meta = node.meta | {"val": graph.value(new)}
         if new.op == "get_attr":
             held = getattr(traced, str(new.target))
-            new.target, new.meta["val"] = (
-                add_constant(module, held),
-                mode.from_tensor(held, static_shapes=True),
-            )
+            new.target = add_constant(module, held)
+            new.meta["val"] = mode.from_tensor(held, static_shapes=True)
+    return returned, added
+
+
+def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mapping[Any, Any]) -> None:
+    """Put in the node's place the ATen ops that it amounts to, with their fake values."""
+    results: list[Any] = []
+
+    def apply(*values: Any) -> list[Any]:
+        args, kwargs = arguments_from(node, values)
+        results[:] = [_keeping_fields(_function(module, node)(*args, **kwargs))]
+        traced: list[Any] = []
+        map_aggregate(results[0], lambda x: traced.append(x) if _is_traced(x) else None)
+        return traced
+
+    traced = trace(apply, list(map(graph.value, node.all_input_nodes)), mode, rules)
+    returned, added = splice(module, node, traced, mode)
     remaining = iter(returned)
     result = map_aggregate(results[0], lambda x: next(remaining) if _is_traced(x) else x)
     for user in list(node.users):
@@ -110,11 +120,8 @@ def _function(module: GraphModule, node: Node) -> Callable[..., Any]:
 def _drop_write(write: Node) -> None:
     """Have later nodes read the new value, which is all that a write to an intermediate result means."""
     changed, new = write.all_input_nodes[0], write.all_input_nodes[-1]
-    if (
-        changed.op != "call_function"
-        or graph.is_view(changed)
-        or any(map(graph.is_view, (u for u in changed.users if u < write)))
-    ):
+    has_views = any(graph.is_view(user) for user in changed.users if user < write)
+    if changed.op != "call_function" or graph.is_view(changed) or has_views:
         raise PluginError("it writes in place to an input or to a view; use the op's out-of-place form")
     changed.replace_all_uses_with(new, lambda user: user > write)
     write.replace_all_uses_with(new)

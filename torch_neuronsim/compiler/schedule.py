@@ -82,12 +82,8 @@ def write_in_place(kernels: list[Scheduled], live_after: set[Node], context: Con
         destination, source = copy.all_input_nodes[0], copy.all_input_nodes[-1]
         memory, result = graph.owner(destination), graph.owner(source)
         writer = next((n for n, each in enumerate(kernels) if result in each.group.stored), None)
-        if (
-            writer is None
-            or result in live_after
-            or result in homes
-            or not _same_cells(destination, source, context)
-        ):
+        is_free = result not in live_after and result not in homes
+        if writer is None or not is_free or not _same_cells(destination, source, context):
             continue
         later = [each for each in kernels[writer + 1 :] if each is not final]
         call = kernels[writer].call

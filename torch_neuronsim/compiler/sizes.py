@@ -23,6 +23,11 @@ def size_of(value: Any) -> Size:
     return int(value) if isinstance(value, sympy.Integer) else value
 
 
+def hint_of(size: int | torch.SymInt) -> Any:
+    """The value in the call being compiled, which adds no guard. None if it depends on a tensor's values."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def normal(size: Size) -> Size:
     """A form in which equal polynomials compare equal."""
     return size if isinstance(size, int) else _expanded(size)

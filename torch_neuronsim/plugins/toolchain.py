@@ -23,6 +23,7 @@ from .fingerprint import fingerprint, own_fingerprint
 
 _Item = TypeVar("_Item")
 _Rule = Callable[..., Any]
+_Rules = dict[Any, _Rule]
 
 _REQUIRED_PASSES = ("partition", "allocate")
 _expanding: ContextVar[tuple[Any, ...]] = ContextVar("expanding", default=())
@@ -34,9 +35,9 @@ class Toolchain:
 
     options: Options
     target: Target
-    decompositions: dict[Any, _Rule]
+    decompositions: _Rules
     # Those that apply while tracing. The others apply later, to nodes that their lowering refuses.
-    tracing_decompositions: dict[Any, _Rule]
+    tracing_decompositions: _Rules
     lowerings: dict[Any, Lowering]
     # The built-in lowerings of the ops that vendors lower too.
     replaced_lowerings: dict[Any, Lowering]
@@ -55,40 +56,18 @@ class Toolchain:
         builtin = [each for each in answers if each.plugin.is_builtin]
         vendors = [each for each in answers if not each.plugin.is_builtin]
 
-        targets = {target.name: target for target in TARGETS}
-        for name, target in _claimed(answers, "the target", lambda each: each.targets).items():
-            if targets.setdefault(name, target) is not target:
-                raise PluginError(f"A plugin's target is called {name!r}, as a built-in one is; rename it.")
-        if options.target not in targets:
-            raise OptionError(f"Unknown target {options.target!r}. {suggest(options.target, targets)}")
-        target = replace(targets[options.target], cores=options.logical_nc_config)
-        if target.cores > 1 and target.generation < 3:
-            raise OptionError(
-                f"{target.name} has no logical cores; set logical_nc_config to 1, or target trn2."
-            )
-
+        target = _target(answers, options)
         _claimed(vendors, "the op", lambda each: {**each.decompositions, **each.lowerings})
         our_lowerings = {op: lowering for each in builtin for op, lowering in each.lowerings.items()}
         their_lowerings = {op: lowering for each in vendors for op, lowering in each.lowerings.items()}
-        lowerings = our_lowerings | their_lowerings
-        rules = {op: rule for each in builtin for op, rule in each.decompositions.items()}
-        tracing = {op: rule for op, rule in rules.items() if op not in lowerings}
-        for each in vendors:
-            for op, rule in each.decompositions.items():
-                rules[op] = _before(op, rule, rules.get(op), each.plugin.name)
-                if op not in their_lowerings:
-                    tracing[op] = _before(op, rule, tracing.get(op), each.plugin.name)
-        for op in [op for op in rules if options.ops_to_partition and options.sends_to_host(op.name())]:
-            del rules[op]
-            tracing.pop(op, None)
-
+        rules, tracing = _decompositions(builtin, vendors, options)
         switches = _Switches(answers, idle, request.disable, ambient.disable)
         return cls(
             options,
             target,
             rules,
             tracing,
-            lowerings,
+            our_lowerings | their_lowerings,
             {op: our_lowerings[op] for op in their_lowerings if op in our_lowerings},
             switches.running([one for each in answers for one in each.graph_passes]),
             switches.running([one for each in answers for one in each.program_passes]),
@@ -150,6 +129,38 @@ class Toolchain:
                 parts.append(fingerprint(each.packages, supplied))
         names = [each.name for each in self.graph_passes], [each.name for each in self.program_passes]
         return None if None in parts else fingerprint((), repr((parts, names, self.target)))
+
+
+def _target(answers: Sequence[Answers], options: Options) -> Target:
+    targets = {target.name: target for target in TARGETS}
+    for name, target in _claimed(answers, "the target", lambda each: each.targets).items():
+        if targets.setdefault(name, target) is not target:
+            raise PluginError(f"A plugin's target is called {name!r}, as a built-in one is; rename it.")
+    if options.target not in targets:
+        raise OptionError(f"Unknown target {options.target!r}. {suggest(options.target, targets)}")
+    target = replace(targets[options.target], cores=options.logical_nc_config)
+    if target.cores > 1 and target.generation < 3:
+        raise OptionError(f"{target.name} has no logical cores; set logical_nc_config to 1, or target trn2.")
+    return target
+
+
+def _decompositions(
+    builtin: Sequence[Answers], vendors: Sequence[Answers], options: Options
+) -> tuple[_Rules, _Rules]:
+    """All the rules, and those of them that apply while tracing."""
+    their_lowerings = {op for each in vendors for op in each.lowerings}
+    lowerings = their_lowerings.union(*(each.lowerings for each in builtin))
+    rules = {op: rule for each in builtin for op, rule in each.decompositions.items()}
+    tracing = {op: rule for op, rule in rules.items() if op not in lowerings}
+    for each in vendors:
+        for op, rule in each.decompositions.items():
+            rules[op] = _before(op, rule, rules.get(op), each.plugin.name)
+            if op not in their_lowerings:
+                tracing[op] = _before(op, rule, tracing.get(op), each.plugin.name)
+    for op in [op for op in rules if options.ops_to_partition and options.sends_to_host(op.name())]:
+        del rules[op]
+        tracing.pop(op, None)
+    return rules, tracing
 
 
 def _without_repeats(answers: list[Answers]) -> list[Answers]:

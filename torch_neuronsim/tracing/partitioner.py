@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..aot import Captured
+from ..compiler.limits import check_limits, first_stage
 from ..errors import OptionError, suggest
 from ..options import Options
 from .analysis import Use, find_uses, rows_read, supported_share
@@ -51,33 +52,21 @@ class PartitionerConfig:
         ignored = parameters.get("additional_ignored_ops") or ()
         share = supported_share([use for use in uses if use.name not in ignored])
         parts = _partitions(captured, uses, options)
-        listed = [f"{'CPU' if stage % 2 else 'Neuron'}: {', '.join(names)}" for stage, names in parts.items()]
         logger.info("%.2f%% of the operators are supported, and make %d partitions", 100 * share, len(parts))
-        for number, text in enumerate(listed, 1):
-            logger.info("Partition %d runs on %s", number, text)
-        on_cpu = sorted({name for stage, names in parts.items() if stage % 2 for name in names})
-        detail = f"On the CPU: {', '.join(on_cpu) or 'nothing'}. Rewrite those, or relax the limit."
-        if share < (least := self.model_support_percentage_threshold):
-            raise ValueError(
-                f"{share:.2%} of the operators are supported; model_support_percentage_threshold is {least}. {detail}"
+        for number, (stage, names) in enumerate(parts.items(), 1):
+            logger.info(
+                "Partition %d runs on %s: %s", number, "CPU" if stage % 2 else "Neuron", ", ".join(names)
             )
-        if len(parts) > self.max_subgraph_count > 0:
-            raise ValueError(
-                f"The model has {len(parts)} subgraphs; max_subgraph_count is {self.max_subgraph_count}. {detail}"
-            )
-        if parts and (smallest := min(map(len, parts.values()))) < self.min_subgraph_size:
-            raise ValueError(
-                f"A subgraph has {smallest} operators; min_subgraph_size is {self.min_subgraph_size}. {detail}"
-            )
+        check_limits(self, parts, share)
 
 
 def _partitions(captured: Captured, uses: Sequence[Use], options: Options) -> dict[int, list[str]]:
-    """The operators of each stage, staged as the `partition` pass does it: the odd ones are the CPU's."""
+    """The operators of each stage, as the model called them and before any is decomposed."""
     by_row, stages, parts = {use.row: use for use in uses}, list[int](), defaultdict(list)
     for number, row in enumerate(captured.graph):
         stage = max((stages[source] for source in rows_read(row)), default=0)
         if use := by_row.get(number):
-            stage += stage % 2 != bool(use.refusal or options.sends_to_host(use.name))
+            stage = first_stage(stage, on_host=bool(use.refusal or options.sends_to_host(use.name)))
             parts[stage].append(use.name)
         stages.append(stage)
     return dict(sorted(parts.items()))

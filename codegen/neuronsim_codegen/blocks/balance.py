@@ -38,8 +38,5 @@ def _on_scalar(instruction: Instruction, target: Target) -> list[Instruction] | 
     if isinstance(instruction, TensorScalar):
         return as_activation(instruction, Activation(instruction.dst, "copy", site=instruction.site), target)
     # v2's Scalar copies through fp32, which would damage large integers.
-    return (
-        [replace(instruction, engine=Engine.scalar)]
-        if instruction.src.dtype.is_float or instruction.src.dtype.itemsize < 4
-        else None
-    )
+    survives = instruction.src.dtype.is_float or instruction.src.dtype.itemsize < 4
+    return [replace(instruction, engine=Engine.scalar)] if survives else None

@@ -56,9 +56,8 @@ def merge_loads(block: Block, context: BlockContext) -> None:
                 setattr(instruction, role.name, _in_slot(view, *slots[view.buffer]))
     for first, *rest in runs:
         for load in first.loads if rest[0].start > first.start else ():
-            load.dst = _repeated(
-                load.dst, 1 + len(rest), first.tile.partition_bytes // load.dst.dtype.itemsize
-            )
+            slot_size = first.tile.partition_bytes // load.dst.dtype.itemsize
+            load.dst = _repeated(load.dst, 1 + len(rest), slot_size)
             load.src = _repeated(load.src, 1 + len(rest), rest[0].start - first.start)
 
 
@@ -67,11 +66,8 @@ def _alike(block: Block, target: Target) -> dict[Hashable, list[_Loaded]]:
     uses, found = Uses(block), defaultdict(list)
     for tile, writers in list(uses.writers.items()):
         loads = [each for each in map(block.instructions.__getitem__, writers) if isinstance(each, DmaCopy)]
-        if (
-            not isinstance(tile, Tile)
-            or len(loads) < len(writers)
-            or 2 * tile.partition_bytes > _MERGED_BYTES
-        ):
+        is_only_loaded = len(loads) == len(writers)
+        if not (isinstance(tile, Tile) and is_only_loaded and 2 * tile.partition_bytes <= _MERGED_BYTES):
             continue
         if all(_is_small(load, target) and not uses.writers[load.src.buffer] for load in loads):
             start = loads[0].src.offset
@@ -91,15 +87,9 @@ def _runs(alike: list[_Loaded]) -> Iterator[list[_Loaded]]:
     first = 0
     while first + 1 < len(alike):
         distance, stop = alike[first + 1].start - alike[first].start, first + 1
-        most = (
-            min(_LONGEST_RUN, _MERGED_BYTES // alike[first].tile.partition_bytes)
-            if distance
-            else _LONGEST_RUN
-        )
-        while (
-            stop < min(len(alike), first + most)
-            and alike[stop].start - alike[stop - 1].start == distance >= 0
-        ):
+        fitting = _MERGED_BYTES // alike[first].tile.partition_bytes if distance else _LONGEST_RUN
+        end = min(len(alike), first + min(_LONGEST_RUN, fitting))
+        while stop < end and alike[stop].start - alike[stop - 1].start == distance >= 0:
             stop += 1
         if stop > first + 1:
             yield alike[first:stop]

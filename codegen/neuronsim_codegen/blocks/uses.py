@@ -20,11 +20,8 @@ class Uses:
     def only_writer(self, view: View) -> int | None:
         """The one instruction that writes the view's tile, if the tile is the block's own and has just one."""
         writers = self.writers[view.buffer]
-        return (
-            writers[0]
-            if len(writers) == 1 and isinstance(view.buffer, Tile) and not view.buffer.resident
-            else None
-        )
+        is_own = isinstance(view.buffer, Tile) and not view.buffer.resident
+        return writers[0] if is_own and len(writers) == 1 else None
 
     def is_settled(self, view: View, position: int) -> bool:
         """Whether nothing writes the view's buffer from that position on."""

@@ -1,15 +1,15 @@
-"""Arithmetic, comparisons, logic and conversions."""
+"""Arithmetic, comparisons and logic."""
 
 import functools
 import math
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from torch_neuronsim.compiler import graph, primitives
-from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, bool_, float16, float32, int64
+from torch_neuronsim.compiler.sizes import Size
+from torch_neuronsim.machine.dtypes import DType, bool_, float16, float32
 
 from ..expression import Value, activation, binary, call, constant, exact, is_nan, reciprocal, where
 from .registry import Site, pointwise
@@ -43,21 +43,25 @@ pointwise(aten.reciprocal.default)(reciprocal)
 pointwise(aten.maximum.default)(lambda x, y: x.maximum(y))
 pointwise(aten.minimum.default)(lambda x, y: x.minimum(y))
 pointwise(aten.where.self)(lambda condition, x, y: where(condition.to(bool_), x, y))
-pointwise(*_both(aten.remainder), aten.remainder.Scalar_Tensor, promote="common")(
-    lambda x, y: exact("remainder", x, y)
-)
 pointwise(*_both(aten.fmod), promote="common")(lambda x, y: exact("fmod", x, y))
-pointwise(primitives.check_index, promote="none")(
-    lambda index, size, wrap: exact("check_index", index, -size if wrap else 0, size)
-)
 
 
-for _op, _name in ((aten.fmax.default, "maximum"), (aten.fmin.default, "minimum")):
-    pointwise(_op)(
-        functools.partial(
-            lambda name, x, y: where(is_nan(x), y, where(is_nan(y), x, binary(name, x, y))), _name
-        )
-    )
+@pointwise(*_both(aten.remainder), aten.remainder.Scalar_Tensor, promote="common")
+def remainder(x: Value, y: Value) -> Value:
+    return exact("remainder", x, y)
+
+
+@pointwise(primitives.check_index, promote="none")
+def check_index(index: Value, size: Size, wrap: bool) -> Value:
+    return exact("check_index", index, -size if wrap else 0, size)
+
+
+def _skipping_nan(op: str, x: Value, y: Value) -> Value:
+    return where(is_nan(x), y, where(is_nan(y), x, binary(op, x, y)))
+
+
+pointwise(aten.fmax.default)(functools.partial(_skipping_nan, "maximum"))
+pointwise(aten.fmin.default)(functools.partial(_skipping_nan, "minimum"))
 
 
 @pointwise(*_both(aten.div), aten.div.Tensor_mode, aten.div.Scalar_mode, prims.div.default)
@@ -142,21 +146,18 @@ for _packet, _name in (
     pointwise(*_both(_packet), promote="common")(functools.partial(binary, _name))
 
 for _bitwise, _logical, _combine in (
-    (aten.bitwise_and, aten.logical_and, operator.and_),
-    (aten.bitwise_or, aten.logical_or, operator.or_),
-    (aten.bitwise_xor, aten.logical_xor, operator.xor),
+    (aten.bitwise_and, aten.logical_and, lambda x, y: x & y),
+    (aten.bitwise_or, aten.logical_or, lambda x, y: x | y),
+    (aten.bitwise_xor, aten.logical_xor, lambda x, y: x ^ y),
 ):
-    pointwise(*_both(_bitwise), _bitwise.Scalar_Tensor, _logical.default)(
-        functools.partial(lambda combine, x, y: combine(x, y), _combine)
-    )
+    pointwise(*_both(_bitwise), _bitwise.Scalar_Tensor, _logical.default)(_combine)
 
 for _name, _packet, _method in (
     ("left_shift", aten.bitwise_left_shift, aten.__lshift__),
     ("right_shift", aten.bitwise_right_shift, aten.__rshift__),
 ):
-    pointwise(_packet.Tensor, _packet.Tensor_Scalar, _packet.Scalar_Tensor, *_both(_method))(
-        functools.partial(binary, _name)
-    )
+    _ops = (_packet.Tensor, _packet.Tensor_Scalar, _packet.Scalar_Tensor, *_both(_method))
+    pointwise(*_ops)(functools.partial(binary, _name))
 
 pointwise(aten.bitwise_not.default, aten.logical_not.default)(lambda x: ~x)
 pointwise(aten.isnan.default, promote="none")(is_nan)
@@ -165,56 +166,3 @@ pointwise(aten.isnan.default, promote="none")(is_nan)
 @pointwise(aten.isinf.default, promote="none")
 def isinf(x: Value) -> Value:
     return abs(x).eq(math.inf) if x.dtype.is_float else constant(False, bool_)
-
-
-# The emitter converts every result to its node's dtype, so a copy or a cast has nothing more to do.
-pointwise(
-    aten.clone.default,
-    aten._to_copy.default,
-    aten.lift_fresh_copy.default,
-    prims.convert_element_type.default,
-    promote="none",
-)(lambda x: x)
-pointwise(aten.copy.default, promote="none")(lambda _, src: src)
-pointwise(aten.full.default)(lambda _, value: value)
-pointwise(aten.scalar_tensor.default)(lambda value: value)
-
-
-def _repeats_elements(node: Node) -> str | None:
-    shape, strides, _ = graph.layout(node)
-    repeats = any(stride == 0 and size != 1 for size, stride in zip(shape, strides, strict=True))
-    return "its elements share memory" if repeats and 0 not in shape else None
-
-
-@pointwise(aten.empty.memory_format, aten.empty_permuted.default, promote="none")
-@pointwise(aten.empty_strided.default, promote="none", refuse=_repeats_elements)
-def empty(*, dtype: DType) -> Value:
-    return constant(0, dtype)
-
-
-@pointwise(aten.arange.start_step, promote="none")
-def arange(start: Any, _: Any, step: Any, *, site: Site) -> Value:
-    """Whole numbers are counted exactly, and converted last."""
-    if not site.dtype.is_float:
-        start, step = (int(n) if isinstance(n, float) else n for n in (start, step))
-    is_whole = all(isinstance(n, int) or getattr(n, "is_integer", None) is True for n in (start, step))
-    per_row = site.frame.repeat != 1
-    count = Value(".row_index" if per_row else ".flat_index", (), int64 if is_whole else float32, per_row)
-    count = count if step == 1 else count * step
-    return count if start == 0 else count + start
-
-
-@pointwise(prims.iota.default, promote="none")
-def iota(length: Any, start: Any, step: Any, *, site: Site) -> Value:
-    return arange(start, length, step, site=site)
-
-
-def _changes_width(node: Node) -> str | None:
-    same = graph.value(node).element_size() == graph.value(graph.first_input(node)).element_size()
-    return None if same else "it views elements as a dtype of another width"
-
-
-@pointwise(aten.view.dtype, promote="none", refuse=_changes_width)
-def bitcast(x: Value, *, site: Site) -> Value:
-    declared = FROM_TORCH[graph.value(graph.first_input(site.node)).dtype]
-    return call("tiles.bitcast", x.to(declared), dtype=site.dtype)

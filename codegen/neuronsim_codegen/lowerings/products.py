@@ -24,14 +24,14 @@ def _as_left(rank: int) -> Sequence[int]:
     return [*range(rank - 2), rank - 1, rank - 2]
 
 
+def not_floats(node: Node) -> str | None:
+    is_float = graph.value(graph.first_input(node)).is_floating_point()
+    return None if is_float else "the Tensor engine takes no integers"
+
+
 def _unfit_for_array(node: Node) -> str | None:
-    if not graph.value(node).is_floating_point():
-        return "the Tensor engine takes no integers"
-    return (
-        "it sums over nothing"
-        if any(graph.is_empty(graph.value(x)) for x in graph.tensor_arguments(node))
-        else None
-    )
+    is_empty = any(graph.is_empty(graph.value(x)) for x in graph.tensor_arguments(node))
+    return not_floats(node) or ("it sums over nothing" if is_empty else None)
 
 
 def _last(_: Node) -> Sequence[int]:

@@ -15,7 +15,7 @@ from ..expression import Value, activation, call, column_index, exact, is_nan, l
 from ..tiles.scans import logcumsumexp
 from .registry import reduction, routine
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
 
 def _rank(node: Node) -> int:
@@ -41,9 +41,8 @@ def _accumulating(x: Value, dtype: DType) -> Value:
 
 def _fold(op: str) -> Any:
     def rule(x: Value, *, dtype: DType) -> Value:
-        return _accumulating(x, dtype).reduce(
-            {"add": "maximum", "multiply": "minimum"}.get(op, op) if dtype is bool_ else op
-        )
+        on_bools = {"add": "maximum", "multiply": "minimum"}.get(op, op)
+        return _accumulating(x, dtype).reduce(on_bools if dtype is bool_ else op)
 
     return rule
 
@@ -78,13 +77,18 @@ def var(x: Value, dim: Any, correction: float | None, *, columns: Size) -> Value
     return var_mean(x, dim, correction, columns=columns)[0]
 
 
-def _extreme(op: str, x: Value, columns: Size) -> tuple[Value, Value]:
-    """The extreme of each row, and the first position that holds it. A NaN counts as the extreme."""
-    best = x.reduce(op)
+def _positions_of(best: Value, x: Value, columns: Size, elsewhere: Size) -> Value:
+    """Each element's column where it is the extreme, which a NaN always is."""
     found = x.eq(best) | is_nan(x) if x.dtype.is_float else x.eq(best)
     # Vector's lanes hold whole numbers up to 2**24.
     position = column_index(float32 if isinstance(columns, int) and columns < 2**24 else int32)
-    return best, where(found, position, columns).reduce("minimum").to(int64)
+    return where(found, position, elsewhere)
+
+
+def _extreme(op: str, x: Value, columns: Size) -> tuple[Value, Value]:
+    """The extreme of each row, and the first position that holds it."""
+    best = x.reduce(op)
+    return best, _positions_of(best, x, columns, elsewhere=columns).reduce("minimum").to(int64)
 
 
 reduction(aten.max.dim, axes=_dims)(lambda x, *, columns: _extreme("maximum", x, columns))
@@ -96,14 +100,14 @@ reduction(aten.cumsum.default, axes=_dims)(lambda x, *, dtype: _accumulating(x, 
 reduction(aten.cumprod.default, axes=_dims)(lambda x, *, dtype: _accumulating(x, dtype).scan("multiply"))
 
 
-def _running_extreme(op: str, x: Value) -> tuple[Value, Value]:
+def _running_extreme(op: str, x: Value, columns: Size) -> tuple[Value, Value]:
     """The extreme so far, and the last position that holds it."""
     best = x.scan(op)
-    return best, where(x.eq(best) | is_nan(x), column_index(), 0).scan("maximum").to(int64)
+    return best, _positions_of(best, x, columns, elsewhere=0).scan("maximum").to(int64)
 
 
-reduction(aten.cummax.default, axes=_dims)(lambda x: _running_extreme("maximum", x))
-reduction(aten.cummin.default, axes=_dims)(lambda x: _running_extreme("minimum", x))
+reduction(aten.cummax.default, axes=_dims)(lambda x, *, columns: _running_extreme("maximum", x, columns))
+reduction(aten.cummin.default, axes=_dims)(lambda x, *, columns: _running_extreme("minimum", x, columns))
 routine(logcumsumexp, aten.logcumsumexp.default)
 
 

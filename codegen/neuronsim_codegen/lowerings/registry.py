@@ -57,9 +57,8 @@ class Site:
 def parameters(rule: Callable[..., Any]) -> tuple[list[str], list[str]]:
     """The names of a rule's positional parameters, and of its keyword-only ones."""
     every = inspect.signature(rule).parameters.values()
-    return [p.name for p in every if p.kind is p.POSITIONAL_OR_KEYWORD], [
-        p.name for p in every if p.kind is p.KEYWORD_ONLY
-    ]
+    positional = [p.name for p in every if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return positional, [p.name for p in every if p.kind is p.KEYWORD_ONLY]
 
 
 def _fusible(kind: Kind, ops: Sequence[Any], promote: Promotion, **fields: Any) -> Callable[[_Rule], _Rule]:
@@ -87,11 +86,8 @@ def _promoted(site: Site, given: dict[str, Any], promote: Promotion) -> list[Any
     widened = dtype is float32 or (dtype.is_float and promote == "result")
 
     def convert(item: Any, formal: Any) -> Any:
-        if (
-            item is None
-            or formal.name == "condition"
-            or not any(t in str(formal.type) for t in ("Tensor", "number"))
-        ):
+        is_numeric = any(kind in str(formal.type) for kind in ("Tensor", "number"))
+        if item is None or formal.name == "condition" or not is_numeric:
             return item
         if not isinstance(item, Value):
             return constant(item, float32 if widened else dtype)
@@ -128,8 +124,5 @@ def routine(rule: Callable[..., None], *ops: Any, **fields: Any) -> None:
 
 def over_nothing(node: Node) -> str | None:
     is_empty = graph.is_empty(graph.value(graph.first_input(node)))
-    return (
-        "it reduces an empty tensor"
-        if is_empty and not all(map(graph.is_empty, graph.tensors_of(node)))
-        else None
-    )
+    has_results = not all(map(graph.is_empty, graph.tensors_of(node)))
+    return "it reduces an empty tensor" if is_empty and has_results else None

@@ -1,94 +1,17 @@
-"""Ops that slide a window over images."""
+"""Pooling and interpolation, and their gradients."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from torch_neuronsim.compiler import graph
-from torch_neuronsim.compiler.frames import Frame
 
-from .. import expression
-from ..expression import Value
 from ..tiles import pooling, resampling
-from ..tiles.convolution import convolution
-from ..tiles.convolution_backward import convolution_backward
-from .registry import Site, product, routine
+from .registry import routine
 
 aten = torch.ops.aten
-
-
-def _all_but_channels(node: Node) -> Sequence[int]:
-    return [0, *range(2, graph.value(node).dim())]
-
-
-def _unfit_for_array(node: Node) -> str | None:
-    if not graph.value(graph.first_input(node)).is_floating_point():
-        return "the Tensor engine takes no integers"
-    return "it sums over nothing" if graph.layout(graph.first_input(node)).shape[1] == 0 else None
-
-
-def _filters_last(rank: int) -> Sequence[int]:
-    return [*range(1, rank), 0]
-
-
-def _by_channel(vector: Value) -> Value:
-    """A vector that is broadcast along axis 1 of the result, and not along its last."""
-    if vector.op != ".load":
-        return vector
-    (load,) = vector.args
-    batch, channels, *size = load.frame.shape
-    frame = Frame((batch, *size, channels), (len(size) + 1, *range(len(size) + 1)))
-    return replace(vector, args=(load._replace(frame=frame),))
-
-
-def _unless(default: int, values: list[Any]) -> list[Any] | None:
-    return None if all(value == default for value in values) else values
-
-
-@product(
-    aten.convolution.default,
-    axes=_all_but_channels,
-    refuse=_unfit_for_array,
-    multiplied={0: None, 1: _filters_last},
-)
-def convolve(
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: list[Any],
-    padding: list[Any],
-    dilation: list[Any],
-    transposed: bool,
-    output_padding: list[Any],
-    groups: Any,
-    *,
-    site: Site,
-) -> Value:
-    total = expression.product(
-        convolution,
-        x,
-        weight,
-        size=list(site.frame.shape[2:]),
-        stride=_unless(1, stride),
-        padding=_unless(0, padding),
-        dilation=_unless(1, dilation),
-        groups=None if groups == 1 else groups,
-        transposed=transposed or None,
-        dtype=site.narrowed,
-    )
-    return total if bias is None else total + _by_channel(bias)
-
-
-routine(
-    convolution_backward,
-    aten.convolution_backward.default,
-    refuse=_unfit_for_array,
-    multiplied=dict.fromkeys(range(3)),
-    any_storage=True,
-)
 
 
 def _unfit_for_lanes(node: Node) -> str | None:

@@ -97,13 +97,12 @@ def replace_strided(
 
 def pad(out: View, x: View, widths: Sequence[int], value: float) -> None:
     """Widths come in pairs, from the last axis back. A negative one crops."""
-    if not x.size or any(
-        x.shape[-1 - n // 2] + min(0, widths[n]) + min(0, widths[n + 1]) <= 0
-        for n in range(0, len(widths), 2)
-    ):
+    pairs = list(enumerate(zip(widths[::2], widths[1::2], strict=True), 1))
+    kept = (x.shape[-axis] + min(0, before) + min(0, after) for axis, (before, after) in pairs)
+    if not x.size or any(size <= 0 for size in kept):
         fill(out, value)
         return
-    for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+    for axis, (before, after) in pairs:
         x = along(x, -axis, slice(max(0, -before), x.shape[-axis] - max(0, -after)))
         start, stop = max(0, before), max(0, before) + x.shape[-axis]
         fill(along(out, -axis, slice(0, start)), value)

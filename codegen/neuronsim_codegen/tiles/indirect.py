@@ -46,9 +46,8 @@ def gather_ns(selection: Selection) -> float:
     run = patterns.coalesce(selection.table.dims[axis] for axis in selection.whole_axes)
     width = math.prod(size for size, _ in run)
     length = run[-1][0] if run and run[-1][1] == 1 else 1
-    return ceil_div(selection.values.size // width, LANES) * (
-        target().dma_issue_ns + width // length * run_ns(length, selection.table.dtype)
-    )
+    tile_ns = target().dma_issue_ns + width // length * run_ns(length, selection.table.dtype)
+    return ceil_div(selection.values.size // width, LANES) * tile_ns
 
 
 def run_ns(length: int, dtype: DType) -> float:
@@ -151,10 +150,8 @@ def _transfers(selection: Selection, widest: int) -> Iterator[_Transfer]:
     matrix, index, parts = Matrix.of(to_back(values, whole), width), Matrix.of(flat, 1), pieces(width, widest)
 
     def locate(step: range) -> tuple[Hashable, Starts]:
-        (phase, offset), (index_phase, index_offset) = (
-            matrix.locate(step.start, 0),
-            index.locate(step.start, 0),
-        )
+        phase, offset = matrix.locate(step.start, 0)
+        index_phase, index_offset = index.locate(step.start, 0)
         return (len(step), phase, index_phase), [(table, 0), (values, offset), (flat, index_offset)]
 
     for step in shared(_steps(flat.shape, LANES * ceil_div(_TILES_PER_STEP, len(parts))), locate):

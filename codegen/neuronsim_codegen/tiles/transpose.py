@@ -23,22 +23,20 @@ def panels(length: int) -> list[tuple[range, int]]:
     ]
 
 
+def _panel(tile: View, span: range, height: int) -> View:
+    return tile[:, nl.ds(span.start * LANES, len(span) * height)].reshape((tile.shape[0], len(span), height))
+
+
 def fold(dst: View, src: View, exact: bool = True) -> None:
     """dst[f % 128, f // 128, p] = src[p, f]."""
     for span, height in panels(src.shape[1]):
-        part = src[:, nl.ds(span.start * LANES, len(span) * height)].reshape(
-            (src.shape[0], len(span), height)
-        )
-        _transpose(dst[:height, as_slice(span)], part, exact)
+        _transpose(dst[:height, as_slice(span)], _panel(src, span, height), exact)
 
 
 def unfold(dst: View, src: View) -> None:
     """dst[p, f] = src[f % 128, f // 128, p]."""
     for span, height in panels(dst.shape[1]):
-        part = dst[:, nl.ds(span.start * LANES, len(span) * height)].reshape(
-            (dst.shape[0], len(span), height)
-        )
-        _transpose(part, src[:height, as_slice(span)], exact=True)
+        _transpose(_panel(dst, span, height), src[:height, as_slice(span)], exact=True)
 
 
 def _transpose(dst: View, src: View, exact: bool) -> None:

@@ -26,13 +26,8 @@ def resident_columns(sbuf_bytes: int, live: int) -> int:
 
 def _part_width(tensors: Sequence[View], live: int) -> int:
     """Half of SBUF is left for the next tile's loads."""
-    return max(
-        1,
-        min(
-            _WIDEST_TILE,
-            resident_columns(nl.tile_size.total_available_sbuf_size // 2, live + len(tensors) // 2),
-        ),
-    )
+    fitting = resident_columns(nl.tile_size.total_available_sbuf_size // 2, live + len(tensors) // 2)
+    return max(1, min(_WIDEST_TILE, fitting))
 
 
 def rows(tensors: Sequence[View], columns: int, live: int) -> Iterator[Window]:
@@ -42,10 +37,8 @@ def rows(tensors: Sequence[View], columns: int, live: int) -> Iterator[Window]:
     sweep, whole = Sweep(tensors, columns, _part_width(tensors, live)), range(columns)
     height = tensors[-1].size // columns
     tiles_per_step = max(1, _TILES_PER_STEP // ceil_div(columns, _WIDEST_TILE))
-    for step in shared(
-        pieces(height, step_size(height, LANES * tiles_per_step, LANES)),
-        lambda step: sweep.locate(step, whole),
-    ):
+    steps = pieces(height, step_size(height, LANES * tiles_per_step, LANES))
+    for step in shared(steps, lambda step: sweep.locate(step, whole)):
         for span in pieces(step, LANES):
             yield Window(sweep, span, whole)
             if columns > sweep.part_width:
@@ -77,22 +70,7 @@ def elements(tensors: Sequence[View], live: int) -> Iterator[Window]:
 
 def _best_width(tensors: Sequence[View], count: int, widest: int) -> int:
     layouts = {patterns.coalesce(tensor.dims): tensor for tensor in tensors}
-    widths = {1}
-    for dims in layouts:
-        for axis, (size, _) in enumerate(dims):
-            inner = prod(n for n, _ in dims[axis + 1 :])
-            cuts = {size}
-            if inner < widest:
-                divisors = [n for n in range(2, min(isqrt(size), widest) + 1) if size % n == 0]
-                cuts.update(
-                    n for n in (*divisors, *(size // n for n in divisors)) if 64 <= n * inner <= widest
-                )
-                cuts.update(
-                    [min(size, widest // inner), min(ceil_div(size, LANES), widest // inner)]
-                    if axis == 0
-                    else []
-                )
-            widths.update(inner * cut for cut in cuts)
+    widths = {1, *(width for dims in layouts for width in _widths(dims, widest))}
 
     def cost(width: int) -> float:
         """Roughly, in cycles of an engine."""
@@ -101,11 +79,23 @@ def _best_width(tensors: Sequence[View], count: int, widest: int) -> int:
             return float("inf")
         bands = ceil_div(count // width, LANES) + bool(count % width)
         per_band = 2 * width + 600 * ceil_div(width, widest)
-        return bands * (
-            per_band + sum(_dma_cycles(Matrix(tensor, *cut), width) for tensor, cut in cuts if cut)
-        )
+        moving = sum(_dma_cycles(Matrix(tensor, *cut), width) for tensor, cut in cuts if cut)
+        return bands * (per_band + moving)
 
     return min(sorted(widths, reverse=True), key=cost)
+
+
+def _widths(dims: patterns.Dims, widest: int) -> Iterator[int]:
+    """Lengths of row that are worth trying: whole axes, and parts of an axis that give a useful tile."""
+    for axis, (size, _) in enumerate(dims):
+        inner = prod(n for n, _ in dims[axis + 1 :])
+        yield inner * size
+        if inner < widest:
+            divisors = [n for n in range(2, min(isqrt(size), widest) + 1) if size % n == 0]
+            cuts = (*divisors, *(size // n for n in divisors))
+            yield from (inner * n for n in cuts if 64 <= n * inner <= widest)
+            if axis == 0:
+                yield from (inner * min(n, widest // inner) for n in (size, ceil_div(size, LANES)))
 
 
 def _dma_cycles(matrix: Matrix, width: int) -> float:

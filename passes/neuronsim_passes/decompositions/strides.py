@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from torch_neuronsim._torch import is_composite, schema, suggest_memory_format, tree_leaves
+from torch_neuronsim.compiler.sizes import hint_of
+from torch_neuronsim.compiler.strides import copy_in_order, memory_order, telling_strides
 
 aten = torch.ops.aten
 
@@ -17,13 +19,8 @@ _FORMAT_KEEPERS = (aten.channel_shuffle.default, aten.max_unpool2d.default)
 
 def with_strides_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
     has_axes = any(isinstance(leaf, Tensor) and leaf.dim() > 1 for leaf in tree_leaves(result))
-    if (
-        not has_axes
-        or op.is_view
-        or op is aten._unsafe_view.default
-        or schema(op).is_mutable
-        or is_composite(op)
-    ):
+    is_view = op.is_view or op is aten._unsafe_view.default
+    if not has_axes or is_view or schema(op).is_mutable or is_composite(op):
         return result
     with disable_proxy_modes_tracing():
         like = op(*args, **kwargs)
@@ -37,15 +34,7 @@ def with_strides_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result
 def _laid_out(x: Tensor | None, like: Tensor | None) -> Tensor | None:
     if x is None or like is None or x.dim() != like.dim():
         return x
-    sizes, strides, wanted = (_hints(each) for each in (x.shape, x.stride(), like.stride()))
-    long_axes = [axis for axis, size in enumerate(sizes) if size != 1]
-    if not all(sizes) or None in strides + wanted or all(strides[a] == wanted[a] for a in long_axes):
+    strides, wanted = telling_strides(x), telling_strides(like)
+    if not all(map(hint_of, x.shape)) or None in strides + wanted or strides == wanted:
         return x
-    order = sorted(range(x.dim()), key=lambda axis: -wanted[axis])
-    moved = x.permute(order).clone(memory_format=torch.contiguous_format)
-    return moved.permute([order.index(axis) for axis in range(x.dim())])
-
-
-def _hints(sizes: Sequence[Any]) -> list[Any]:
-    """The values in the call being traced, which add no guard. None where a size depends on a tensor's values."""
-    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+    return copy_in_order(x, memory_order(like))

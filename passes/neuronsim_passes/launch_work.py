@@ -1,0 +1,51 @@
+"""Finds the arithmetic on sizes and Python scalars, which prepares a launch's arguments and is no host op."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torch_neuronsim._torch import HigherOrderOperator
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.primitives import draw_seed
+
+prims = torch.ops.prims
+
+
+def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
+    """Python floats arrive as float64 tensors. One that an op on real tensors takes is narrowed first."""
+    floats = set(context.float_inputs)
+    work = set()
+    for node in list(module.graph.nodes):
+        if node.op != "call_function" or graph.is_item(node) or isinstance(node.target, HigherOrderOperator):
+            continue
+        tensors = [source for source in node.all_input_nodes if graph.tensors_of(source)]
+        results = graph.tensors_of(node)
+        has_axes = any(x.dim() for x in results)
+        from_scalars = not has_axes and floats.issuperset(map(graph.owner, tensors))
+        is_double = _is_double(node) or (from_scalars and _feeds_doubles(node))
+        if graph.is_size_query(node) or node.target is draw_seed or (from_scalars and not results):
+            work.add(node)
+        elif from_scalars and (tensors or (is_double and not node.is_impure())):
+            work.add(node)
+            floats.update([node] if is_double else [])
+        elif not is_double:
+            work.update(_narrowed(node, source) for source in tensors if graph.owner(source) in floats)
+    return work
+
+
+def _is_double(node: Node) -> bool:
+    return node.op != "output" and any(x.dtype is torch.float64 for x in graph.tensors_of(node))
+
+
+def _feeds_doubles(node: Node) -> bool:
+    """Sizes on their way to float arithmetic are wrapped as float32 first, and may be combined as such."""
+    is_lone = graph.is_tensor(node) and graph.value(node).dim() == 0 and bool(node.users)
+    return is_lone and all(_is_double(user) or _feeds_doubles(user) for user in node.users)
+
+
+def _narrowed(node: Node, source: Node) -> Node:
+    with node.graph.inserting_before(node):
+        narrow = node.graph.call_function(prims.convert_element_type.default, (source, torch.float32))
+    narrow.meta["val"] = graph.value(source).float()
+    node.replace_input_with(source, narrow)
+    return narrow
