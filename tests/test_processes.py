@@ -1,6 +1,7 @@
 """Ranks that are processes: PyTorch's own parallelism around compiled graphs, and ranks that fail."""
 
 import copy
+import functools
 import os
 import time
 
@@ -14,6 +15,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torch_neuronsim
 from launch import launch
@@ -67,7 +69,8 @@ def dtensor_parallelism():
     for layout in (None, Shard(1)):
         plan = {"0": ColwiseParallel(input_layouts=layout), "2": RowwiseParallel(output_layouts=layout)}
         model = parallelize_module(mlp(), mesh, plan)
-        got = on_device(model)(x.chunk(2, 1)[rank] if layout else x)
+        recomputed = functools.partial(checkpoint, model, use_reentrant=False)
+        got = on_device(recomputed)(x.chunk(2, 1)[rank]) if layout else on_device(model)(x)
         got.square().sum().backward()
         assert_close(got, want.chunk(2, 1)[rank] if layout else want)
         for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):

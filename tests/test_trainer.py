@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from pipeline_models import LlamaLayer, llama, tokens
 from torch import nn
 from torch.testing import assert_close
 
 import torch_neuronsim
 from launch import launch
+from pipeline_models import LlamaLayer, llama, tokens
 from torch_neuronsim import parallel, training
 from torch_neuronsim.parallel import mappings, parallel_state
 

@@ -9,8 +9,9 @@ from torch.fx import GraphModule
 
 from . import _torch
 from ._torch import dynamo
+from ._torch.distributed import without_side_effects
 from .cache.entries import GraphCache
-from .compiler import graph
+from .compiler import collectives, graph
 from .compiler.context import Context, Phase
 from .compiler.dump import Dump
 from .compiler.pipeline import compile_graph
@@ -82,7 +83,10 @@ def compile_module(
 
 def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
     keep_seeds(joint)
-    return _torch.default_partition(joint, *args, **kwargs)
+    collectives.drop_idle_waits(joint)
+    # The partitioner recomputes no op with a side effect, and a checkpointed layer has collectives.
+    with without_side_effects(collectives.EXCHANGES):
+        return _torch.default_partition(joint, *args, **kwargs)
 
 
 def _compile(

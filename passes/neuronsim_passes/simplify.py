@@ -12,8 +12,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torch_neuronsim._torch import OpOverload
-from torch_neuronsim._torch.distributed import c10d
 from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.collectives import drop_idle_waits
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.sizes import size_of
 
@@ -32,14 +32,12 @@ _NEUTRAL_SECOND_OPERAND: dict[Any, int] = {
 
 
 def simplify(module: GraphModule, context: Context) -> None:
+    drop_idle_waits(module)
     returned = {graph.producer(node) for node in module.graph.output_node().all_input_nodes}
     mutated = graph.mutated_inputs(module.graph)
     seen: dict[Hashable, Node] = {}
     for node in list(module.graph.nodes):
         if node.target is aten._assert_tensor_metadata.default:
-            module.graph.erase_node(node)
-        elif _is_idle_wait(node):
-            node.replace_all_uses_with(graph.first_input(node))
             module.graph.erase_node(node)
         elif node.target is aten.copy_.default:
             node.replace_all_uses_with(graph.first_input(node))
@@ -54,14 +52,6 @@ def simplify(module: GraphModule, context: Context) -> None:
             if same is not node:
                 node.replace_all_uses_with(same)
     module.graph.eliminate_dead_code()
-
-
-def _is_idle_wait(node: Node) -> bool:
-    """Our collectives end with their instruction. One on the host, or from before the graph, may still be running."""
-    if node.target is not c10d.wait_tensor.default:
-        return False
-    source = graph.producer(graph.first_input(node))
-    return source.op != "placeholder" and getattr(source.target, "namespace", None) != node.target.namespace
 
 
 def _unchanged_input(node: Node) -> Node | None:

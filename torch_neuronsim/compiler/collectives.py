@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
+from .._torch.distributed import c10d
 from ..machine import fabric
+from . import graph
 from .primitives import define
 
 
@@ -48,3 +50,12 @@ group_rank = define(
 EXCHANGES = (all_reduce, all_gather, reduce_scatter, all_to_all)
 for _op in EXCHANGES:
     torch.fx.has_side_effect(_op)
+
+
+def drop_idle_waits(module: torch.fx.GraphModule) -> None:
+    """Ours end with their instruction. A collective on the host, or from before the graph, may still be running."""
+    for wait in module.graph.find_nodes(op="call_function", target=c10d.wait_tensor.default):
+        source = graph.producer(graph.first_input(wait))
+        if source.op != "placeholder" and getattr(source.target, "namespace", None) != c10d.name:
+            wait.replace_all_uses_with(graph.first_input(wait))
+            module.graph.erase_node(wait)
