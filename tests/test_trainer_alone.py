@@ -86,11 +86,13 @@ def test_small_updates_of_bf16_weights_add_up_in_the_masters_and_survive_a_check
 def test_recomputation_gives_the_same_gradients_for_more_work():
     def run(recompute):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 8)))
+        model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16))
+        model[0].self_attn.dropout = 0
         training.apply_activation_checkpointing(model, check_fn=lambda each: recompute and each is model[0])
         parallel.move_model_to_device(model, "xla")
         with torch_neuronsim.profile() as profile:
-            model(torch.ones(4, 8)).sum().backward()
+            model(torch.randn(4, 2, 8)).square().sum().backward()
+        assert not profile.summary()["host_ops"]
         return (
             list(model.state_dict()),
             [x.grad for x in model.parameters()],
@@ -125,6 +127,9 @@ def test_the_newest_tag_is_the_last_saved_and_older_ones_are_pruned(alone, tmp_p
         assert_close(model.state_dict(), filled(value).state_dict())
     with pytest.raises(RuntimeError, match="has no scheduler"):
         load_checkpoint(tmp_path, scheduler={})
+    (tmp_path / "notes" / "model").mkdir()
+    with pytest.raises(FileExistsError, match="no checkpoint"):
+        save_checkpoint(tmp_path, "notes")
     with pytest.raises(ValueError, match="slash"):
         save_checkpoint(tmp_path, "../out")
     with as_rank(2, 0, 2), pytest.raises(RuntimeError, match="tensor-parallel size of 1"):

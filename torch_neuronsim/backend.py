@@ -9,14 +9,13 @@ from torch.fx import GraphModule
 
 from . import _torch
 from ._torch import dynamo
-from ._torch.distributed import without_side_effects
 from .cache.entries import GraphCache
-from .compiler import collectives, graph
+from .compiler import graph
 from .compiler.context import Context, Phase
 from .compiler.dump import Dump
+from .compiler.joint import cut_joint
 from .compiler.pipeline import compile_graph
 from .compiler.rewrites import rewrite_calls
-from .compiler.seeds import keep_seeds
 from .errors import OptionError
 from .options import Options
 from .plugins import Toolchain, guard_open_blocks
@@ -73,20 +72,12 @@ def compile_module(
         inference_compiler=functools.partial(compiler, "inference"),
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=compile_backward,
-        partition_fn=_partition,
+        partition_fn=cut_joint,
         decompositions=toolchain.tracing_decompositions,
         keep_inference_input_mutations=True,
     )
     with _torch.upsampling_kept_whole():
         return trace(module, example_inputs)
-
-
-def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-    keep_seeds(joint)
-    collectives.drop_idle_waits(joint)
-    # The partitioner recomputes no op with a side effect, and a checkpointed layer has collectives.
-    with without_side_effects(collectives.EXCHANGES):
-        return _torch.default_partition(joint, *args, **kwargs)
 
 
 def _compile(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.exc import FailOnRecompileLimitHit, Unsupported
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
     checkpoint_wrapper,
@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 __all__ = ["apply_activation_checkpointing", "checkpoint_wrapper"]
 
 # What a compile with `fullgraph` raises, before anything has run, for a function that cannot be one graph.
-CANNOT_COMPILE = (Unsupported, FailOnRecompileLimitHit)
+CANNOT_COMPILE = (TorchDynamoException, FailOnRecompileLimitHit)
 
 
 def plain_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

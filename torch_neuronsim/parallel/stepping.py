@@ -21,7 +21,7 @@ def step_on_core(optimizer: Optimizer) -> None:
     on_host = inspect.unwrap(type(optimizer).step, stop=lambda each: not hasattr(each, "hooked"))
     # PyTorch's other wrappers break the graph.
     bare = inspect.unwrap(on_host)
-    update: Callable[..., Any] | None = compiled(lambda self: bare(self), fullgraph=True, dynamic=False)
+    update: Callable[..., Any] | None = compiled(lambda self: bare(self), fullgraph=True)
 
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         nonlocal update

@@ -27,7 +27,7 @@ _AXES = ("tensor", "pipeline")
 _POLL_SECONDS = 0.05
 
 _writer = ThreadPoolExecutor(1, "checkpoint")
-_pending: list[Future[None]] = []
+_pending: list[Future[Any]] = []
 
 
 @also_named(checkpoint_dir_str="path")
@@ -58,7 +58,7 @@ def save_checkpoint(
         file: _state_of(subjects[part], part) for file, (rank, part) in writers.items() if rank == grid.rank
     }
     own = copy.deepcopy(own) if async_save else own
-    deadline = processes.timeout().total_seconds()
+    seconds = processes.timeout().total_seconds()
 
     def write() -> None:
         for file, state in own.items():
@@ -66,7 +66,7 @@ def save_checkpoint(
 
     def finish() -> None:
         if grid.rank == 0:
-            _await_files(list(writers), deadline)
+            _await_files(list(writers) if processes.are_joined() else [], seconds)
             tags.finish(root, folder, {axis: grid.axes[axis].size for axis in _AXES})
             if num_kept_ckpts is not None and num_kept_ckpts > 0:
                 tags.prune(root, num_kept_ckpts)
@@ -74,7 +74,7 @@ def save_checkpoint(
     _together(f"the checkpoint {folder.name!r}", _drain)
     _together("beginning a checkpoint", lambda: tags.begin(folder) if grid.rank == 0 else None)
     if async_save:
-        _pending.append(_writer.submit(lambda: write() or finish()))  # type: ignore[func-returns-value]
+        _pending.append(_writer.submit(lambda: [write(), finish()]))
     else:
         _together("writing a checkpoint", write)
         _together("finishing a checkpoint", finish)

@@ -51,11 +51,15 @@ def all_finished(root: str | os.PathLike[str]) -> list[Finished]:
 
 
 def begin(tag: Path) -> None:
+    if not (tag / _BEGUN).is_file() and (found := [name for name in _ENTRIES if (tag / name).exists()]):
+        raise FileExistsError(
+            f"{tag} is no checkpoint, and a save would replace its {found[0]}; choose another tag"
+        )
     tag.mkdir(parents=True, exist_ok=True)
     if (tag / _DONE).exists():
         _remove(tag / _PREVIOUS, tag / _DRAFT)
-        others = lambda folder, names: set(names) - set(_ENTRIES) if Path(folder) == tag else ()  # noqa: E731
-        shutil.copytree(tag, tag / _DRAFT, ignore=others, copy_function=_link)
+        others = {each.name for each in tag.iterdir()} - set(_ENTRIES)
+        shutil.copytree(tag, tag / _DRAFT, ignore=lambda *_: others, copy_function=_link)
         (tag / _DRAFT).rename(tag / _PREVIOUS)
     _remove(*(tag / name for name in _ENTRIES))
     write_atomically(tag / _BEGUN, b"")

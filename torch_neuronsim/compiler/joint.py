@@ -1,0 +1,57 @@
+"""Cuts a joint graph into forward and backward, so that what a checkpointed layer recomputes stays on the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .._torch import default_partition
+from . import collectives
+from .primitives import draw_seed
+
+
+def _disguised(op: Callable[..., Any]) -> Callable[..., Any]:
+    def plain_function(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+    # What is saved for the backward graph is named after it.
+    plain_function.__name__ = op.__name__.partition(".")[0]
+    return plain_function
+
+
+# PyTorch's partitioner refuses to recompute an op with a side effect. One that is tagged as random, as attention
+# is even with no dropout, it wraps in an op that only the host can run. Both are safe to run again.
+_RECOMPUTABLE = (*collectives.EXCHANGES, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+_DISGUISES = {op: _disguised(op) for op in _RECOMPUTABLE}
+
+
+def cut_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    _keep_seeds(joint)
+    collectives.drop_idle_waits(joint)
+    _retarget(joint, _DISGUISES)
+    forward, backward = default_partition(joint, *args, **kwargs)
+    for each in (joint, forward, backward):
+        _retarget(each, {disguise: op for op, disguise in _DISGUISES.items()})
+    return forward, backward
+
+
+def _keep_seeds(joint: GraphModule) -> None:
+    """Have each seed drawn once and saved, so that a recomputed dropout has the mask of the first.
+
+    The seeds are numbered too: PyTorch's partitioner merges equal calls of any op that it does not know.
+    """
+    for number, node in enumerate(joint.graph.find_nodes(op="call_function", target=draw_seed)):
+        node.args = (number,)
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _retarget(module: GraphModule, targets: dict[Any, Any]) -> None:
+    for node in [node for node in module.graph.nodes if node.target in targets]:
+        # A node is indexed by its target, so it is replaced and not edited.
+        with module.graph.inserting_before(node):
+            new = module.graph.call_function(targets[node.target], node.args, node.kwargs)
+        node.replace_all_uses_with(new, propagate_meta=True)
+        module.graph.erase_node(node)
+    module.recompile()
