@@ -22,6 +22,8 @@ from .. import _torch, parallel
 
 # Functions of these packages are never entered: they branch on shapes, or have a backward of their own.
 _OPAQUE_PACKAGES = (parallel.__name__, "transformers.masking_utils")
+# These take sizes as separate numbers, which a proxy cannot stand for.
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor)
 _PLAIN = (
     fx.Proxy,
     tuple,
@@ -131,14 +133,17 @@ class _Tracer(fx.Tracer):
 
     def _make_opaque(self) -> None:
         tracing = self._tracing
+        functions = {id(each): each for each in (*tracing.functions, *_FACTORIES)}
         packages = (*_OPAQUE_PACKAGES, *(module.__name__ for module in tracing.modules))
         forwards = [inspect.unwrap(type(self.root.get_submodule(x)).forward) for x in ("", *self._entered)]
-        homes = [*tracing.modules, *map(inspect.getmodule, tracing.functions)]
+        homes = [*tracing.modules, *map(inspect.getmodule, functions.values())]
         homes += [each for each in vars(parallel).values() if isinstance(each, ModuleType)]
-        for names in [*(each.__globals__ for each in forwards), *(vars(each) for each in homes if each)]:
+        scopes = [*(each.__globals__ for each in forwards), *(vars(each) for each in homes if each)]
+        for names in {id(scope): scope for scope in scopes}.values():
             for name, value in list(names.items()):
-                listed = any(value is each for each in tracing.functions)
-                if listed or (inspect.isfunction(value) and (value.__module__ or "").startswith(packages)):
+                if id(value) in functions or (
+                    inspect.isfunction(value) and (value.__module__ or "").startswith(packages)
+                ):
                     self.patches.callback(names.__setitem__, name, value)
                     names[name] = self._recorded(value)
         for owner, methods in tracing.methods.items():
