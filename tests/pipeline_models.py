@@ -80,10 +80,12 @@ class Stack(nn.Module):
 
     def __init__(self, layers, width):
         super().__init__()
+        # With this the first layer, like the others, must find the gradient of its input.
+        self.shift = nn.Parameter(torch.zeros(width))
         self.layers = nn.Sequential(*(Block(width) for _ in range(layers)))
 
     def forward(self, x):
-        return self.layers(x)[0, 0]
+        return self.layers(x + self.shift)[0, 0]
 
 
 def tied(layers=4):

@@ -33,8 +33,7 @@ def test_equal_stages_give_the_published_bubble(ranks, rounds, chunks):
     count = ranks * rounds
     schedules = [scheduler.training_schedule(count, chunks, ranks, rank) for rank in range(ranks)]
     ledgers = [
-        timeline.Ledger(0, [(x, timeline.Cost(1.0 + x.is_backward, 0, 0, 0, 0)) for x in each.passes()], [])
-        for each in schedules
+        timeline.Ledger({x: timeline.Cost(1.0 + x.is_backward) for x in each.passes()}) for each in schedules
     ]
     bubble = timeline.play(ledgers, 0).figures["pipeline_bubble_fraction"]
     assert bubble == pytest.approx((ranks - 1) / (chunks * count + ranks - 1))
@@ -58,7 +57,7 @@ def predicted(layers=8, microbatches=8, **config):
 
 
 def test_the_bubble_of_compiled_stages():
-    plain, interleaved = (predicted(16, pipeline_parallel_size=4, virtual_pipeline_size=v) for v in (1, 2))
+    plain, interleaved = (predicted(32, pipeline_parallel_size=4, virtual_pipeline_size=v) for v in (1, 2))
     assert plain["pipeline_bubble_fraction"] == pytest.approx(3 / 11, abs=0.02)
     assert interleaved["pipeline_bubble_fraction"] == pytest.approx(3 / 19, abs=0.02)
     assert interleaved["step_time_s"] < plain["step_time_s"]
@@ -66,6 +65,7 @@ def test_the_bubble_of_compiled_stages():
     assert plain["rank_peak_hbm_bytes"][1] > plain["rank_peak_hbm_bytes"][2] > plain["rank_peak_hbm_bytes"][3]
 
 
+@pytest.mark.long
 def test_checkpointing_trades_time_for_memory():
     plain, checkpointed = (
         predicted(4, pipeline_parallel_size=2, activation_checkpointing=x) for x in (False, True)
@@ -74,6 +74,7 @@ def test_checkpointing_trades_time_for_memory():
     assert checkpointed["peak_hbm_bytes"] < plain["peak_hbm_bytes"]
 
 
+@pytest.mark.long
 def test_zero1_shares_out_the_optimizers_state():
     weights = 4 * (2048 * 2048 + 2048)
     none, whole, shared = (

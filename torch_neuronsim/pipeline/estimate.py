@@ -63,9 +63,7 @@ def estimate_step(
             rank.close(optimizer)
     ledgers = [rank.meter.ledger() for rank in ranks]
     note = timeline.play(ledgers, ranks[0].meter.target.rank_hbm_bytes)
-    slowest, _ = max(
-        zip(ranks, ledgers, strict=True), key=lambda pair: sum(x.busy_s for _, x in pair[1].passes)
-    )
+    slowest = ranks[max(range(len(ranks)), key=lambda place: ledgers[place].busy_s)]
     return Profile([*slowest.heard(), note, events.Note({"latency_s": note.figures["step_time_s"]})])
 
 

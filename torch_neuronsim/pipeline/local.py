@@ -5,11 +5,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from ..parallel.core import place
 from .rank import Rank
 from .stages import outline
-
-# What PyTorch's checkpoint wrapper adds to the names of all but a state dict.
-_WRAPPER = "_checkpoint_wrapped_module."
 
 
 class LocalParts(nn.Module):
@@ -24,8 +22,8 @@ class LocalParts(nn.Module):
             )
         return self.share
 
-    def _outline(self) -> nn.Module:
-        return outline(self.partitioned().stages)  # type: ignore[arg-type]
+    def _outline(self, unwrapped: bool = True) -> nn.Module:
+        return outline(self.partitioned().stages, unwrapped)  # type: ignore[arg-type]
 
     @property
     def local_module(self) -> nn.Module:
@@ -34,13 +32,13 @@ class LocalParts(nn.Module):
         return stages[0] if len(stages) == 1 else stages
 
     def local_named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return _unwrapped(self._outline().named_parameters(*args, **kwargs))
+        return self._outline().named_parameters(*args, **kwargs)
 
     def local_named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        return _unwrapped(self._outline().named_buffers(*args, **kwargs))
+        return self._outline().named_buffers(*args, **kwargs)
 
     def local_named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        return self._outline().named_modules(*args, **kwargs)
+        return self._outline(unwrapped=False).named_modules(*args, **kwargs)
 
     def local_named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """The layers and other modules that the stages call."""
@@ -53,7 +51,7 @@ class LocalParts(nn.Module):
         return self._outline().buffers(recurse)
 
     def local_modules(self) -> Iterator[nn.Module]:
-        return self._outline().modules()
+        return self._outline(unwrapped=False).modules()
 
     def local_children(self) -> Iterator[nn.Module]:
         return (child for _, child in self.local_named_children())
@@ -73,9 +71,5 @@ class LocalParts(nn.Module):
         )
 
     def move_model_to_device(self) -> None:
-        """The simulated chip reads the weights where they are, so nothing moves."""
-        self.partitioned()
-
-
-def _unwrapped(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    return ((name.replace(_WRAPPER, ""), value) for name, value in named)
+        """The core reads the weights where they are. This has an optimizer of them step on the core too."""
+        place(nn.ParameterList(self.local_parameters()))

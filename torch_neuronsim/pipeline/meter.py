@@ -29,7 +29,8 @@ class Meter:
     def __init__(self, stages: nn.Module, target: Target, route_of: Callable[[Pass], Route]) -> None:
         self._stages, self.target, self._route_of = stages, target, route_of
         self._others: list[Tensor] = []
-        self._held_bytes = sum(self._resident().values())
+        self._weight_bytes = sum(_storages([*stages.parameters(), *stages.buffers()]).values())
+        self._state_bytes = sum(self._resident().values()) - self._weight_bytes
         self.passes: dict[Pass, Reading] = {}
         self.closing: dict[str, Reading] = {}
 
@@ -37,12 +38,10 @@ class Meter:
         """Count these as resident throughout the step."""
         before = sum(self._resident().values())
         self._others += tensors
-        self._held_bytes += sum(self._resident().values()) - before
+        self._state_bytes += sum(self._resident().values()) - before
 
     def measure_pass(self, step: Pass, run: Callable[[], Parcel | None]) -> Parcel | None:
         parcel, (cost, heard) = self._measure(run)
-        if step.is_backward:
-            cost = cost._replace(freed_bytes=self.passes[step._replace(is_backward=False)].cost.kept_bytes)
         if parcel and (route := self._route_of(step)).sender != route.receiver:
             cost = cost._replace(send_s=play(parcel.program(route), self.target).launch_ends_ps[-1] * 1e-12)
         self.passes[step] = Reading(cost, heard)
@@ -54,8 +53,9 @@ class Meter:
             self.closing[name] = reading
 
     def ledger(self) -> Ledger:
-        passes = [(step, reading.cost) for step, reading in self.passes.items()]
-        return Ledger(self._held_bytes, passes, [(name, each.cost) for name, each in self.closing.items()])
+        passes = {step: each.cost for step, each in self.passes.items()}
+        closing = {name: each.cost for name, each in self.closing.items()}
+        return Ledger(passes, closing, self._weight_bytes, self._state_bytes)
 
     def _measure(self, run: Callable[[], Any]) -> tuple[Any, Reading]:
         before, heard, saved = self._resident(), list[events.Event](), dict[int, int]()
@@ -71,15 +71,22 @@ class Meter:
         # Inputs and results stay in HBM, so there are no transfers to or from the host.
         busy_s = Profile(runs).summary()["device_time_s"] + len(runs) * self.target.launch_ns * 1e-9
         working = footprint(runs)
-        kept_bytes = sum((saved | self._resident()).values()) - sum(before.values())
-        cost = Cost(busy_s, 0.0, sum(working.values()) - working[Role.WEIGHT], 0, kept_bytes)
+        cost = Cost(
+            busy_s,
+            working_bytes=sum(working.values()) - working[Role.WEIGHT],
+            saved_bytes=sum(nbytes for storage, nbytes in saved.items() if storage not in before),
+            grown_bytes=sum(self._resident().values()) - sum(before.values()),
+        )
         return result, Reading(cost, heard)
 
     def _resident(self) -> dict[int, int]:
         parameters = list(self._stages.parameters())
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        tensors = (*parameters, *gradients, *self._stages.buffers(), *self._others)
-        return {_torch.storage_identity(x): x.untyped_storage().nbytes() for x in tensors}
+        return _storages([*parameters, *gradients, *self._stages.buffers(), *self._others])
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
+    return {_torch.storage_identity(x): x.untyped_storage().nbytes() for x in tensors}
 
 
 def _with_roles(run: events.ProgramRun, resident: dict[int, int]) -> events.ProgramRun:

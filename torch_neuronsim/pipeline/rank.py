@@ -1,7 +1,6 @@
 """One rank's share of a pipeline, and its walk through a schedule."""
 
 import functools
-from collections import deque
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -63,22 +62,16 @@ class Rank:
         """If any rank of the pipeline has a profile open, all are metered, and the profile hears of the whole."""
         trains = passes[-1].is_backward
         meter = self.meter() if self._agree(trains, len(worker.microbatches)) else None
-        own: dict[Route, deque[Parcel]] = {}
+        target, own = self.target, dict[Pass, Parcel]()
         # The tied gradients of earlier steps are sums already.
         with accumulating(self.ties.groups if trains else ()):
             for step in passes:
-                parcel = None
-                if 0 <= step.preceding.stage < len(self.partition):
-                    route = self.route_of(step.preceding)
-                    parcel = (
-                        own[route].popleft() if route in own else wire.receive(route, f"the input of {step}")
-                    )
-                run = functools.partial(worker.run, step, parcel)
+                run = functools.partial(worker.run, step, self._input_of(step, own))
                 if parcel := meter.measure_pass(step, run) if meter else run():
-                    if (route := self.route_of(step)).receiver == self.rank:
-                        own.setdefault(route, deque()).append(parcel)
+                    if len(self.peers) == 1:
+                        own[step.following] = parcel
                     else:
-                        wire.send(parcel, route, self.target)
+                        wire.send(parcel, self.route_of(step), target)
             messages.settle()
             if trains and meter:
                 meter.measure_closing("reduce gradients", self.reduce_gradients)
@@ -86,7 +79,13 @@ class Rank:
                 self.reduce_gradients()
         if meter:
             ledgers = self._gather(meter.ledger())
-            events.announce(lambda: timeline.play(ledgers, self.target.rank_hbm_bytes))
+            events.announce(lambda: timeline.play(ledgers, target.rank_hbm_bytes))
+
+    def _input_of(self, step: Pass, own: dict[Pass, Parcel]) -> Parcel | None:
+        """`own` has what a lone rank's stages hand to each other."""
+        if len(self.peers) == 1 or not 0 <= step.preceding.stage < len(self.partition):
+            return own.pop(step, None)
+        return wire.receive(self.route_of(step.preceding), f"the input of {step}")
 
     def _agree(self, trains: bool, microbatches: int) -> bool:
         """Ranks that differ in what they are about to run all raise here. Says whether any has a profile open."""

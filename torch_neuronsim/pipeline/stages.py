@@ -120,24 +120,32 @@ class Stage(nn.Module):
             if isinstance(child, layer_class):
                 self.add_module(name, wrapper(child))
 
-    def parts(self) -> dict[str, str]:
-        """The name of each part in the original model, and its name here."""
-        return self._names
+    def sources(self, unwrapped: bool) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
+        """Each part's path in the model, and where to find it. `unwrapped` looks through mere wrappers."""
+        for path, name in self._names.items():
+            owner, _, leaf = path.rpartition(".")
+            home = self._partition.model.get_submodule(owner)
+            is_same = unwrapped and _tensors_of(getattr(self, name)) == _tensors_of(getattr(home, leaf))
+            yield path, (home, leaf) if is_same else (self, name)
 
 
-def outline(stages: Iterable[Stage]) -> nn.Module:
+def _tensors_of(part: nn.Module | Tensor) -> set[int]:
+    return {id(x) for _, x in named_tensors(part)} if isinstance(part, nn.Module) else {id(part)}
+
+
+def outline(stages: Iterable[Stage], unwrapped: bool) -> nn.Module:
     """The parts of these stages, at the places that they have in the original model."""
     root = nn.Module()
-    places = {path: (stage, name) for stage in stages for path, name in stage.parts().items()}
-    for path, (stage, name) in places.items():
+    sources = dict(each for stage in stages for each in stage.sources(unwrapped))
+    for path, source in sources.items():
         *steps, leaf = path.split(".")
-        if not any(".".join(steps[: n + 1]) in places for n in range(len(steps))):
+        if not any(".".join(steps[: n + 1]) in sources for n in range(len(steps))):
             owner = root
             for step in steps:
                 if not hasattr(owner, step):
                     owner.add_module(step, nn.Module())
                 owner = owner.get_submodule(step)
-            _copy_part(stage, name, owner, leaf)
+            _copy_part(*source, owner, leaf)
     return root
 
 

@@ -1,7 +1,7 @@
 """One timeline over all the ranks of a pipeline, from what each pass cost on its own rank."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..runtime.events import Note, Span
@@ -9,30 +9,37 @@ from .scheduler import Pass
 
 
 class Cost(NamedTuple):
-    """Work on one core. It takes over `freed_bytes` of what the rank holds, and leaves `kept_bytes` behind."""
+    """Work on one core. It leaves `saved_bytes` for its backward, and `grown_bytes` of new gradients for good."""
 
     busy_s: float
-    send_s: float
-    working_bytes: int
-    freed_bytes: int
-    kept_bytes: int
+    send_s: float = 0.0
+    working_bytes: int = 0
+    saved_bytes: int = 0
+    grown_bytes: int = 0
 
 
 class Ledger(NamedTuple):
-    """One rank's step: what it holds at the start, its passes in order, and the work after all ranks' passes."""
+    """One rank's step: its passes in order, the work after all ranks' passes, and what it holds at the start."""
 
-    held_bytes: int
-    passes: list[tuple[Pass, Cost]]
-    closing: list[tuple[str, Cost]]
+    passes: Mapping[Pass, Cost]
+    closing: Mapping[str, Cost] = {}
+    weight_bytes: int = 0
+    state_bytes: int = 0
 
     @property
-    def peak_bytes(self) -> int:
-        held = peak = self.held_bytes
-        for _, cost in (*self.passes, *self.closing):
-            held -= cost.freed_bytes
-            peak = max(peak, held + max(cost.working_bytes, cost.kept_bytes))
-            held += cost.kept_bytes
-        return peak
+    def busy_s(self) -> float:
+        return sum(cost.busy_s for cost in self.passes.values())
+
+    def hbm_at_peak(self) -> dict[str, int]:
+        state, saved, peak = self.state_bytes, 0, (self.state_bytes, 0)
+        for work, cost in (*self.passes.items(), *self.closing.items()):
+            if isinstance(work, Pass) and work.is_backward:
+                # What was saved for it is now a part of its working memory.
+                saved -= self.passes[work._replace(is_backward=False)].saved_bytes
+            during = state, saved + cost.working_bytes
+            state, saved = state + cost.grown_bytes, saved + cost.saved_bytes
+            peak = max(peak, during, (state, saved), key=sum)
+        return {"weights": self.weight_bytes, "state": peak[0], "activations": peak[1], "scratch": 0}
 
 
 def play(ledgers: Sequence[Ledger], capacity_bytes: int) -> Note:
@@ -41,22 +48,24 @@ def play(ledgers: Sequence[Ledger], capacity_bytes: int) -> Note:
     drained = max(span.end_s for span in spans)
     for place, ledger in enumerate(ledgers):
         now = drained
-        for name, cost in ledger.closing:
+        for name, cost in ledger.closing.items():
             spans.append(Span(f"pipeline rank {place}", name, now, now := now + cost.busy_s))
-    busy = sum(cost.busy_s for ledger in ledgers for _, cost in ledger.passes)
-    peaks = [ledger.peak_bytes for ledger in ledgers]
+    busy = sum(ledger.busy_s for ledger in ledgers)
+    held = [ledger.hbm_at_peak() for ledger in ledgers]
+    peaks = [sum(each.values()) for each in held]
     figures = {
         "step_time_s": max(span.end_s for span in spans),
         "pipeline_bubble_fraction": max(0.0, 1 - busy / (drained * len(ledgers))) if drained else 0.0,
         "rank_peak_hbm_bytes": peaks,
         "peak_hbm_bytes": max(peaks),
+        "hbm_bytes": held[peaks.index(max(peaks))],
         "fits": max(peaks) <= capacity_bytes,
     }
     return Note(figures, sorted(spans, key=lambda span: (span.track, span.start_s)))
 
 
 def _passes(ledgers: Sequence[Ledger]) -> list[Span]:
-    queues = [deque(ledger.passes) for ledger in ledgers]
+    queues = [deque(ledger.passes.items()) for ledger in ledgers]
     awaited = {step.following for queue in queues for step, _ in queue}
     arrivals: dict[Pass, float] = {}
     cores, links = [0.0] * len(queues), [0.0] * len(queues)

@@ -19,6 +19,7 @@ from torch import fx, nn
 from torch.fx.proxy import TraceError
 
 from .. import _torch, parallel
+from .._torch.training import plain_call
 
 # Functions of these packages are never entered: they branch on shapes, or have a backward of their own.
 _OPAQUE_PACKAGES = (parallel.__name__, "transformers.masking_utils")
@@ -174,10 +175,9 @@ class _Tracer(fx.Tracer):
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A module that the code makes as it runs, such as a loss, is entered."""
-        return super().call_module(m, forward, args, kwargs) if m in self._paths else forward(*args, **kwargs)
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return module_qualified_name not in self._entered
+        if m in self._paths and self._paths[m] not in self._entered:
+            return self.create_proxy("call_module", self._paths[m], args, kwargs)
+        return plain_call(m, *args, **kwargs)
 
     def create_arg(self, a: Any) -> Any:
         is_part = isinstance(a, nn.Parameter) or (isinstance(a, nn.Module) and self._paths.get(a))
