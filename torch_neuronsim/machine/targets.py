@@ -50,8 +50,13 @@ class Target:
     dma_latency_ns: float = _published(_DMA, 1300.0)
 
     instance_cores: int = _published("the largest instance's")
+    chip_cores: int = _published(_GUIDE, 8)
+    torus_axes: int = _published("of an instance's chips: 1 for a ring, and 0 for a switch", 2)
     link_bytes_per_ns: float = _published("an even share of the chip's NeuronLink bandwidth")
-    link_efficiency: float = _fitted("the share of that which a collective reaches", 0.295)
+    link_efficiency: float = _fitted(
+        "the share of a link's or the DMA engines' rate that a collective gets", 0.208
+    )
+    ring_bytes: int = _published("above this a collective takes a ring, in AWS's Intra-node guide", 56 << 20)
     link_hop_ns: float = _fitted("one step of a collective within an instance", 1200.0)
     network_bytes_per_ns: float = _published("the largest instance's EFA bandwidth")
     network_hop_ns: float = _published("AWS's Inter-node Collective Communications", 15_000.0)
@@ -78,10 +83,11 @@ TRN1 = Target(
     dma_engine_bytes_per_ns=17.0,
     dma_issue_ns=320.0,
     instance_cores=32,
+    chip_cores=2,
     link_bytes_per_ns=192.0,
     network_bytes_per_ns=100.0,
 )
-INF2 = replace(TRN1, name="inf2", instance_cores=24, link_bytes_per_ns=103.0)
+INF2 = replace(TRN1, name="inf2", instance_cores=24, torus_axes=1, link_bytes_per_ns=103.0)
 TRN2 = Target(
     name="trn2",
     calibrated=True,
@@ -108,6 +114,7 @@ TRN3 = replace(
     hbm_bytes=18 << 30,
     vector_ghz=1.2,
     dma_engine_bytes_per_ns=33.0,
+    torus_axes=0,
     link_bytes_per_ns=275.0,
 )
 

@@ -1,11 +1,10 @@
 """Collectives. A collective core drives the DMA engines between the HBM of the ranks in a group."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 
-from .. import dtypes, fabric
+from .. import dtypes, fabric, links
 from ..instruction import HBM, SBUF, Engine, Generators, Instruction, Meaning, reads, require, writes
 from ..memory import View
 from ..targets import Target
@@ -42,31 +41,16 @@ class Collective(Transfer):
             dst.is_contiguous and src.is_contiguous and dst.dtype is src.dtype, "both must be dense and alike"
         )
 
-    def _stages(self, target: Target) -> list[tuple[int, float, float]]:
-        """Within an instance and then between instances: how many take part, a hop's time, and bytes a ns."""
-        group, per_instance = self.groups[0], target.instance_cores // target.cores
-        instances = len({rank // per_instance for rank in group})
-        local = len(group) // instances
-        # All of an instance's groups share its network.
-        network = target.network_bytes_per_ns * local / per_instance
-        link = target.link_bytes_per_ns * target.cores * target.link_efficiency
-        return [(local, target.link_hop_ns, link), (instances, target.network_hop_ns, network)]
-
-    @property
-    def _passes(self) -> int:
+    def _stages(self, target: Target) -> list[links.Stage]:
         """An all-reduce is a reduce-scatter and then an all-gather."""
-        return 2 if self.kind == "all_reduce" else 1
+        nbytes = max(self.dst.size, self.src.size) * self.src.dtype.itemsize
+        return links.stages(nbytes, self.groups[0], target) * (2 if self.kind == "all_reduce" else 1)
 
     def transfer_ns(self, target: Target) -> float:
-        nbytes = max(self.dst.size, self.src.size) * self.src.dtype.itemsize
-        return self._passes * sum(
-            nbytes * (count - 1) / count / rate for count, _, rate in self._stages(target)
-        )
+        return sum(stage.transfer_ns for stage in self._stages(target))
 
     def latency_ns(self, target: Target) -> float:
-        """By recursive doubling and halving."""
-        hops = sum(math.ceil(math.log2(count)) * hop for count, hop, _ in self._stages(target))
-        return super().latency_ns(target) + self._passes * hops
+        return super().latency_ns(target) + sum(stage.latency_ns for stage in self._stages(target))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def exchange(dst: torch.Tensor, src: torch.Tensor) -> None:

@@ -1,0 +1,44 @@
+"""How long the links take to gather or to scatter a tensor among a group of ranks."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .targets import DMA_ENGINES, Target
+
+
+class Stage(NamedTuple):
+    transfer_ns: float
+    latency_ns: float
+
+
+def stages(nbytes: int, group: Sequence[int], target: Target) -> list[Stage]:
+    """Within an instance, and then between instances."""
+    per_instance = target.instance_cores // target.cores
+    instances = len({rank // per_instance for rank in group})
+    local, chips = len(group) // instances, len({rank * target.cores // target.chip_cores for rank in group})
+    # All of an instance's groups share its network.
+    network = target.network_bytes_per_ns * local / per_instance
+    return [
+        _within_instance(nbytes, local, chips // instances, target),
+        _by_halving(nbytes, instances, network, target.network_hop_ns),
+    ]
+
+
+def _within_instance(nbytes: int, ranks: int, chips: int, target: Target) -> Stage:
+    """A rank's DMA engines bound every algorithm. Between chips, the links may bind first."""
+    share = target.link_efficiency * target.cores
+    engines = share * DMA_ENGINES * target.dma_engine_bytes_per_ns
+    link = share * target.link_bytes_per_ns if chips > 1 else math.inf
+    # Every rank sends to other chips at once, and a byte takes its share of each link that it crosses.
+    axes = target.torus_axes
+    crossed = max(1.0, axes * chips ** (1 / axes) / 4) if axes else 1.0
+    routed = _by_halving(nbytes, ranks, min(engines, link / crossed), target.link_hop_ns)
+    # A ring leaves each chip once, for a neighbour. Smaller tensors do not take one, and are no slower.
+    moved = max(nbytes, target.ring_bytes) * (ranks - 1) / ranks
+    ring = Stage(moved / min(engines, link * ranks / chips), (ranks - 1) * target.link_hop_ns)
+    return min(routed, ring, key=sum)
+
+
+def _by_halving(nbytes: int, count: int, bytes_per_ns: float, hop_ns: float) -> Stage:
+    return Stage(nbytes * (count - 1) / count / bytes_per_ns, math.ceil(math.log2(count)) * hop_ns)
