@@ -19,6 +19,8 @@ aten = torch.ops.aten
 
 # A shorter row gains less than the second kernel costs. A norm's rows stay below this, and so stay fused.
 _LONG_ROW = 16_384
+# With very few rows, as in a decode step, the ops that were fused around the fold gain as much again.
+_FEW_ROWS, _LONG_FOR_FEW_ROWS = 8, 2048
 _LEAST_GAIN = 4
 
 
@@ -33,8 +35,9 @@ def spread_reduction(node: Node) -> Callable[..., Tensor] | None:
         {axis % len(shape) for axis in ([dims] if isinstance(dims, int) else dims or range(len(shape)))}
     )
     columns = math.prod(shape[axis] for axis in axes)
-    room = PARTITIONS // (math.prod(shape) // columns)
-    if columns <= _LONG_ROW or room < _LEAST_GAIN:
+    rows = math.prod(shape) // columns
+    room = PARTITIONS // rows
+    if columns <= (_LONG_ROW if rows > _FEW_ROWS else _LONG_FOR_FEW_ROWS) or room < _LEAST_GAIN:
         return None
     # Each reduced axis becomes two. The outer factors, as many as there is room for, wait for the second stage.
     cut: list[int] = []
