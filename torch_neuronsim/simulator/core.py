@@ -134,6 +134,8 @@ class Core:
         for place, view in enumerate(step.views):
             if isinstance(view.buffer, Argument):
                 reaches.append((place, view.buffer.position, view.shape, view.strides, view.offset))
+                if view.dtype.storage is not view.buffer.dtype.storage:
+                    meaning = _reinterpreting(meaning, place, view.dtype.storage)
             operands.append(None if isinstance(view.buffer, Argument) else self._on_chip(view))
         return meaning, operands, reaches
 
@@ -146,6 +148,11 @@ class Core:
 
     def _view_as(self, memory: Memory, dtype: DType) -> torch.Tensor:
         return self._memories[memory].view(dtype.storage)
+
+
+def _reinterpreting(meaning: Meaning, place: int, dtype: torch.dtype) -> Meaning:
+    """For an operand in HBM that is viewed as another dtype of the same width."""
+    return lambda *given: meaning(*given[:place], given[place].view(dtype), *given[place + 1 :])
 
 
 def _copy_out(source: torch.Tensor, alias: Alias, size: int) -> torch.Tensor:

@@ -76,6 +76,7 @@ def matmul(
     """The tiles of a @ b, for [M, K] and [K, N] or for batches of them.
 
     The windows lie on the `walked` tensors, which have the product's shape. A `dtype` narrows the operands.
+    Without one, `b` is multiplied in the dtype of `a`.
     """
     if a.ndim == 2:
         a, b = a.expand_dim(0), b.expand_dim(0)
@@ -127,7 +128,7 @@ def _multiply(
     """Both matrices have the summed axis as their rows."""
 
     def loader(matrix: Matrix, stays: bool) -> Callable[[range, range], View]:
-        load = functools.partial(matrix.load_folded, dtype=dtype or matrix.tensor.dtype, exact=dtype is None)
+        load = functools.partial(matrix.load_folded, dtype=dtype or left.tensor.dtype, exact=dtype is None)
         return functools.cache(load) if stays else load
 
     stationary = loader(left, blocking.left_stays)
