@@ -9,6 +9,7 @@ from statistics import mean
 import collective_rows
 import instruction_rows
 import kernel_rows
+import llm_rows
 import model_rows
 
 from torch_neuronsim.machine.targets import TARGETS
@@ -18,6 +19,8 @@ UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "fraction": 1}
 
 def predict(row):
     """The row's group, and the prediction in the row's unit."""
+    if row["kind"] == "llm":
+        return "language models", llm_rows.seconds(row["id"]) / UNITS[row["unit"]]
     if row["kind"] != "model":
         (target,) = (each for each in TARGETS if each.name == row["target"])
         rebuilt = (instruction_rows.ROWS | kernel_rows.ROWS | collective_rows.ROWS)[row["id"]]
@@ -33,11 +36,11 @@ def plot(groups, path):
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(6, 6), layout="constrained")
-    ends = [1e-7, 1e-1]
+    ends = [1e-7, 2]
     axes.fill_between(
         ends, [0.6 * x for x in ends], [1.5 * x for x in ends], color="0.92", label="0.6 to 1.5 times"
     )
-    for (group, points), marker in zip(groups.items(), "o^sx", strict=False):
+    for (group, points), marker in zip(groups.items(), "o^sxD", strict=False):
         timed = [(m * UNITS[unit], p * UNITS[unit]) for m, p, unit in points if unit != "fraction"]
         axes.scatter(*zip(*timed, strict=True), s=18, marker=marker, label=group)
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured (s)", ylabel="predicted (s)")

@@ -76,6 +76,7 @@ def _pack_operands(from_weights: set[Node], context: Context) -> None:
             if key not in packed:
                 with node.graph.inserting_before(node):
                     packed[key] = node.graph.call_function(pack, (weight, list(order)))
+                packed[key].meta = {name: item for name, item in node.meta.items() if name != "val"}
                 context.placements[packed[key]] = _LOADED
             node.update_arg(position, packed[key])
 

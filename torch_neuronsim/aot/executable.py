@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -180,12 +180,18 @@ class Executable:
 
 def joint_footprint(members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]]) -> dict[str, int]:
     """The footprint of executables that take turns on a core, each with its weights. Shared ones count once."""
-    mode, fakes, heard = _fake_mode(), dict[object, torch.Tensor](), list[events.Event]()
+    return footprint(event for heard in joint_dry_runs(members) for event in heard)
+
+
+def joint_dry_runs(
+    members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]],
+) -> Iterator[list[events.Event]]:
+    """What each would announce, where equal weights and state are one memory."""
+    mode, fakes = _fake_mode(), dict[object, torch.Tensor]()
     for executable, weights in members:
         keys = [id(weights[spec.name]) if spec.name in weights else spec for spec in executable._specs]
         pairs = zip(keys, executable._specs, strict=True)
-        heard += executable._announced([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
-    return footprint(heard)
+        yield executable._announced([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
 
 
 def _fake_mode() -> _torch.FakeTensorMode:

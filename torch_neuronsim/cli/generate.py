@@ -1,0 +1,85 @@
+"""`neuronsim generate`: a language model's answer, token by token from the simulated chip."""
+
+import argparse
+import statistics
+import tempfile
+from typing import Any
+
+from ..reports.formats import duration
+from . import console, flags
+
+_NEW_TOKENS = 64
+# Lengths are rounded up to this, so that another prompt finds its graphs in the compile cache.
+_BUCKET = 128
+
+
+def add_to(subcommands: Any) -> None:
+    summary = "stream a language model's answer from the simulated chip, and predict its rate"
+    parser = flags.add_command(subcommands, "generate", summary, _generate)
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Llama, Mistral or Qwen2: a Hugging Face name or folder"
+    )
+    parser.add_argument("prompt", metavar="PROMPT", help="the text to go on from")
+    parser.add_argument(
+        "--chat", action="store_true", help="send the prompt through the model's chat template"
+    )
+    most = f"the most tokens to generate (default: {_NEW_TOKENS})"
+    parser.add_argument("--new-tokens", type=flags.positive, default=_NEW_TOKENS, metavar="N", help=most)
+    heat = "sample at this temperature (default: 0, which is greedy)"
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help=heat)
+    flags.add_settings(parser.add_argument_group("the chip and the model"), "target", "lnc", "tp", "dtype")
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    if not arguments.temperature >= 0:
+        raise ValueError(f"--temperature is {arguments.temperature}; give 0 or more.")
+    import transformers
+
+    from .. import generation
+    from .workloads import hub
+
+    config = hub.load_config(arguments.model)
+    described = generation.LlamaInferenceConfig(
+        generation.NeuronConfig(), generation.load_pretrained_config(hf_config=config)
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    if arguments.chat:
+        turns = [{"role": "user", "content": arguments.prompt}]
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    else:
+        prompt = tokenizer(arguments.prompt, return_tensors="pt")
+    if not (length := prompt.input_ids.shape[1]):
+        raise ValueError("The prompt has no tokens; give some text.")
+    serving = generation.NeuronConfig(
+        max_context_length=_rounded_up(length),
+        seq_len=_rounded_up(length + arguments.new_tokens),
+        torch_dtype=hub.dtype_for(config, arguments.dtype),
+        tp_degree=arguments.tp or 1,
+        target=arguments.target,
+        logical_nc_config=arguments.lnc,
+    )
+    model = generation.NeuronBaseForCausalLM(arguments.model, described, serving)
+    with console.working(f"Compiling {arguments.model}"), tempfile.TemporaryDirectory() as folder:
+        model.compile(folder)
+        model.load(folder)
+    with model.dispatcher.timed() as calls:
+        generation.HuggingFaceGenerationAdapter(model).generate(
+            prompt.input_ids,
+            attention_mask=prompt.attention_mask,
+            max_new_tokens=arguments.new_tokens,
+            do_sample=arguments.temperature > 0,
+            streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            **{"temperature": arguments.temperature} if arguments.temperature else {},
+        )
+    print(_rate([call.latency_s for call in calls]))
+
+
+def _rounded_up(length: int) -> int:
+    return length + -length % _BUCKET
+
+
+def _rate(latencies_s: list[float]) -> str:
+    first_s, *later_s = latencies_s
+    each = f", then {duration(statistics.median(later_s))} each" if later_s else ""
+    rate = len(latencies_s) / sum(latencies_s)
+    return f"\nPredicted: {rate:,.1f} tokens/s ({duration(first_s)} to the first token{each})"

@@ -1,0 +1,76 @@
+"""AWS's report of latencies, filled with predicted ones."""
+
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from transformers import GenerationConfig
+
+from ..files import write_atomically
+from .adapter import HuggingFaceGenerationAdapter
+from .application import NeuronBaseForCausalLM
+from .config import Folder
+from .families import families
+
+_END_TO_END = "e2e_model"
+_PERCENTILES = (50, 90, 95, 99, 100)
+
+
+def benchmark_sampling(
+    model: NeuronBaseForCausalLM,
+    draft_model: Any = None,
+    generation_config: Any = None,
+    target: str | None = None,
+    image: bool = False,
+    num_runs: int = 20,
+    benchmark_report_path: Folder | None = "./benchmark_report.json",
+) -> dict[str, dict[str, float]]:
+    """Fills the cache from random prompts. A prediction has no noise, so one run stands for all `num_runs`."""
+    if isinstance(draft_model, GenerationConfig):
+        draft_model, generation_config = None, draft_model
+    config, room = model.neuron_config, model.dispatcher.room
+    parts = [_END_TO_END, *families(config)]
+    if image or not (
+        wanted := [name for name in parts if target in (None, "all") or name.startswith(str(target))]
+    ):
+        raise ValueError(
+            f"Cannot benchmark {'images' if image else repr(target)}. Choose from: all, {', '.join(parts)}."
+        )
+    longest = model.context_encoding_model.buckets[-1]
+    shape = config.batch_size, longest if longest < room else room // 2
+    ids = torch.randint(model.hf_config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    with (
+        model.dispatcher.timed() as calls,
+        draft_model.dispatcher.timed() if draft_model else nullcontext([]) as drafts,
+    ):
+        HuggingFaceGenerationAdapter(model).generate(
+            ids,
+            generation_config,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=room - shape[1],
+            eos_token_id=None,
+            assistant_model=draft_model,
+        )
+    whole_s = sum(call.latency_s for call in (*calls, *drafts))
+    report = {_END_TO_END: _figures([whole_s], room * config.max_batch_size)}
+    # Under speculation, it is the draft that makes tokens one by one.
+    steps = [call for call in drafts if call.tag == model.token_generation_model.tag]
+    for tag, family in families(config).items():
+        if latencies := [call.latency_s for call in (*calls, *steps) if call.tag == tag]:
+            report[tag] = _figures(latencies, (family.new_tokens or shape[1]) * family.batch_size)
+    report = {name: figures for name, figures in report.items() if name in wanted}
+    text = json.dumps(report, indent=2)
+    print(f"Predicted by torch-neuronsim:\n{text}")
+    if benchmark_report_path:
+        write_atomically(Path(benchmark_report_path), f"{text}\n".encode())
+    return report
+
+
+def _figures(latencies_s: Sequence[float], tokens: int) -> dict[str, float]:
+    mean_s = float(numpy.mean(latencies_s))
+    figures = {f"latency_ms_p{n}": float(numpy.percentile(latencies_s, n)) * 1e3 for n in _PERCENTILES}
+    return figures | {"latency_ms_avg": mean_s * 1e3, "throughput": tokens / mean_s}

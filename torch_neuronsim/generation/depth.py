@@ -1,0 +1,76 @@
+"""Deepens the program of a few equal layers to that of many, which spares tracing them.
+
+    start  L0  L1  L2  L3  end   ->   start  L0  L1  L2  L1' L2' ... L3'  end'
+
+What takes each buffer of L1 to its counterpart in L2 takes each copy to the next. Copies alternate between the
+blocks of L1 and L2, as the turns of successive kernels do, so the layers that are added must be even.
+"""
+
+import dataclasses
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ..machine.program import Launch
+from ..runtime import events
+
+_LAYER = re.compile(r"(?<=\blayers\.)\d+")
+
+
+class _Later(NamedTuple):
+    """The identity of a weight or a cache, as the counterpart of a traced one."""
+
+    original: Hashable
+    layers: int
+
+
+def traced_depth(layers: int) -> int:
+    return min(layers, 4 + layers % 2)
+
+
+def deepened(event: events.ProgramRun, added: int) -> events.ProgramRun:
+    program, inputs = event.program, dict(event.inputs)
+    launches, buffers, outputs = program.launches, list(program.buffers), set(program.outputs)
+    numbers = [int(found[0]) if (found := _LAYER.search(each.origin.module)) else None for each in launches]
+    if not added or 1 not in numbers:
+        return event
+    first, second, rest = map(numbers.index, (1, 2, 3))
+    pattern = launches[first:second], launches[second:rest]
+    following = {
+        earlier: later
+        for one, other in zip(*pattern, strict=True)
+        for pair in zip(one.calls, other.calls, strict=True)
+        for (earlier, _), (later, _) in zip(pair[0].bases, pair[1].bases, strict=True)
+    }
+
+    def successor(buffer: int) -> int:
+        if buffer not in following:
+            following[buffer] = len(buffers)
+            buffers.append(buffers[buffer])
+            if buffer in inputs:
+                role, identity = inputs[buffer]
+                original, layers = identity if isinstance(identity, _Later) else (identity, 0)
+                inputs[following[buffer]] = role, _Later(original, layers + 1)
+            outputs.update([following[buffer]] if buffer in outputs else [])
+        return following[buffer]
+
+    # Where the buffers of L1 and L2 are in the copy at hand.
+    moved = {buffer: buffer for buffer in (*following, *following.values())}
+    deep = launches[:rest]
+    for shift in range(2, added + 1, 2):
+        moved = {buffer: successor(successor(now)) for buffer, now in moved.items()}
+        deep += [_moved(launch, moved, shift) for launch in launches[first:rest]]
+    deep += [_moved(launch, moved, added) for launch in launches[rest:]]
+    whole = dataclasses.replace(
+        program, buffers=buffers, launches=deep, inputs=frozenset(inputs), outputs=frozenset(outputs)
+    )
+    return event._replace(program=whole, inputs=inputs)
+
+
+def _moved(launch: Launch, buffers: dict[int, int], layers: int) -> Launch:
+    module = _LAYER.sub(lambda found: str(int(found[0]) + layers), launch.origin.module)
+    calls = (
+        call._replace(bases=tuple((buffers.get(buffer, buffer), offset) for buffer, offset in call.bases))
+        for call in launch.calls
+    )
+    return launch._replace(origin=launch.origin._replace(module=module), calls=tuple(calls))

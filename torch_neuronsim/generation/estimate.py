@@ -1,0 +1,82 @@
+"""Serving figures from a config alone."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..aot import Executable, capture
+from ..aot.executable import joint_dry_runs
+from ..machine.targets import PARTITIONS
+from ..parallel import NxDParallelState
+from ..reports.profile import Profile
+from ..runtime import events
+from .config import DecoderInferenceConfig, NeuronConfig, load_pretrained_config
+from .decoder import Decoder
+from .depth import deepened, traced_depth
+from .families import families
+
+
+def estimate_generation(
+    config: Any,
+    *,
+    batch_size: int = 1,
+    prompt_length: int = 128,
+    new_tokens: int = 128,
+    tp_degree: int = 1,
+    dtype: torch.dtype = torch.bfloat16,
+    options: Mapping[str, Any] | None = None,
+    **neuron_options: Any,
+) -> Profile:
+    """The profile of one rank over a whole request, in which every step is taken to be the median one.
+
+    `config` is a config of transformers, `options` are the compiler's, and the rest are `NeuronConfig`'s.
+    """
+    if min(prompt_length, new_tokens) < 1:
+        raise ValueError(f"The prompt has {prompt_length} tokens, and {new_tokens} are new. Give 1 or more.")
+    serving = NeuronConfig(
+        batch_size=batch_size,
+        seq_len=prompt_length + new_tokens,
+        max_context_length=prompt_length,
+        enable_bucketing=True,
+        context_encoding_buckets=[prompt_length],
+        token_generation_buckets=[prompt_length + max(1, new_tokens // 2)],
+        tp_degree=tp_degree,
+        torch_dtype=dtype,
+        # A norm takes as long for one tile of rows as for a part of one, so only longer prompts are split.
+        **{"on_device_sampling_config": {}, "sequence_parallel_enabled": prompt_length > PARTITIONS}
+        | neuron_options,
+    )
+    model = DecoderInferenceConfig(serving, load_pretrained_config(hf_config=config)).for_transformers()
+    (prompt, step), cache_bytes = _dry_runs(model, serving, options)
+    first_s, next_s = (Profile(heard).summary()["latency_s"] for heard in (prompt, step))
+    figures = {
+        "time_to_first_token_s": first_s,
+        "time_per_output_token_s": next_s,
+        "throughput_tokens_per_s": batch_size * new_tokens / (first_s + (new_tokens - 1) * next_s),
+        "kv_cache_bytes": cache_bytes,
+    }
+    return Profile([*prompt, *step * (new_tokens - 1), events.Note(figures=figures)])
+
+
+def _dry_runs(
+    model: Any, serving: NeuronConfig, options: Mapping[str, Any] | None
+) -> tuple[list[list[events.Event]], int]:
+    """What the prompt and a step would announce, and the bytes of a rank's cache."""
+    layers, kinds = model.num_hidden_layers, set(getattr(model, "layer_types", None) or ())
+    model = copy.copy(model)
+    if len(kinds) < 2:
+        model.num_hidden_layers = traced_depth(layers)
+    with NxDParallelState(serving.tp_degree, 0, serving.tp_degree):
+        decoder = Decoder(model, serving)
+        prompt, step, *_ = families(serving).values()
+        graphs = [
+            capture(decoder, (), each.blank_inputs(each.buckets[0], serving)) for each in (prompt, step)
+        ]
+    added = layers - model.num_hidden_layers
+    runs = [
+        [deepened(event, added) if isinstance(event, events.ProgramRun) else event for event in heard]
+        for heard in joint_dry_runs([(Executable(graph, options), {}) for graph in graphs])
+    ]
+    return runs, layers * sum(x.nbytes for x in decoder.layers[0].buffers())

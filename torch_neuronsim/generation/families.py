@@ -1,0 +1,75 @@
+"""The graphs of a model: a family for prompts, one for single tokens and one for guesses, each with buckets."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from .config import NeuronConfig
+
+CONTEXT_ENCODING_MODEL_TAG = "context_encoding_model"
+TOKEN_GENERATION_MODEL_TAG = "token_generation_model"
+SPECULATION_MODEL_TAG = "speculation_model"
+
+_SHORTEST_BUCKET = 128
+
+
+class Family(NamedTuple):
+    """A prompt fills its bucket. The others take `new_tokens` a row, and their bucket is the cache that they see."""
+
+    tag: str
+    batch_size: int
+    buckets: list[int]
+    new_tokens: int | None = None
+
+    def bucket_for(self, length: int) -> int:
+        return next(bucket for bucket in self.buckets if bucket >= length)
+
+    def key(self, bucket: int) -> str:
+        return f"{self.tag}_{bucket}"
+
+    def blank_inputs(self, bucket: int, config: NeuronConfig) -> dict[str, torch.Tensor]:
+        """The decoder's arguments, for rows that are all idle."""
+        shape = self.batch_size, self.new_tokens or bucket
+        inputs = {
+            "input_ids": torch.zeros(shape, dtype=torch.int32),
+            "position_ids": torch.full(shape, cache_shape(config)[1] - 1, dtype=torch.int32),
+            "seq_ids": torch.arange(self.batch_size, dtype=torch.int32),
+        }
+        if self.new_tokens:
+            inputs["key_positions"] = torch.arange(bucket, dtype=torch.int32)
+        if (sampling := config.on_device_sampling_config) and not sampling.is_greedy:
+            inputs["sampling_params"] = sampling.params(self.batch_size)
+            inputs["draws"] = torch.full((self.batch_size, self.new_tokens or 1), 0.5)
+        return inputs
+
+
+def cache_shape(config: NeuronConfig) -> tuple[int, int]:
+    """Slots, and positions in each. Where a row or a guess may be idle, a spare position takes its writes."""
+    slots = max(config.batch_size, config.max_batch_size, config.ctx_batch_size, config.tkg_batch_size)
+    return slots, config.max_length + (slots > 1 or config.speculation_length > 1)
+
+
+def generate_buckets(min_length: int, max_length: int) -> list[int]:
+    powers = range(int(math.log2(min_length)), round(math.log2(max_length)))
+    return [*(2**n for n in powers), max_length]
+
+
+def families(config: NeuronConfig) -> dict[str, Family]:
+    def buckets(given: list[int] | None, longest: int) -> list[int]:
+        return (
+            (given or generate_buckets(_SHORTEST_BUCKET, longest)) if config.enable_bucketing else [longest]
+        )
+
+    slots, prompts = (
+        cache_shape(config)[0],
+        buckets(config.context_encoding_buckets, config.max_context_length),
+    )
+    spans = buckets(config.token_generation_buckets, config.max_length)
+    found = [
+        Family(CONTEXT_ENCODING_MODEL_TAG, config.ctx_batch_size, prompts),
+        Family(TOKEN_GENERATION_MODEL_TAG, slots, spans, 1),
+    ]
+    if config.speculation_length > 1:
+        found.append(Family(SPECULATION_MODEL_TAG, slots, spans, config.speculation_length))
+    return {family.tag: family for family in found}

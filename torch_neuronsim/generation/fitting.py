@@ -1,0 +1,39 @@
+"""Whether a model's weights and cache fit, from their shapes alone."""
+
+import copy
+from typing import Any
+
+from ..aot.executable import DoesNotFitError
+from ..machine.targets import Target
+from ..parallel import NxDParallelState
+from .config import NeuronConfig
+from .decoder import Decoder
+
+# A suggestion leaves room for activations.
+_SUGGESTED_SHARE = 0.9
+
+
+def check_fit(model: Any, config: NeuronConfig, target: Target) -> None:
+    weights, cache = _bytes_of_a_rank(model, config, config.tp_degree)
+    if weights + cache <= target.rank_hbm_bytes:
+        return
+    most, room = target.instance_cores // target.cores, _SUGGESTED_SHARE * target.rank_hbm_bytes
+    degrees = sorted({most, *(2**n for n in range(most.bit_length()))})
+    enough = (n for n in degrees if n > config.tp_degree and sum(_bytes_of_a_rank(model, config, n)) <= room)
+    if degree := next(enough, None):
+        remedy = f"tp_degree={degree} would do."
+    else:
+        remedy = f"Even tp_degree={most} is too few: lower seq_len or batch_size, or set quantized=True."
+    raise DoesNotFitError(
+        f"The model does not fit: with tp_degree={config.tp_degree}, a rank needs {weights / 2**30:,.2f} GiB "
+        f"for weights and {cache / 2**30:,.2f} GiB for the KV cache, and on {target.name} it has "
+        f"{target.rank_hbm_bytes / 2**30:,.2f} GiB. {remedy}"
+    )
+
+
+def _bytes_of_a_rank(model: Any, config: NeuronConfig, ranks: int) -> tuple[int, int]:
+    config = copy.copy(config)
+    config.tp_degree = ranks
+    with NxDParallelState(ranks, 0, ranks):
+        decoder = Decoder(model, config)
+    return sum(x.nbytes for x in decoder.parameters()), sum(x.nbytes for x in decoder.layers.buffers())

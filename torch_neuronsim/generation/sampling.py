@@ -1,0 +1,77 @@
+"""Choosing the next token on the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Setting = float | Sequence[float] | Tensor
+
+
+class OnDeviceSamplingConfig:
+    """Other keywords are passed over, so that those of a whole generation config may be given."""
+
+    def __init__(
+        self,
+        do_sample: bool = False,
+        top_k: int = 1,
+        top_p: float = 1.0,
+        temperature: float = 1.0,
+        dynamic: bool = False,
+        deterministic: bool = False,
+        global_topk: int = 256,
+        **_: Any,
+    ) -> None:
+        self.do_sample, self.top_k, self.top_p, self.temperature = do_sample, top_k, top_p, temperature
+        self.dynamic, self.deterministic, self.global_topk = dynamic, deterministic, global_topk
+        validate_sampling_params(self.params(1), self)
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.dynamic and (not self.do_sample or self.top_k == 1)
+
+    def params(self, batch_size: int) -> Tensor:
+        return prepare_sampling_params(batch_size, self.top_k, self.top_p, self.temperature)
+
+
+def prepare_sampling_params(
+    batch_size: int, top_k: Setting = (1,), top_p: Setting = (1.0,), temperature: Setting = (1.0,)
+) -> Tensor:
+    """A row of top-k, top-p and temperature for each request. Each is given once, or for every row."""
+    columns = [torch.as_tensor(x, dtype=torch.float32).flatten() for x in (top_k, top_p, temperature)]
+    if any(len(column) not in (1, batch_size) for column in columns):
+        raise ValueError(
+            f"top_k, top_p and temperature have {[len(column) for column in columns]} values. "
+            f"Give each one value, or {batch_size}."
+        )
+    return torch.stack([column.expand(batch_size) for column in columns], 1)
+
+
+def validate_sampling_params(params: Tensor, config: OnDeviceSamplingConfig) -> None:
+    if params.dim() != 2 or params.shape[1] != 3:
+        raise ValueError(f"sampling_params has shape {list(params.shape)}. Use prepare_sampling_params().")
+    most = config.global_topk or math.inf
+    for top_k, top_p, temperature in params.tolist():
+        if not (-1 <= top_k <= most and top_k % 1 == 0):
+            raise ValueError(f"top_k is {top_k:g}. Give a whole number from -1 to global_topk ({most}).")
+        if not 0 < top_p <= 1:
+            raise ValueError(f"top_p is {top_p:g}. Give a number above 0 and at most 1.")
+        if not temperature >= 0:
+            raise ValueError(f"temperature is {temperature:g}. Give 0 or more.")
+
+
+def sample(logits: Tensor, params: Tensor, draws: Tensor, config: OnDeviceSamplingConfig) -> Tensor:
+    """Tokens for logits of [row, position, vocabulary], by a uniform draw for each. A top-k below 1 is all."""
+    count = config.global_topk if config.dynamic or config.top_k < 1 else config.top_k
+    best, tokens = logits.topk(min(count or logits.shape[-1], logits.shape[-1]))
+    top_k, top_p, temperature = params[:, None].split(1, -1)
+    place = torch.arange(best.shape[-1], dtype=torch.float32)
+    scaled = (best - best[..., :1]) / temperature.clamp(min=1e-10)
+    chances = torch.where((place < top_k) | (top_k < 1), scaled, -math.inf).softmax(-1)
+    # With a top-p of 1 nothing is dropped, even where rounding takes the sum past 1.
+    is_kept = (chances.cumsum(-1) <= top_p) | (top_p >= 1) | (place == 0)
+    running = torch.where(is_kept, chances, 0).cumsum(-1)
+    chosen = (running < draws[..., None] * running[..., -1:]).sum(-1, keepdim=True)
+    return tokens.gather(-1, chosen).squeeze(-1)
