@@ -118,6 +118,20 @@ def test_a_kept_module_equals_eager_and_the_others_are_narrowed(auto_cast):
         assert relative(narrowed, model(x)[1]) > 1e-4
 
 
+SHARED = RootMeanSquare()
+
+
+def test_a_global_module_counts_as_part_of_its_caller():
+    class Caller(nn.Module):
+        def forward(self, x):
+            return SHARED(x)
+
+    model, x = Stack(Caller()), 300 * torch.randn(8, 16)
+    options = {"auto_cast": "all", "auto_cast_type": "fp16", "keep_float32": ["layers.0"]}
+    with torch.no_grad():
+        assert_same(on_device(model, **options)(x)["hidden"], model(x)["hidden"])
+
+
 def test_mistakes_are_named():
     model, x = Block(), torch.randn(8, 16)
     for report in (check_accuracy, torch_neuronsim.estimate):

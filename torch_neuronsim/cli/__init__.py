@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for each in _SUBCOMMANDS:
         each.add_to(subcommands)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     wants_traceback = getattr(arguments, "traceback", False)
     try:
         with contextlib.nullcontext() if wants_traceback else console.plain_warnings():

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from ..errors import suggest
@@ -14,7 +15,11 @@ _LONGEST = 1 << 31
 _DELIMITERS = "\t;|, "
 _LIKELY_NAME = re.compile(r"len(gth)?s?(?![a-z])|tokens", re.IGNORECASE)
 _COUNT_NAME = re.compile(r"counts?|freq(uency)?", re.IGNORECASE)
+# A comment, a code fence or Excel's hint at the delimiter, but not an error such as #N/A.
+_REMARK = re.compile(r"^ *(#(?![A-Z/0]+[!?]?$)|//|```|sep=).*", re.MULTILINE)
+_NO_VALUE = re.compile(r"#.*|nan|inf(inity)?|n/?a|null|none|-", re.IGNORECASE)
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
+_FIGURE = re.compile(r"['+-]?[\d.][\d.,' ]*(e[-+]?\d+| ?[a-z%]*)", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,'\u2019 \u202f]\d{3})+(\.0+)?")
 
 # Where something is in the file, and what it is.
@@ -24,7 +29,7 @@ _Cell = tuple[str, Any]
 
 def read_lengths(path: str, column: str | None = None) -> list[int]:
     """Numbers alone, a column of a table, a JSON list, or a field of JSON records."""
-    text = read_text(path, _LARGEST_FILE)
+    text = _REMARK.sub("", read_text(path, _LARGEST_FILE))
     try:
         is_json = text.lstrip().startswith(("[", "{"))
         lengths = [_length(*cell) for cell in (_in_json if is_json else _in_table)(text, column)]
@@ -85,9 +90,8 @@ def _in_json(text: str, column: str | None) -> Iterator[_Cell]:
 
 def _in_table(text: str, column: str | None) -> Iterator[_Cell]:
     rows = _rows(text)
-    start = next((n for n, (_, cells) in enumerate(rows) if any(map(_is_figure, cells))), len(rows))
-    # Of the lines before the figures, the last of the widest names the columns, and the others are titles.
-    header = max((cells for _, cells in reversed(rows[:start])), key=len, default=[])
+    start = _first_sample(rows, column)
+    header = rows[start - 1][1] if start else []
     if not header and len(rows) == 1 and not column:
         where, cells = rows[0]
         if any(re.fullmatch(r"0\d\d", cell) for cell in cells):
@@ -109,13 +113,21 @@ def _in_table(text: str, column: str | None) -> Iterator[_Cell]:
             yield where, cells[position] if position < len(cells) else ""
 
 
-def _is_figure(cell: str) -> bool:
-    return bool(re.fullmatch(r"['+-]?[\d.][\d.,' ]*(e[-+]?\d+| ?[a-z%]*)", cell, re.IGNORECASE))
+def _first_sample(rows: list[_Row], column: str | None) -> int:
+    """The number of the row after the header. Titles may come before that, and a spoilt sample after it."""
+    lead = [cells for _, cells in takewhile(lambda row: not any(map(_FIGURE.fullmatch, row[1])), rows)]
+
+    def likeness(number: int) -> tuple[int, bool, int]:
+        cells = lead[number]
+        return len(cells), any(_LIKELY_NAME.search(x) or x == column for x in cells), number
+
+    headers = [number for number, cells in enumerate(lead) if not all(map(_NO_VALUE.fullmatch, cells))]
+    return max(headers, key=likeness, default=-1) + 1
 
 
 def _rows(text: str) -> list[_Row]:
     """The cells of each line that has any, without the empty columns at either side."""
-    lines = ["" if line.lstrip().startswith(("#", "sep=")) else line for line in text.split("\n")]
+    lines = text.split("\n")
     sample = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines if re.search(r"\d", line)][-100:]
     delimiter = next((mark for mark in _DELIMITERS if 2 * sum(mark in x for x in sample) > len(sample)), ",")
     reader = csv.reader(

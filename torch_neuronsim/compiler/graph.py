@@ -184,11 +184,19 @@ def op_name(node: Node) -> str:
 
 def origin(node: Node, kernel: str = "") -> Origin:
     """The module and the line of the model that the node came from."""
-    modules = list((node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values())
-    path = re.sub(r"^[LG]\['\w+'\](\[\d+\])?\.?", "", modules[-1][0]) if modules else ""
+    modules = (node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values()
+    paths = [path for path, _ in modules] or [""]
+    # A global module that a layer calls, as it would a function, is no part of the model's tree.
+    path = [each for each in paths if _root(each) == _root(paths[0])][-1]
+    path = path.removeprefix(_root(path)).removeprefix(".")
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
     return Origin(kernel, path, ":".join((outside_torch or frames)[-1]) if frames else "")
+
+
+def _root(path: str) -> str:
+    """The variable through which Dynamo reached a module."""
+    return found[0] if (found := re.match(r"[LG]\['\w+'\](\[\d+\])?", path)) else ""
 
 
 def is_fill(node: Node) -> bool:

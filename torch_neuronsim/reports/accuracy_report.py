@@ -1,6 +1,7 @@
 """What `check_accuracy` found, as data and in words."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ from .formats import printable
 from .tables import table
 
 _SHOWN = 10
+# More than rounding explains, even in fp8.
+_RUINOUS = 0.1
 
 
 class ModuleError(NamedTuple):
@@ -74,16 +77,21 @@ class AccuracyReport:
                 sentences.append(f"The first {self.first_non_finite.value} comes from {named}.")
             else:
                 sentences.append(f"The most error, {_figure(row.own_error)}, is added by {named}.")
-            if row.peak > self.largest:
+            if row.own_error > _RUINOUS and row.peak**2 > self.largest:
+                what = "Its values" if row.peak > self.largest else "Its values' squares"
+                reach = row.peak if row.peak > self.largest else row.peak**2
                 sentences.append(
-                    f"Its values reach {row.peak:,.0f}, and the type overflows past {self.largest:,.0f}."
+                    f"{what} reach {reach:,.0f}, and the type overflows past {self.largest:,.0f}."
                 )
+        if len(ruined := [each.kind for each in self.modules if each.own_error > _RUINOUS]) > 1:
+            kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(ruined).most_common())
+            sentences.append(f"These add an error of more than {_RUINOUS:.0%} each: {kinds}.")
         return "\n".join(map(printable, sentences))
 
     def as_text(self, every_module: bool = False) -> str:
         """The verdict, then the modules that add most error, or else all in the order in which they return."""
         rows = [
-            (_figure(each.own_error), _figure(each.error), f"{each.peak:.3g}", each.kind, _name(each))
+            (_figure(each.own_error), _figure(each.error), f"{each.peak:,.1f}", each.kind, _name(each))
             for each in (self.modules if every_module else self.worst[:_SHOWN])
         ]
         header = "own error", "error", "peak", "class", "module"
