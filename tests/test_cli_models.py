@@ -12,6 +12,7 @@ from torch import nn
 
 from command import answer, printed, refusal
 from torch_neuronsim import estimate
+from torch_neuronsim.generation import estimate_generation
 
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
 TEXT = {**LAYERS, "vocab_size": 99}
@@ -74,6 +75,17 @@ def test_an_8b_llama_fits_one_trn1_core_and_not_one_of_trn2():
     rows = answer("sweep", folder, "--target", "trn1,trn2")
     assert [row["fits"] for row in rows] == [True, False]
     assert rows[0]["hbm_bytes"]["weights"] == pytest.approx(2 * 8_030_261_248, rel=1e-4)
+
+
+def test_a_sweep_of_generation_has_a_row_for_each_number_of_ranks(tmp_path):
+    words = config_folder(tmp_path, "llama", **TEXT), "--generate", "--seq=8", "--new-tokens=2"
+    one, three = answer("sweep", *words, "--tp=1,3")
+    config = transformers.LlamaConfig(**TEXT)
+    sizes = {"batch_size": 1, "prompt_length": 8, "new_tokens": 2, "tp_degree": 1}
+    assert (
+        estimate_generation(config, **sizes, dtype=torch.float32, options={}).summary().items() <= one.items()
+    )
+    assert three["tp"] == 3 and "error" in three
 
 
 def test_a_mistaken_hugging_face_model_is_named(tmp_path):

@@ -24,13 +24,17 @@ def add_to(subcommands: Any) -> None:
 
 def _accuracy(arguments: argparse.Namespace) -> None:
     options = flags.options_of(arguments)
+    is_auto_cast = Options.parse(options).auto_cast != "none"
+    if is_auto_cast and not arguments.dtype:
+        # It narrows float32 alone, and would find nothing to do in a model that is stored narrow.
+        arguments.dtype = "float32"
     with console.working(arguments.model) as begin:
         begin("loading")
         from ..reports.accuracy import check_accuracy
         from . import workloads
 
         workload = workloads.load(arguments, with_values=True)
-        if workload.settings["dtype"] == "float32" and Options.parse(options).auto_cast == "none":
+        if workload.settings["dtype"] == "float32" and not is_auto_cast:
             options.setdefault("auto_cast", "matmult")
         begin("running on the simulated core")
         report = check_accuracy(workload.model, workload.args, workload.kwargs, options=options)

@@ -74,5 +74,5 @@ def message(error: BaseException) -> str:
         return str(error).strip()
     traced = getattr(error, "real_stack", None)
     where = f" (at {traced[-1].filename}:{traced[-1].lineno})" if traced else outside_line(error)
-    text = _DYNAMOS_ADVICE.sub("", str(error))
+    text = _DYNAMOS_ADVICE.sub("", str(error)).strip()
     return f"{type(error).__name__}: {text}{where}\nAdd --traceback to see where it came from."

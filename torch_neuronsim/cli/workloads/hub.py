@@ -53,12 +53,17 @@ def load(name: str, request: Request, architecture: str | None, text: str | None
         inputs |= _tokenized(name, text, inputs, config)
     settings = {"dtype": str(dtype).removeprefix("torch."), "batch": request.batch or 1, "seq": seq}
     weights = sum(each.numel() for each in model.parameters())
-    return Workload(f"{kind.__name__} ({weights / 1e6:,.1f} M parameters)", model, (), inputs, settings)
+    return Workload(f"{kind.__name__} ({weights:,} parameters)", model, (), inputs, settings)
 
 
 @functools.cache
 def load_config(name: str) -> Any:
     path = Path(name).expanduser()
+    if path.is_file() and path.suffix != ".json":
+        raise ValueError(
+            f"{name} cannot be read as a model. Name a folder that has a config.json, an archive from "
+            "torch.export.save, or a function that loads it, as FILE.py:FACTORY."
+        )
     if path.exists():
         return _config_in(path / "config.json" if path.is_dir() else path)
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or path.suffix == ".json":
