@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import suggest
-from .record import ENGINES, QUEUES, Instruction, Ledger, Timeline, Work
+from .record import ENGINES, Instruction, Ledger, Timeline, Work
 
 START_UP = "(start-up)"
 _TOP_LEVEL, _UNKNOWN = "(top level)", "(unknown)"
@@ -124,8 +124,7 @@ def _by_instruction(
 
 
 def _work_of(instruction: Instruction, busy_ps: int) -> Work:
-    own = QUEUES[instruction.queue].split()[0]
-    busy = (busy_ps if engine == own else 0 for engine in ENGINES)
+    busy = (busy_ps if engine == instruction.engine else 0 for engine in ENGINES)
     return Work(
         1, instruction.matmul_flops, instruction.hbm_read_bytes, instruction.hbm_write_bytes, 0, *busy
     )

@@ -2,15 +2,14 @@
 
 from collections import Counter
 
-from .record import ENGINES, QUEUES, Ledger, Timeline, Work
+from .record import ENGINES, Ledger, Timeline, Work
 
 
 def metrics(ledger: Ledger, timeline: Timeline) -> dict[str, float]:
     """As in AWS's JSON, times are in seconds, and a `_percent` is a fraction from 0 to 1."""
-    repeats = ledger.repeats()
-    total_ps = sum(times * ledger.programs[program].device_ps for program, times in repeats.items())
+    total_ps = ledger.device_ps
     work = Work.total(launch.work.times(times) for launch, times in ledger.launches())
-    counts = _instruction_counts(repeats, timeline)
+    counts = _instruction_counts(ledger.repeats(), timeline)
     found: dict[str, float] = {"total_time": total_ps * 1e-12}
     for engine in ENGINES:
         unit, active_ps = (
@@ -46,7 +45,7 @@ def _instruction_counts(repeats: Counter[int], timeline: Timeline) -> Counter[st
     for block, times in blocks.items():
         for number, count in Counter(timeline.blocks[block]).items():
             instruction = timeline.instructions[number]
-            counts[QUEUES[instruction.queue].split()[0]] += times * count
+            counts[instruction.engine] += times * count
             counts[instruction.name] += times * count
     return counts
 

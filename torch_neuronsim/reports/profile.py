@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..files import write_atomically
-from . import breakdown, formats, storage, wording
+from . import breakdown, chrome_trace, formats, page, storage, wording
 from .metrics import metrics
 from .record import Record
 
@@ -68,6 +68,14 @@ class Profile:
     def save_csv(self, path: _Path, by: str = "module") -> None:
         _write(path, formats.to_csv(self.by(by)).encode(errors="backslashreplace"))
 
+    def save_trace(self, path: _Path) -> None:
+        """Write a Chrome trace, which Perfetto opens."""
+        _write(path, chrome_trace.to_bytes(self._whole()))
+
+    def save_report(self, path: _Path) -> None:
+        """Write the HTML report, as one file that needs no network."""
+        _write(path, page.report(self._whole()).encode(errors="backslashreplace"))
+
     def _whole(self) -> Record:
         return Record(self._record.summary, self._record.ledger, self._record.timeline)
 
@@ -75,6 +83,9 @@ class Profile:
         return wording.as_text(self._record.summary, self._record.ledger.chips, self.by("module_pattern"))
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return page.card(self._record.summary, self._record.ledger.chips, self.by("module_pattern"))
 
 
 def _write(path: _Path, content: bytes) -> None:

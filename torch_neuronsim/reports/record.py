@@ -101,8 +101,8 @@ class Program(NamedTuple):
     launches: list[Launch]
 
     @property
-    def device_ps(self) -> int:
-        return self.start_up_ps + sum(launch.time_ps for launch in self.launches)
+    def kernels_ps(self) -> int:
+        return sum(launch.time_ps for launch in self.launches)
 
 
 class Run(NamedTuple):
@@ -159,6 +159,23 @@ class Ledger(NamedTuple):
     def cores(self) -> int:
         return max((chip.cores for chip in self.chips), default=1)
 
+    @property
+    def device_ps(self) -> int:
+        ran = ((self.programs[program], times) for program, times in self.repeats().items())
+        return sum(times * (program.start_up_ps + program.kernels_ps) for program, times in ran)
+
+    @property
+    def latency_ps(self) -> int:
+        return self.device_ps + sum(run.launch_ps + run.transfer_ps for run in self.runs)
+
+    def starts(self) -> Iterator[tuple[Run, int]]:
+        """Runs laid end to end, each with the time at which its first kernel starts."""
+        now, lengths = 0, [program.kernels_ps for program in self.programs]
+        for run in self.runs:
+            now += run.transfer_ps + run.launch_ps + self.programs[run.program].start_up_ps
+            yield run, now
+            now += lengths[run.program]
+
     def repeats(self) -> Counter[int]:
         """How often each program ran."""
         return Counter(run.program for run in self.runs)
@@ -180,6 +197,10 @@ class Instruction(NamedTuple):
     matmul_flops: int = 0
     hbm_read_bytes: int = 0
     hbm_write_bytes: int = 0
+
+    @property
+    def engine(self) -> str:
+        return QUEUES[self.queue].split()[0]
 
 
 class Take(NamedTuple):

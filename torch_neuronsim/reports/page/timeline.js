@@ -1,0 +1,75 @@
+// Turns the packed record into lanes. reports/record.py names the fields of each list.
+
+async function unpack(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length).map((_, n) => text.charCodeAt(n));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+// For each take, a track for each queue that it uses.
+function takeTracks({ queues, instructions, blocks, takes }) {
+  const slices = instructions.map(([name, queue, operands, site]) => ({
+    name,
+    queue,
+    colour: queues[queue].split(" ")[0],
+    lines: [operands, site],
+  }));
+  return takes.map(([block, gaps, busy]) => {
+    const tracks = [];
+    blocks[block].forEach((number, n) => {
+      const track = (tracks[slices[number].queue] ??= new Track());
+      track.add(track.end + gaps[n], busy[n], slices[number]);
+    });
+    return tracks;
+  });
+}
+
+// A program's track of kernels, and then one for each queue of each core. Times count from its start-up.
+function programTracks({ queues, cores, kernels }, [startUp, launches], calls, takes) {
+  const [launched, ...engines] = Array.from({ length: 1 + cores * queues.length }, () => new Track());
+  launched.add(0, startUp, { name: "start-up", colour: "host", lines: [] });
+  for (const [kernel, module, line, time, bound] of launches) {
+    const name = kernels[kernel];
+    const label = module && `${name} · ${module}`;
+    launched.add(launched.end, time, { name, label, colour: bound ?? "host", lines: [module, line] });
+  }
+  for (const [launch, core, at, take] of calls) {
+    takes[take].forEach((track, queue) => {
+      engines[core * queues.length + queue].nest(startUp + at, track, launched.parts[launch + 1]);
+    });
+  }
+  return [launched, ...engines];
+}
+
+function runLanes(data) {
+  const takes = takeTracks(data);
+  const programs = data.programs.map((program, n) => programTracks(data, program, data.calls[n], takes));
+  const engines = Array.from({ length: data.cores }, (_, core) =>
+    data.queues.map((queue) => (data.cores > 1 ? `${core} · ${queue}` : queue)),
+  );
+  const lanes = ["host", "kernels", ...engines.flat()].map((name) => ({ name, track: new Track() }));
+  const [host, ...device] = lanes.map(({ track }) => track);
+  const [transfer, launch] = ["transfer", "launch"].map((name) => ({ name, colour: "host", lines: [] }));
+  for (const [program, launchTime, transferTime] of data.runs) {
+    host.add(device[0].end, transferTime, transfer);
+    host.add(host.end, launchTime, launch);
+    programs[program].forEach((track, n) => device[n].nest(host.end, track));
+  }
+  return lanes;
+}
+
+// Spans whose names begin with the same word have the same colour.
+function spanLanes({ spans }) {
+  const colours = ["tensor", "vector", "dma", "scalar", "gpsimd"];
+  const tracks = new Map(spans.map(([track]) => [track, new Track()]));
+  const kinds = [...new Set(spans.map(([, name]) => name.split(" ")[0]))];
+  for (const [track, name, start, time] of spans.toSorted((a, b) => a[2] - b[2])) {
+    const colour = colours[kinds.indexOf(name.split(" ")[0]) % colours.length];
+    tracks.get(track).add(start, time, { name, colour, lines: [] });
+  }
+  return [...tracks].map(([name, track]) => ({ name, track }));
+}
+
+const data = await unpack(document.getElementById("data").textContent);
+new Lanes(document.getElementById("timeline"), runLanes(data));
+if (data.spans.length) new Lanes(document.getElementById("schedule"), spanLanes(data));
