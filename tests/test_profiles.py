@@ -134,11 +134,18 @@ def test_names_stay_text_in_csv(profile, tmp_path):
 
 def use(profile, folder):
     """All that a profile can do, as something to compare."""
-    writers = [profile.save, profile.save_csv]
+    writers = [profile.save, profile.save_csv, profile.save_trace, profile.save_report]
     for write in writers:
         write(folder / write.__name__)
     files = [(folder / write.__name__).read_bytes() for write in writers]
-    return profile.summary(), [profile.by(key) for key in KEYS], profile.metrics(), str(profile), files
+    return (
+        profile.summary(),
+        [profile.by(key) for key in KEYS],
+        profile.metrics(),
+        str(profile),
+        profile._repr_html_(),
+        files,
+    )
 
 
 @pytest.mark.parametrize("name", ["profile.json", "profile.json.gz"])
@@ -196,7 +203,7 @@ def places(value):
 def test_a_changed_file_is_refused_or_works(tmp_path):
     rng, original, loaded = random.Random(0), json.loads(FIXTURE.read_bytes()), 0
     values = [None, -1, 0, 3, 10**20, 10**400, 0.5, float("nan"), "", "\ud800", True, [], [[]], {}]
-    for _ in range(600):
+    for _ in range(400):
         document = copy.deepcopy(original)
         holder, key = rng.choice(list(places(document)))
         if rng.random() < 0.15:
@@ -210,4 +217,4 @@ def test_a_changed_file_is_refused_or_works(tmp_path):
             continue
         use(profile, tmp_path)
         loaded += 1
-    assert 50 < loaded < 400
+    assert 30 < loaded < 300

@@ -17,9 +17,7 @@ _BUSY_ENOUGH = 0.5
 # Names a launch or a tensor, given its kernel, module and line.
 _BY_ORIGIN: dict[str, Callable[[str, str, str], str]] = {
     "module": lambda kernel, module, line: module or _TOP_LEVEL,
-    "module_pattern": lambda kernel, module, line: (
-        re.sub(r"(?<![^.\[])\d+(?![^.\]])", "*", module) or _TOP_LEVEL
-    ),
+    "module_pattern": lambda kernel, module, line: pattern_of(module),
     "kernel": lambda kernel, module, line: kernel or _UNKNOWN,
     "line": lambda kernel, module, line: line or _UNKNOWN,
 }
@@ -34,6 +32,11 @@ class _Share(NamedTuple):
     work: Work = Work()
     kernels: int = 0
     held_bytes: int = 0
+
+
+def pattern_of(module: str) -> str:
+    """What equal layers have in common: `layers.*.mlp` for `layers.7.mlp`."""
+    return re.sub(r"(?<![^.\[])\d+(?![^.\]])", "*", module) or _TOP_LEVEL
 
 
 def bound_by(work: Work, core_ps: float, cores: int, launch_ps: int = 0, transfer_ps: int = 0) -> str | None:

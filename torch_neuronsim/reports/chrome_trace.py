@@ -101,9 +101,7 @@ def _launches(record: Record, tracks: _Tracks) -> Iterator[str]:
     for run, now in ledger.starts():
         program = ledger.programs[run.program]
         start_up = now - program.start_up_ps
-        yield host.slice(
-            _fields("transfer", "host"), start_up - run.launch_ps - run.transfer_ps, run.transfer_ps
-        )
+        yield host.slice(_fields("send inputs", "host"), start_up - run.launch_ps - run.send_ps, run.send_ps)
         yield host.slice(_fields("launch", "host"), start_up - run.launch_ps, run.launch_ps)
         yield kernels.slice(_fields("start-up", "kernel"), start_up, program.start_up_ps)
         for launch in program.launches:
@@ -114,6 +112,7 @@ def _launches(record: Record, tracks: _Tracks) -> Iterator[str]:
             yield level(now, launch.activation_bytes, launch.scratch_bytes)
             now += launch.time_ps
         yield level(now)
+        yield host.slice(_fields("fetch outputs", "host"), now, run.fetch_ps)
 
 
 def _instructions(ledger: Ledger, timeline: Timeline, tracks: _Tracks) -> Iterator[str]:

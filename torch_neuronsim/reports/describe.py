@@ -35,8 +35,18 @@ def work(usage: Usage) -> record.Work:
     )
 
 
+def run(program: int, event: ProgramRun) -> record.Run:
+    specs, target = event.source[0].tensors if event.source else (), event.target
+    outputs = (buffer for buffer in event.program.outputs if specs and specs[buffer].transferred)
+    fetched = min(event.transferred_bytes, sum(event.program.buffers[buffer].nbytes for buffer in outputs))
+    send_ps, fetch_ps = (
+        picoseconds(n / target.host_bytes_per_ns) for n in (event.transferred_bytes - fetched, fetched)
+    )
+    return record.Run(program, send_ps, picoseconds(target.launch_ns), fetch_ps)
+
+
 class Kernels:
-    """Numbers the distinct kernels of a profile. Two graphs may give one name to different kernels."""
+    """Numbers the distinct kernels of a profile. Those that fuse the same ops have the same name."""
 
     def __init__(self) -> None:
         self.listed: list[record.Kernel] = []
@@ -44,11 +54,12 @@ class Kernels:
 
     def of(self, run: ProgramRun) -> list[int]:
         """The number of each launch's kernel."""
-        specs = {spec.origin.kernel: spec for spec in run.source[0].launches} if run.source else {}
+        # A program has its region's launches in order, but for any that had no work.
+        specs = iter(run.source[0].launches if run.source else ())
         numbers = []
         for launch in run.program.launches:
             name = launch.origin.kernel
-            spec = specs.get(name)
+            spec = next((each for each in specs if each.origin == launch.origin), None)
             source, ops = (spec.kernel.source, spec.ops) if spec else (_lines_run_by(launch), ())
             numbers.append(self._numbers.setdefault((name, source), len(self.listed)))
             if numbers[-1] == len(self.listed):

@@ -29,6 +29,9 @@ class Occupancy:
         self._programs: dict[Program, tuple[events.ProgramRun, set[int]]] = {}
 
     def add(self, run: events.ProgramRun) -> None:
+        latest, _ = self._programs.get(run.program, (None, None))
+        if run is latest:
+            return
         resident = self._resident
         for buffer, (role, identity) in run.inputs.items():
             if role is not Role.ACTIVATION and (identity not in resident or role is Role.STATE):

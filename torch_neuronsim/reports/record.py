@@ -106,11 +106,12 @@ class Program(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A program, after what it took the host to launch it and to move its inputs and outputs."""
+    """A program, and what it took the host to send its inputs, to launch it and to fetch its outputs."""
 
     program: int
+    send_ps: int
     launch_ps: int
-    transfer_ps: int
+    fetch_ps: int
 
 
 class Tensor(NamedTuple):
@@ -166,15 +167,15 @@ class Ledger(NamedTuple):
 
     @property
     def latency_ps(self) -> int:
-        return self.device_ps + sum(run.launch_ps + run.transfer_ps for run in self.runs)
+        return self.device_ps + sum(run.send_ps + run.launch_ps + run.fetch_ps for run in self.runs)
 
     def starts(self) -> Iterator[tuple[Run, int]]:
         """Runs laid end to end, each with the time at which its first kernel starts."""
         now, lengths = 0, [program.kernels_ps for program in self.programs]
         for run in self.runs:
-            now += run.transfer_ps + run.launch_ps + self.programs[run.program].start_up_ps
+            now += run.send_ps + run.launch_ps + self.programs[run.program].start_up_ps
             yield run, now
-            now += lengths[run.program]
+            now += lengths[run.program] + run.fetch_ps
 
     def repeats(self) -> Counter[int]:
         """How often each program ran."""

@@ -50,10 +50,7 @@ class Recording:
             self._loads[event.program, tuple(event.inputs.values())] = event
         else:
             number, _ = self._programs.setdefault(event.program, (len(self._programs), event))
-            transfer_ns = event.transferred_bytes / event.target.host_bytes_per_ns
-            self._runs.append(
-                record.Run(number, picoseconds(event.target.launch_ns), picoseconds(transfer_ns))
-            )
+            self._runs.append(describe.run(number, event))
             self._occupancy.add(event)
 
     def _note(self, note: events.Note) -> None:
@@ -82,7 +79,10 @@ class Recording:
             device_ps += times * timing.device_ps
             start_up_ps += times * picoseconds(run.target.start_ns)
             kernels += times * len(run.program.launches)
-        launch_ps, transfer_ps = sum(x.launch_ps for x in self._runs), sum(x.transfer_ps for x in self._runs)
+        launch_ps, transfer_ps = (
+            sum(x.launch_ps for x in self._runs),
+            sum(x.send_ps + x.fetch_ps for x in self._runs),
+        )
         work, cores = describe.work(usage), max((target.cores for target in targets), default=1)
         hbm, capacity = self._occupancy.bytes_at_peak(), min((t.rank_hbm_bytes for t in targets), default=0)
         host_ops: Counter[str] = Counter()

@@ -1,20 +1,24 @@
 """What the report's still charts show. A place is a percentage of the plot, from its top left corner."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..breakdown import bound_by
+from ..breakdown import bound_by, pattern_of
+from ..formats import count
 from ..record import Chip, Kernel, Launch, Ledger, Work
 
 _COLUMNS = 500
 _MOST_DECADES = 6
+_MOST_LABELS = 5
 
 
 class KernelTotal(NamedTuple):
     number: int
     kernel: Kernel
+    modules: list[str]
     launches: int
     time_s: float
     work: Work
@@ -37,9 +41,19 @@ def kernel_totals(ledger: Ledger) -> list[KernelTotal]:
         work = Work.total(launch.work.times(times) for launch, times in runs)
         time_ps = sum(launch.time_ps * times for launch, times in runs)
         alone_ps = max(1, time_ps, max(work.active_ps.values()) / ledger.cores)
-        count, limit = sum(times for _, times in runs), bound_by(work, time_ps, ledger.cores)
+        launched, limit = sum(times for _, times in runs), bound_by(work, time_ps, ledger.cores)
+        modules = list(dict.fromkeys(pattern_of(launch.module) for launch, _ in runs))
         totals.append(
-            KernelTotal(number, ledger.kernels[number], count, time_ps / 1e12, work, limit, alone_ps / 1e12)
+            KernelTotal(
+                number,
+                ledger.kernels[number],
+                modules,
+                launched,
+                time_ps / 1e12,
+                work,
+                limit,
+                alone_ps / 1e12,
+            )
         )
     return sorted(totals, key=lambda total: -total.time_s)
 
@@ -58,8 +72,9 @@ class LogAxis(NamedTuple):
     def place(self, value: float) -> float:
         return min(100, max(0, 100 * (math.log10(value) - self.low) / (self.high - self.low)))
 
-    def ticks(self) -> list[tuple[float, float]]:
-        return [(self.place(10.0**power), 10.0**power) for power in range(self.low, self.high + 1)]
+    def ticks(self) -> list[tuple[float, str]]:
+        values = (10.0**power for power in range(self.low, self.high + 1))
+        return [(self.place(x), re.sub(r"\.0+", "", count(x)) if x >= 1 else f"{x:g}") for x in values]
 
 
 class Point(NamedTuple):
@@ -77,6 +92,14 @@ class Roofline(NamedTuple):
     roof: list[tuple[float, float]]
     points: list[Point]
     others: list[Point]
+
+    def labelled(self) -> list[Point]:
+        """The costliest points whose labels keep clear of each other."""
+        chosen: list[Point] = []
+        for point in self.points[:_MOST_LABELS]:
+            if all(abs(point.x - other.x) > 35 or abs(point.y - other.y) > 12 for other in chosen):
+                chosen.append(point)
+        return chosen
 
 
 def roofline(kernels: Sequence[KernelTotal], chip: Chip) -> Roofline:

@@ -138,7 +138,8 @@ class Lanes {
         pen.fillRect(x, top + height - tall, 1, tall);
         continue;
       }
-      const wide = Math.min(right - x, Math.max(1, Math.floor((found.end - time) / pixel)));
+      const wide = Math.min(right - x, Math.floor((found.end - time) / pixel));
+      if (!wide) continue;
       pen.fillRect(x, top, wide - 0.6, height);
       pen.fillStyle = "#fff";
       const label = [found.slice.label, found.slice.name].find((text) => text && pen.measureText(text).width < wide - 8);

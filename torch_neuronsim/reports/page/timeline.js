@@ -6,13 +6,15 @@ async function unpack(base64) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
+const shortened = (path) => path.split("/").slice(-3).join("/");
+
 // For each take, a track for each queue that it uses.
 function takeTracks({ queues, instructions, blocks, takes }) {
   const slices = instructions.map(([name, queue, operands, site]) => ({
     name,
     queue,
     colour: queues[queue].split(" ")[0],
-    lines: [operands, site],
+    lines: [operands, shortened(site)],
   }));
   return takes.map(([block, gaps, busy]) => {
     const tracks = [];
@@ -31,7 +33,7 @@ function programTracks({ queues, cores, kernels }, [startUp, launches], calls, t
   for (const [kernel, module, line, time, bound] of launches) {
     const name = kernels[kernel];
     const label = module && `${name} · ${module}`;
-    launched.add(launched.end, time, { name, label, colour: bound ?? "host", lines: [module, line] });
+    launched.add(launched.end, time, { name, label, colour: bound ?? "host", lines: [module, shortened(line)] });
   }
   for (const [launch, core, at, take] of calls) {
     takes[take].forEach((track, queue) => {
@@ -49,11 +51,13 @@ function runLanes(data) {
   );
   const lanes = ["host", "kernels", ...engines.flat()].map((name) => ({ name, track: new Track() }));
   const [host, ...device] = lanes.map(({ track }) => track);
-  const [transfer, launch] = ["transfer", "launch"].map((name) => ({ name, colour: "host", lines: [] }));
-  for (const [program, launchTime, transferTime] of data.runs) {
-    host.add(device[0].end, transferTime, transfer);
+  const onHost = (name) => ({ name, colour: "host", lines: [] });
+  const [send, launch, fetch] = ["send inputs", "launch", "fetch outputs"].map(onHost);
+  for (const [program, sendTime, launchTime, fetchTime] of data.runs) {
+    host.add(host.end, sendTime, send);
     host.add(host.end, launchTime, launch);
     programs[program].forEach((track, n) => device[n].nest(host.end, track));
+    host.add(device[0].end, fetchTime, fetch);
   }
   return lanes;
 }
