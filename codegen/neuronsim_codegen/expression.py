@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import sympy
 import torch
 
 from torch_neuronsim._torch import unset_fake_temporarily
 from torch_neuronsim.machine import dtypes
-from torch_neuronsim.machine.dtypes import DType, bool_, float32, int64
+from torch_neuronsim.machine.dtypes import DType, bool_, float32, int32, int64
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _ON_BOOLS = {
@@ -115,7 +116,11 @@ def lift(operand: Any, dtype: DType) -> Value:
 
 
 def constant(number: Any, dtype: DType) -> Value:
-    """A number as a tensor of the dtype would hold it. An expression in sizes is taken as it is."""
+    """A number, or an expression in sizes, as a tensor of the dtype would hold it."""
+    if isinstance(number, sympy.Expr):
+        own = int64 if number.is_integer else float32
+        is_held_as_it_is = dtype is float32 or (own is int64 and dtype in (int32, int64))
+        return lift(number, dtype) if is_held_as_it_is else lift(number, own).to(dtype)
     if isinstance(number, int | float) and dtype in dtypes.FROM_TORCH.values():
         with unset_fake_temporarily():
             is_real = isinstance(number, float) or dtype.is_float

@@ -8,12 +8,16 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.primitives import draw_seed
 
+from .support import unsupported_tensor
+
 prims = torch.ops.prims
 
 
 def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
     """Python floats arrive as float64 tensors. One that an op on real tensors takes is narrowed first."""
-    floats = set(context.float_inputs)
+    constants = module.graph.find_nodes(op="get_attr")
+    # NumPy's numbers, as in `x / np.sqrt(d)`, are constants of the graph.
+    floats = context.float_inputs | {x for x in constants if graph.is_lone_double(x) or _feeds_doubles(x)}
     work = set()
     for node in list(module.graph.nodes):
         if node.op != "call_function" or graph.is_item(node) or isinstance(node.target, HigherOrderOperator):
@@ -29,8 +33,17 @@ def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
             work.add(node)
             floats.update([node] if is_double else [])
         elif not is_double:
-            work.update(_narrowed(node, source) for source in tensors if graph.owner(source) in floats)
+            work.update(_narrowed(node, source) for source in _scalar_operands(node, tensors, floats))
     return work
+
+
+def _scalar_operands(node: Node, tensors: list[Node], floats: set[Node]) -> list[Node]:
+    """The float64 operands that eager narrows too: Python floats, and NumPy's or any other lone number."""
+    has_floats = any(x.dim() and x.is_floating_point() for each in tensors for x in graph.tensors_of(each))
+    is_float_op = has_floats and torch.Tag.pointwise in getattr(node.target, "tags", ())
+    scalars = [x for x in tensors if graph.owner(x) in floats or (is_float_op and graph.is_lone_double(x))]
+    others = (x for each in (node, *tensors) if each not in scalars for x in graph.tensors_of(each))
+    return [] if any(map(unsupported_tensor, others)) else scalars
 
 
 def _is_double(node: Node) -> bool:

@@ -70,11 +70,15 @@ def _unchanged_input(node: Node) -> Node | None:
     # Adding zero to a float is no identity: it turns -0.0 into 0.0.
     exact = node.target is not aten.add.Tensor or not after.is_floating_point()
     is_copy = node.target in _COPIES or (neutral is not None and exact and _constant(node.args[1]) == neutral)
-    addressed_by_offset = any(reader.target is aten.as_strided.default for reader in node.users)
-    return (
-        source
-        if is_copy and graph.layout_of(before) == graph.layout_of(after) and not addressed_by_offset
-        else None
+    is_same = is_copy and graph.layout_of(before) == graph.layout_of(after)
+    return source if is_same and not _is_read_by_address(node) else None
+
+
+def _is_read_by_address(node: Node) -> bool:
+    """Such a reader can tell a copy from its source, which may start anywhere in a larger storage."""
+    return any(
+        user.target in graph.BY_ADDRESS or (graph.is_view(user) and _is_read_by_address(user))
+        for user in node.users
     )
 
 

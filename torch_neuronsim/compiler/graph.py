@@ -16,6 +16,8 @@ from .sizes import SYMBOLIC, Size, normal, size_of
 aten = torch.ops.aten
 
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
+BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)
+_GETATTR = re.compile(r"""getattr\(((?:(?!getattr\().)*?), (['"])(.*?)\2\)""")
 
 
 class Layout(NamedTuple):
@@ -44,6 +46,11 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 def is_scalar(node: Node) -> bool:
     return isinstance(value(node), (*SYMBOLIC, int, float, bool))
+
+
+def is_lone_double(node: Node) -> bool:
+    """Whether the node is a float64 tensor with no axes, as which a Python float arrives."""
+    return is_tensor(node) and value(node).dtype is torch.float64 and value(node).dim() == 0
 
 
 def is_item(node: Node) -> bool:
@@ -178,20 +185,27 @@ def predecessors(graph: Graph) -> dict[Node, set[Node]]:
 
 def op_name(node: Node) -> str:
     """The name by which reports know the op, such as 'aten.sort'."""
-    op = node.target
+    op = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
     return str(op.overloadpacket) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
 
 
 def origin(node: Node, kernel: str = "") -> Origin:
     """The module and the line of the model that the node came from."""
     modules = (node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}).values()
-    paths = [path for path, _ in modules] or [""]
+    paths = [_dotted(path) for path, _ in modules] or [""]
     # A global module that a layer calls, as it would a function, is no part of the model's tree.
     path = [each for each in paths if _root(each) == _root(paths[0])][-1]
     path = path.removeprefix(_root(path)).removeprefix(".")
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
     return Origin(kernel, path, ":".join((outside_torch or frames)[-1]) if frames else "")
+
+
+def _dotted(path: str) -> str:
+    """Dynamo reaches a child whose name is no identifier by `getattr`, and `named_modules` by a dot."""
+    while (plain := _GETATTR.sub(r"\1.\3", path)) != path:
+        path = plain
+    return path
 
 
 def _root(path: str) -> str:

@@ -18,8 +18,6 @@ from .strides import copy_in_order, memory_order, telling_strides
 
 aten = torch.ops.aten
 
-_BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)
-
 
 class Mender:
     """Made before the pass runs. If it `decomposes`, no later pass will expand the new nodes."""
@@ -30,7 +28,7 @@ class Mender:
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._outputs = [(_held(x), _is_computed(x)) for x in tree_leaves(module.graph.output_node().args)]
         self._addressed = {
-            n: graph.value(graph.first_input(n)) for n in self._nodes if n.target in _BY_ADDRESS
+            n: graph.value(graph.first_input(n)) for n in self._nodes if n.target in graph.BY_ADDRESS
         }
 
     def finish(self) -> None:
@@ -81,7 +79,7 @@ class Mender:
     def _expand(self, node: Node) -> bool:
         """Replace a changed node, whose inputs are up to date, unless it is fit to stay."""
         context = self._context
-        if node in self._addressed and node.target in _BY_ADDRESS:
+        if node in self._addressed and node.target in graph.BY_ADDRESS:
             self._keep_addresses(node)
         if node.target in graph.RESHAPES and not self._can_view(node):
             # The pass changed the strides under a view that it never saw.

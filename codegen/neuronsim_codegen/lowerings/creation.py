@@ -46,6 +46,10 @@ def arange(start: Any, _: Any, step: Any, *, site: Site) -> Value:
     is_whole = all(isinstance(n, int) or getattr(n, "is_integer", None) is True for n in (start, step))
     per_row = site.frame.repeat != 1
     count = Value(".row_index" if per_row else ".flat_index", (), int64 if is_whole else float32, per_row)
+    if not is_whole and all(isinstance(n, int | float) for n in (start, step)) and 0 < -start / step < 2**24:
+        # Counting from the element nearest zero keeps the digits that `start + ...` would cancel.
+        nearest = round(-start / step)
+        count, start = count - nearest, start + nearest * step
     count = count if step == 1 else count * step
     return count if start == 0 else count + start
 

@@ -49,6 +49,16 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = No
     return torch.where(position < torch.sym_max(steps // 2, 1), rising, falling).to(dtype)
 
 
+@decomposition(aten.eye.default, aten.eye.m)
+def eye(rows: int, columns: int | None = None, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """PyTorch's rule counts in uint16 from 256 rows on, which neither the chip nor the host can do."""
+    if options.get("layout") not in (None, torch.strided):
+        return NotImplemented
+    sizes = (rows, rows if columns is None else columns)
+    down, across = (torch.arange(size, dtype=torch.int32, device=options.get("device")) for size in sizes)
+    return (down[:, None] == across).to(dtype or torch.get_default_dtype())
+
+
 @decomposition(aten.empty_strided.default)
 def empty_strided(shape: list[int], strides: list[int], **options: Any) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

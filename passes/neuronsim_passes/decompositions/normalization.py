@@ -38,3 +38,11 @@ borrow(
     aten.native_group_norm,
     aten.native_layer_norm,
 )
+
+
+@decomposition(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norm: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    direction = v.float() / norm
+    others = [axis for axis in range(v.dim()) if axis != dim % v.dim()]
+    along = (grad * direction).sum(others, keepdim=True) if others else grad * direction
+    return (g / norm * (grad - direction * along)).to(v.dtype), along.view(g.shape).to(g.dtype)

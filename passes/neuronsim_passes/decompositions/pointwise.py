@@ -10,7 +10,12 @@ from .registry import borrow, decomposition
 
 aten = torch.ops.aten
 
-borrow(aten.elu, aten.hardtanh, aten.leaky_relu)
+borrow(aten.elu, aten.hardtanh, aten.leaky_relu, aten.rrelu_with_noise_backward)
+
+
+@decomposition(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0.0, grad)
 
 
 @decomposition(aten.ldexp.Tensor)

@@ -130,3 +130,14 @@ def searchsorted(
 @decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
 def bucketize(values: Any, boundaries: Tensor, **options: Any) -> Tensor:
     return searchsorted(boundaries, values, **options)
+
+
+@decomposition(aten.repeat_interleave.Tensor)
+def repeat_positions(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+    """Each position, as often as `repeats` says. Unless it is given, the size depends on their values."""
+    if output_size is None:
+        return NotImplemented
+    is_valid = (repeats.sum() == output_size) & (repeats >= 0).all()
+    aten._assert_async.msg(is_valid, "repeats must not be negative, and must add up to output_size")
+    places = torch.arange(output_size, device=repeats.device)
+    return searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
