@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from . import _torch
-from ._torch import dynamo
+from ._torch.between import trace_more
 from .cache.entries import GraphCache
 from .compiler import graph
 from .compiler.context import Context, Phase
@@ -19,7 +19,7 @@ from .compiler.rewrites import rewrite_calls
 from .errors import OptionError
 from .options import Options
 from .plugins import Toolchain, guard_open_blocks
-from .runtime import counters, recompiles
+from .runtime import between, counters, recompiles
 from .runtime.buckets import Bucketed
 from .runtime.checking import compile_checked
 from .runtime.runner import Runner
@@ -48,11 +48,11 @@ def neuronsim(
     else:
         compiled = trace(module, example_inputs)
     recompiles.record_compile()
-    return compiled
+    return between.leave_unwatched(compiled)
 
 
 recompiles.watch(neuronsim)
-dynamo.trace_recurrent_modules()
+trace_more()
 
 
 def compile_module(
@@ -92,7 +92,7 @@ def _compile(
     values = [graph.value(node) for node in module.graph.nodes]
     fake_mode = _torch.detect_fake_mode(values) or _torch.FakeTensorMode()
     context = Context(toolchain, phase, fake_mode)
-    doubles = [node for node in inputs if graph.is_tensor(node) and _is_lone_double(graph.value(node))]
+    doubles = list(filter(graph.is_lone_double, inputs))
     if phase == "backward":
         context.returned_outputs = 0
         context.float_inputs = {
@@ -122,7 +122,3 @@ def _compile(
 
 def _may_use_cache(options: Options) -> bool:
     return options.cache and options.dump_dir is None and not torch.compiler.config.force_disable_caches
-
-
-def _is_lone_double(tensor: torch.Tensor) -> bool:
-    return tensor.dtype is torch.float64 and tensor.dim() == 0

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch._dynamo.cache_size import exceeds_recompile_limit
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -116,8 +115,3 @@ def copy_sources(old: GraphModule, new: GraphModule, inputs: Iterable[tuple[Node
     new.meta, new._param_name_to_source = dict(old.meta), old._param_name_to_source
     for original, copy in inputs:
         copy._dynamo_source = original._dynamo_source  # type: ignore[attr-defined]
-
-
-def trace_recurrent_modules() -> None:
-    """Left alone, Dynamo runs nn.LSTM and its kin in eager between graphs, where no profile can see them."""
-    torch._dynamo.config.allow_rnn = True
