@@ -24,6 +24,7 @@ def serve(path, x):
     return outputs
 
 
+@pytest.mark.long
 def test_processes_share_the_ranks_of_a_model_evenly_or_not(tmp_path):
     whole, x = Mlp(), torch.randn(2, 16)
     with NxDParallelState(world_size=4, tensor_model_parallel_size=4):

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import os
+import signal
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ import torch_neuronsim
 from launch import launch
 from pipeline_models import LlamaLayer, llama, tokens
 from torch_neuronsim import parallel, training
+from torch_neuronsim.machine.errors import RankError
 from torch_neuronsim.parallel import mappings, parallel_state
 
 ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
@@ -148,10 +151,13 @@ def sequence_parallelism(want, gradients, zero=False):
 
 
 def on_two_ranks(folder, *language):
+    with pytest.raises(RankError if dist.get_rank() else TypeError):
+        training.save_checkpoint(folder, "two", user_content=(n for n in ()))
     llama_with_zero(folder)
     sequence_parallelism(*language)
 
 
+@pytest.mark.long
 def test_two_replicas_and_two_tensor_ranks(tmp_path):
     launch(on_two_ranks, 2, tmp_path, *unsharded_language())
     assert sorted(
@@ -175,3 +181,22 @@ def on_four_ranks(folder, *language):
 @pytest.mark.long
 def test_two_replicas_of_a_pipeline_and_of_two_tensor_ranks(tmp_path):
     launch(on_four_ranks, 4, tmp_path, *unsharded_language())
+
+
+def die_while_saving(folder):
+    """Rank 1 is killed, by itself, when it is about to put its half of the second checkpoint in place."""
+    parallel_state.initialize_model_parallel(2)
+    training.save_checkpoint(folder, "latest", {"step": torch.tensor(1)})
+    if dist.get_rank() == 1:
+        os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    training.save_checkpoint(folder, "latest", {"step": torch.tensor(2)})
+
+
+@pytest.mark.long
+def test_a_rank_that_is_killed_while_saving_leaves_the_last_checkpoint(tmp_path):
+    with pytest.raises(AssertionError, match="SIGKILL"):
+        launch(die_while_saving, 2, tmp_path)
+    for rank in (0, 1):
+        with parallel.as_rank(2, rank, 2):
+            training.load_checkpoint(tmp_path, model=(state := {}))
+        assert state == {"step": 1}

@@ -69,6 +69,30 @@ def data_parallel_script(xm, pl):
     assert not runs_on_core(lambda: model.cpu()(torch.ones(8)))
 
 
+def zero_in_a_compiled_step(xm):
+    import torch_xla
+    from neuronx_distributed.optimizer import NeuronZero1Optimizer
+    from neuronx_distributed.parallel_layers import parallel_state
+
+    parallel_state.initialize_model_parallel()
+    torch.manual_seed(0)
+    want = nn.Linear(8, 5)
+    model = copy.deepcopy(want).to(torch_xla.device())
+    ours = NeuronZero1Optimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+
+    def step(model, optimizer, x, labels, clip=False):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), labels).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0) if clip else None
+        optimizer.step()
+        return norm
+
+    norm = step(want, torch.optim.SGD(want.parameters(), lr=0.1), *batches()[0], clip=True)
+    torch_xla.compile(step)(model, ours, *batches(slice(xm.get_ordinal(), None, 2))[0])
+    assert norm > 1
+    assert_close((model.state_dict(), ours.grad_norm), (want.state_dict(), norm))
+
+
 def collectives(xm):
     rank = xm.get_ordinal()
     x = torch.arange(4.0, device="xla").view(2, 2) + rank
@@ -92,6 +116,7 @@ def autocast_and_odd_optimizers():
     for device in ("cuda", "xla"):
         with torch.autocast(device, torch.bfloat16):
             assert model(x).dtype is torch.bfloat16
+    assert_close(torch.jit.trace(model, x)(x), model(x))
     model(x).sum().backward()
 
     class Prudent(torch.optim.Optimizer):
@@ -111,6 +136,7 @@ def script():
     xm, pl = imports()
     dist.init_process_group("xla", init_method="xla://")
     data_parallel_script(xm, pl)
+    zero_in_a_compiled_step(xm)
     collectives(xm)
     if xm.is_master_ordinal():
         autocast_and_odd_optimizers()

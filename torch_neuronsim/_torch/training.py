@@ -10,11 +10,17 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
     checkpoint_wrapper,
 )
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 __all__ = ["apply_activation_checkpointing", "checkpoint_wrapper"]
 
 # What a compile with `fullgraph` raises, before anything has run, for a function that cannot be one graph.
 CANNOT_COMPILE = (TorchDynamoException, FailOnRecompileLimitHit)
+
+
+def is_being_traced() -> bool:
+    by_compiler = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+    return by_compiler or torch.jit.is_tracing() or is_fx_symbolic_tracing()
 
 
 def plain_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -64,8 +64,7 @@ def compiled(function: Callable[_Arguments, _Result], **how: Any) -> Callable[_A
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
-        return (function if is_traced else under(current_options()))(*args, **kwargs)
+        return (function if training.is_being_traced() else under(current_options()))(*args, **kwargs)
 
     return call
 

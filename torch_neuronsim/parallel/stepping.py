@@ -23,6 +23,7 @@ def step_on_core(optimizer: Optimizer) -> None:
     bare = inspect.unwrap(on_host)
     update: Callable[..., Any] | None = compiled(lambda self: bare(self), fullgraph=True)
 
+    @torch.compiler.disable
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         nonlocal update
         if update and any(each is not None for each in (*args, *kwargs.values())):

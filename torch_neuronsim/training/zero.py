@@ -64,6 +64,7 @@ class NeuronZero1Optimizer(Optimizer):
         """For `lazy_init`. The slices are made at once here, and catch up with the weights at the next step."""
         self._may_be_stale = True
 
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():

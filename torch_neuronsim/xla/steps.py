@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ..files import write_atomically
 from ..parallel import grads
+from ..parallel.core import compiled
 from ..parallel.stepping import step_on_core
 from ..runtime.counters import stats
 from . import world
@@ -44,14 +45,15 @@ def step() -> Iterator[None]:
 
 
 def compile(f: Callable[..., Any] | None = None, **limits: Any) -> Any:
-    """`step` as a decorator or, with no function, as a block."""
-    return step() if f is None else step()(f)
+    """A step that is on the core as a whole, with its loss. With no function, this is `step`."""
+    return step() if f is None else step()(compiled(f))
 
 
 def reduce_gradients(optimizer: Optimizer, groups: world.RankLists = None, pin_layout: bool = True) -> None:
     grads.average_gradients(grads.parameters_of(optimizer), world.groups_for(groups))
 
 
+@torch.compiler.disable
 def optimizer_step(
     optimizer: Optimizer,
     barrier: bool = False,
