@@ -20,9 +20,11 @@ def agrees_with_eager(model, args, kwargs, *, backward=False, **options):
         return results
 
     model.eval().requires_grad_()
+    # Eager goes first: some of transformers' models install hooks on their first call, which Dynamo cannot trace.
+    wanted = run(model)
     with torch_neuronsim.profile() as profile:
         results = run(on_device(model, **options))
-    for got, want in zip(results, run(model), strict=True):
+    for got, want in zip(results, wanted, strict=True):
         assert_same(got, want, rtol=0, atol=1e-4 * max(1, want.abs().max().item()))
     return profile
 
