@@ -12,9 +12,12 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context, Place
 from torch_neuronsim.compiler.frames import find_walk
 from torch_neuronsim.compiler.lowering import Kind
+from torch_neuronsim.compiler.sizes import hint_of
 
 # Bounds the tiles that a kernel holds at once, and the time to find its walk.
 _MAX_GROUP_OPS = 40
+# Beyond this, a kernel over rows loads its positions like any other operand, so that its steps are alike.
+_MAX_FUSED_POSITIONS = 8192
 
 
 @dataclass(eq=False)
@@ -93,9 +96,17 @@ class _Fuser:
                 return "a product reads its operands from HBM"
         if len(nodes) > _MAX_GROUP_OPS:
             return f"a kernel takes at most {_MAX_GROUP_OPS} ops"
+        if kinds.count(Kind.POINTWISE) < len(kinds) and any(map(self._counts_far, nodes)):
+            return "a long range of positions would keep the kernel's steps from sharing a block"
         awaited = {self.groups[node] for node in second.needs} - {first, second}
         if any(group.ancestors & first.bit for group in awaited):
             return "another kernel must run between them"
         if find_walk(nodes, self.context) is None:
             return "they visit the elements in different orders"
         return None
+
+    def _counts_far(self, node: Node) -> bool:
+        """Either answer gives the right values, so it needs no guard."""
+        if not self.context.lowering(node).uses_positions:
+            return False
+        return (hint_of(graph.value(node).numel()) or 0) > _MAX_FUSED_POSITIONS

@@ -34,6 +34,8 @@ class Lowering:
     # Arguments that the Tensor engine multiplies, which auto-cast narrows, by position. Each maps to a
     # function from its rank to the order of axes in which a weight is best stored, or to None.
     multiplied: Mapping[int, Callable[[int], Sequence[int]] | None] = field(default_factory=dict)
+    # Whether an element's value depends on its position, which keeps the steps of a loop from sharing a block.
+    uses_positions: bool = False
     # Whether the rule is right when its result is given the memory of its first argument.
     in_place: bool = False
     # Whether the rule is right when auto-cast stores its float32 tensors in a narrower dtype.

@@ -38,7 +38,7 @@ def empty(*, dtype: DType) -> Value:
     return constant(0, dtype)
 
 
-@pointwise(aten.arange.start_step, promote="none")
+@pointwise(aten.arange.start_step, promote="none", uses_positions=True)
 def arange(start: Any, _: Any, step: Any, *, site: Site) -> Value:
     """Whole numbers are counted exactly, and converted last."""
     if not site.dtype.is_float:
@@ -54,7 +54,7 @@ def arange(start: Any, _: Any, step: Any, *, site: Site) -> Value:
     return count if start == 0 else count + start
 
 
-@pointwise(prims.iota.default, promote="none")
+@pointwise(prims.iota.default, promote="none", uses_positions=True)
 def iota(length: Any, start: Any, step: Any, *, site: Site) -> Value:
     return arange(start, length, step, site=site)
 

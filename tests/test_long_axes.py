@@ -1,0 +1,45 @@
+"""Very many rows share their blocks, and one very long row is spread over the lanes."""
+
+import pytest
+import torch
+
+import torch_neuronsim
+from support import check
+from torch_neuronsim.runtime import events
+
+PRIME = 70_001
+
+
+def masked_rows(x):
+    hidden = torch.arange(x.shape[0])[:, None] % 7 < torch.arange(x.shape[1])
+    return x.masked_fill(hidden, -9.0).softmax(1)
+
+
+def test_rows_that_use_their_positions_share_blocks():
+    heard = []
+    with events.listening(heard.append):
+        torch.compile(masked_rows, backend="neuronsim")(torch.randn(PRIME, 5))
+    launches = [x for event in heard if isinstance(event, events.ProgramRun) for x in event.program.launches]
+    blocks = {call.block for launch in launches for call in launch.calls}
+    assert 0 < sum(len(block.instructions) for block in blocks) < 2000
+    check(masked_rows, torch.randn(9001, 5))
+
+
+def folds(x):
+    return x.sum(), x.mean(-1), x.amax(), x.amin(-1), (x > 9).any(), x.argmax(), x.argmin(-1)
+
+
+@pytest.mark.parametrize("x", [torch.zeros(17_011), torch.zeros(17_011, 3).t()], ids=["prime", "permuted"])
+def test_a_length_with_no_divisors(x):
+    x = x.clone().random_(-5, 5)
+    x[..., -2], x[..., -3] = 10, -5
+    check(folds, x)
+
+
+@pytest.mark.parametrize(("fold", "shape"), [(torch.sum, (PRIME, 3)), (torch.argmax, (210_019,))])
+def test_such_a_length_takes_little_longer_than_a_round_one(fold, shape):
+    def seconds(*shape):
+        x = torch.empty(shape, device="meta")
+        return torch_neuronsim.estimate(lambda x: fold(x.t()), (x,)).summary()["device_time_s"]
+
+    assert seconds(*shape) < 2 * seconds(128 * 1640)
