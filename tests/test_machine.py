@@ -31,7 +31,7 @@ def run(body, **options):
 
 
 BROKEN = {
-    "SBUF overflows.*65536, 65536, 65536, 65536.*trn2 has": lambda: hold(4, (128, 16384), nl.sbuf),
+    "(?s)SBUF overflows.*trn2 has.*4 x 65536 bytes": lambda: hold(4, (128, 16384), nl.sbuf),
     "PSUM overflows.*9 live tiles": lambda: hold(9, (128, 512), nl.psum),
     "129 partitions and the limit is 128": lambda: ones((129, 4)),
     "stationary has 129 columns": lambda: nisa.nc_matmul(psum((128, 4)), ones((8, 129)), ones((8, 4))),
@@ -42,9 +42,7 @@ BROKEN = {
     ),
     "src is in psum; the dma engine": lambda: nisa.dma_copy(ones((4, 4)), ones((4, 4), buffer=nl.psum)),
     "is in hbm; the scalar engine": lambda: nl.exp(nl.ndarray((4, 4), nl.float32, nl.hbm)),
-    "runs on scalar, not on vector": lambda: nisa.activation(
-        ones((4, 4)), nl.exp, ones((4, 4)), engine=nisa.engine.vector
-    ),
+    "runs on vector or gpsimd, not on scalar": lambda: nisa.memset(ones((4, 4)), 0, nisa.engine.scalar),
     "takes no integers": lambda: nisa.nc_matmul(psum((4, 4)), ones((4, 4), nl.int32), ones((4, 4), nl.int32)),
     "pairs only with another": lambda: nisa.nc_matmul(psum((4, 4)), ones((4, 4)), ones((4, 4), nl.bfloat16)),
     "no operator 'divide'": lambda: nisa.tensor_tensor(*(ones((4, 4)),) * 3, "divide"),
@@ -53,7 +51,7 @@ BROKEN = {
     ),
     "int64, which only DMA": lambda: nl.copy(ones((4, 4), nl.int64)),
     "cannot start at 8": lambda: nl.exp(ones((32, 4))[8:16]),
-    "read before anything is written": lambda: nl.exp(nl.ndarray((4, 4), nl.float32)),
+    "reads uninitialised memory": lambda: nl.exp(nl.ndarray((4, 4), nl.float32)),
     "out of bounds": lambda: ones((4, 4))[:, 2:5],
     "reaches outside its tile": lambda: nl.exp(ones((4, 4)).ap([[4, 4], [1, 8]])),
     "16 elements and dst 8": lambda: nisa.dma_copy(ones((4, 2)), ones((4, 4))),

@@ -7,9 +7,11 @@ import torch_neuronsim
 from models import HEADLINE, OTHERS, TORCH_NN, images, speech
 from support import assert_same, on_device
 
+pytestmark = pytest.mark.filterwarnings("error::torch_neuronsim.nki.KernelWarning")
+
 
 def agrees_with_eager(model, args, kwargs, *, backward=False, **options):
-    """Dropout is off. Each result is held to 1e-4 of its largest element, or of 1."""
+    """Dropout is off. The checker finds nothing, and each result is within 1e-4 of its largest element, or of 1."""
 
     def run(function):
         with torch.set_grad_enabled(backward):
@@ -23,7 +25,7 @@ def agrees_with_eager(model, args, kwargs, *, backward=False, **options):
     # Eager goes first: some of transformers' models install hooks on their first call, which Dynamo cannot trace.
     wanted = run(model)
     with torch_neuronsim.profile() as profile:
-        results = run(on_device(model, **options))
+        results = run(on_device(model, check_kernels=True, **options))
     for got, want in zip(results, wanted, strict=True):
         assert_same(got, want, rtol=0, atol=1e-4 * max(1, want.abs().max().item()))
     return profile

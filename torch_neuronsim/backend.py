@@ -121,4 +121,5 @@ def _compile(
 
 
 def _may_use_cache(options: Options) -> bool:
-    return options.cache and options.dump_dir is None and not torch.compiler.config.force_disable_caches
+    is_debugging = options.dump_dir is not None or bool(options.kernels)
+    return options.cache and not is_debugging and not torch.compiler.config.force_disable_caches

@@ -74,6 +74,8 @@ class Options:
     plugins: tuple[object, ...] = ()
     disable: tuple[str, ...] = ()
     check_passes: bool = False
+    check_kernels: bool = False
+    kernels: tuple[str, ...] = ()
     dump_dir: str | None = None
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from torch_neuronsim.compiler.graph import Layout
 from torch_neuronsim.compiler.plan import Group, Kernel, KernelCall
 from torch_neuronsim.compiler.sizes import size_of, to_source
 from torch_neuronsim.machine.dtypes import FROM_TORCH, DType
+from torch_neuronsim.machine.patterns import dense_strides
 
 from . import tiles
 
@@ -39,7 +40,7 @@ class Source:
         ops = dict.fromkeys(
             re.sub(r"\W", "_", graph.op_name(node).rpartition(".")[2]).strip("_") for node in group.nodes
         )
-        self._name = "_".join([*list(ops)[:_NAMED_OPS], "kernel"])
+        self._name = "_".join(list(ops)[:_NAMED_OPS]).removesuffix("_kernel") + "_kernel"
         self._tensors: dict[tuple[Node, Layout], str] = {}
         self._symbols: set[sympy.Symbol] = set()
         self._imports: list[str] = []
@@ -87,8 +88,13 @@ class Source:
         described = [f"{name}: {self._describe(*key)}" for key, name in self._tensors.items()]
         body = ['"""', *described, '"""', *self.lines]
         parameters = ", ".join([*self._tensors.values(), *map(str, symbols)])
+        is_dense = all(layout.strides == dense_strides(layout.shape) for _, layout in self._tensors)
         function = "\n".join(
-            ["@nki.jit", f"def {self._name}({parameters}):", *(f"    {line}" for line in body)]
+            [
+                "@nki.jit" if is_dense else "@nki.jit(strided=True)",
+                f"def {self._name}({parameters}):",
+                *(f"    {line}" for line in body),
+            ]
         )
         imports = [line for name, line in _IMPORTS.items() if re.search(rf"\b{name}\.", function)]
         text = "\n".join([*imports, *self._imports]) + f"\n\n\n{function}\n"

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
 from ..compiler import collectives  # noqa: F401  (defines ops that a saved graph may name)
+from ..nki import _operator  # noqa: F401  (so does this)
 
 # Arithmetic on sizes, the choice of one result among several, and the edges of an autocast block.
 _FUNCTIONS: dict[str, Any] = {

@@ -186,7 +186,8 @@ def predecessors(graph: Graph) -> dict[Node, set[Node]]:
 def op_name(node: Node) -> str:
     """The name by which reports know the op, such as 'aten.sort'."""
     op = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
-    return str(op.overloadpacket) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
+    name = str(op.overloadpacket) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
+    return f"nki.{node.args[1]}" if name == "neuronsim.kernel" else name
 
 
 def origin(node: Node, kernel: str = "") -> Origin:

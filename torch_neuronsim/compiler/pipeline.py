@@ -9,6 +9,7 @@ from ..machine.verify import verify
 from .assemble import assemble
 from .context import BlockContext, Context
 from .dump import Dump, History
+from .edits import apply_edits, stamped
 from .mend import Mender
 from .metadata import Metadata
 from .passes import ProgramPass
@@ -35,7 +36,9 @@ def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
     context.current_pass = "codegen"
     plan = assemble(module, context)
     for number, kernel in enumerate(plan.kernels if dump else ()):
-        dump.write(f"kernel_{number:03}_{kernel.name}.py", kernel.source)
+        dump.write(f"kernel_{number:03}_{kernel.name}.py", stamped(kernel))
+    if toolchain.options.kernels:
+        apply_edits(plan, toolchain.options.kernels)
     if toolchain.vendors:
         toolchain.hook.neuronsim_compiled(graph_module=module, context=context, kernels=plan.kernels)
     return plan

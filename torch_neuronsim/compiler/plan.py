@@ -26,6 +26,8 @@ class Kernel:
     source: str
     # Objects that the source names and cannot import, such as a rule defined inside a function.
     bound_names: tuple[tuple[str, Any], ...] = ()
+    # The file that the source was read from, if a user has edited it.
+    path: str | None = None
 
 
 class Group(NamedTuple):

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
-from typing import NamedTuple, TypeVar
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 from . import patterns
-from .dtypes import DType
+from .dtypes import DType, float32
 from .errors import ProgramError
-from .instruction import Instruction
+from .instruction import Engine, Instruction
 from .isa.collective import Collective
+from .isa.dma import DmaCopy
 from .isa.tensor import NcMatmul
-from .memory import Argument, Tile, View
+from .isa.vector import Memset, TensorCopy
+from .memory import Argument, Memory, Tile, View, new_tile
 from .program import Block, Buffer
 from .targets import Target
 
+# The packages whose lines are the language itself, and no kernel's.
+LANGUAGE = ("torch_neuronsim.nki.isa", "torch_neuronsim.nki", "torch_neuronsim.machine")
+
 _Step = TypeVar("_Step")
+_Result = TypeVar("_Result")
 _current: ContextVar[Builder] = ContextVar("builder")
 
 
@@ -34,50 +42,109 @@ class TracedCall(NamedTuple):
 class Builder:
     """One kernel at one set of sizes."""
 
+    # The launch grid, and this program's place in it.
+    grid: tuple[int, ...] = ()
+    place: tuple[int, ...] = ()
+
     def __init__(self, name: str, target: Target) -> None:
         self.name = name
         self.target = target
-        self.arguments: list[Argument] = []
+        self.arguments: list[View] = []
         self.scratch: list[Buffer] = []
         self.calls: list[TracedCall] = []
         self._open: list[Instruction] = []
         self._block_count = 0
         self._constants: dict[Hashable, View] = {}
         self._multiplied: set[tuple[Tile | Argument, int]] = set()
+        self._accumulating: dict[Engine, Any] = {}
+        self._sequences = itertools.count()
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def trace(self, body: Callable[[], _Result]) -> _Result:
         token = _current.set(self)
         try:
-            yield
+            result = body()
             self._close_block()
         finally:
             _current.reset(token)
+        return result
 
-    def argument(self, dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> View:
-        self.arguments.append(Argument(len(self.arguments), dtype))
-        return View(self.arguments[-1], dtype, tuple(shape), tuple(strides))
+    def argument(self, dtype: DType, shape: Sequence[int], strides: Sequence[int], name: str = "") -> View:
+        buffer = Argument(len(self.arguments), dtype, name=name)
+        self.arguments.append(View(buffer, dtype, tuple(shape), tuple(strides)))
+        return self.arguments[-1]
 
-    def new_scratch(self, shape: Sequence[int], dtype: DType) -> View:
+    def new_scratch(self, shape: Sequence[int], dtype: DType, name: str = "", shared: bool = False) -> View:
+        """A tensor in HBM. A `shared` one is the same for all the programs of a grid."""
         self.scratch.append(Buffer(dtype, prod(shape)))
-        return self.argument(dtype, shape, patterns.dense_strides(shape))
+        return self.argument(dtype, shape, patterns.dense_strides(shape), name)
 
     def emit(self, instruction: Instruction) -> Instruction:
         if isinstance(instruction, NcMatmul):
-            group = (instruction.dst.buffer, instruction.dst.offset)
             if instruction.accumulate is None:
-                instruction.accumulate = group in self._multiplied
-            self._multiplied.add(group)
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__package__") == "torch_neuronsim.nki":
-            frame = frame.f_back
-        instruction.site = (frame.f_code.co_filename, frame.f_lineno)
+                instruction.accumulate = self._holds_a_sum(instruction.dst)
+            self._note_sum(instruction.dst)
+        self._attribute(instruction, sys._getframe(1))
         if isinstance(instruction, Collective):
             self._close_block()
         self._open.append(instruction)
         if isinstance(instruction, Collective):
             self._close_block()
         return instruction
+
+    def _holds_a_sum(self, dst: View) -> bool:
+        return (dst.buffer, dst.offset) in self._multiplied
+
+    def _note_sum(self, dst: View) -> None:
+        self._multiplied.add((dst.buffer, dst.offset))
+
+    def _attribute(self, instruction: Instruction, frame: FrameType) -> None:
+        while frame.f_back and frame.f_globals.get("__package__") in LANGUAGE:
+            frame = frame.f_back
+        instruction.site = (frame.f_code.co_filename, frame.f_lineno)
+
+    def assign(self, dst: View, value: View | float) -> None:
+        """What `dst[...] = value` emits."""
+        if not isinstance(value, View):
+            self.emit(Memset(dst, value))
+        else:
+            self.emit((DmaCopy if Memory.HBM in (dst.memory, value.memory) else TensorCopy)(dst, value))
+
+    def use_accumulator(self, instruction: Any, *, anew: bool) -> None:
+        """A tile stands for an engine's accumulator, once a second instruction goes on from what a first left."""
+        engine = instruction.engine
+        if not anew:
+            if (last := self._accumulating.get(engine)) is None:
+                raise ProgramError(
+                    f"reduce_cmd.{instruction.reduce_cmd} reads the {engine} engine's accumulator, which is "
+                    "uninitialised; start it with reduce_cmd=nisa.reduce_cmd.reset_reduce"
+                )
+            last.registers = last.registers or new_tile((last.dst.shape[0], 1), float32, Memory.SBUF)
+            instruction.registers = last.registers.ap([(1, instruction.dst.shape[0]), (1, 1)])
+        self._accumulating[engine] = instruction
+
+    def keep_in_order(self, *instructions: Instruction) -> None:
+        sequence = next(self._sequences)
+        for instruction in instructions:
+            instruction.sequences += (sequence,)
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Each engine issues the instructions of the body as they come."""
+        block, first = self._open, len(self._open)
+        yield
+        for engine in Engine:
+            self.keep_in_order(*(each for each in block[first:] if each.engine is engine))
+
+    def meet(self) -> None:
+        """Wait until all the programs of the grid have come here."""
+        raise ProgramError(
+            "only a kernel that is launched on two cores can wait for the other; call kernel[2](...)"
+        )
+
+    def add_calls(self, calls: Iterable[TracedCall]) -> None:
+        """Go on with blocks that were traced elsewhere."""
+        self._close_block()
+        self.calls += calls
 
     def once_per_block(self, key: Hashable, make: Callable[[], View]) -> View:
         """A constant tile, which is made at its first use in each block."""
@@ -129,7 +196,7 @@ class Builder:
         if self._open:
             name = f"{self.name}.{self._block_count}" if self._block_count else self.name
             self.calls.append(TracedCall(Block(name, self._open), {}))
-            self._open, self._constants = [], {}
+            self._open, self._constants, self._accumulating = [], {}, {}
             self._block_count += 1
 
 

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from .memory import Argument, Memory, View
 from .program import Block
 
+# The sequence of the instructions that use the generator.
+_DRAWS = -1
+
 
 class Hazards(NamedTuple):
     """Earlier instructions whose results this one reads, and others whose memory it overwrites."""
@@ -53,7 +56,8 @@ class _Space:
 def hazards(block: Block) -> list[Hazards]:
     """For an allocated block. A pattern counts as all the bytes between its ends, in all partitions."""
     spaces: dict[Memory | int, _Space] = defaultdict(_Space)
-    found, last_draw = [], -1
+    found: list[Hazards] = []
+    last_in_sequence: dict[int, int] = {}
     for position, instruction in enumerate(block.instructions):
         results: set[int] = set()
         overwritten: set[int] = set()
@@ -61,16 +65,19 @@ def hazards(block: Block) -> list[Hazards]:
             key, start, stop = address_range(view)
             space = spaces[key]
             segments = space.segments(start, stop)
+            awaited = results if role.reads and not (role.partly and role.writes) else overwritten
             for index in segments:
-                (results if role.reads else overwritten).add(space.writers[index])
+                awaited.add(space.writers[index])
                 if role.writes:
                     overwritten.update(space.readers[index])
                 else:
                     space.readers[index].append(position)
             if role.writes:
                 space.overwrite(segments, position)
-        if instruction.uses_generator:
-            overwritten.add(last_draw)
-            last_draw = position
+        for sequence in (
+            (*instruction.sequences, _DRAWS) if instruction.uses_generator else instruction.sequences
+        ):
+            overwritten.add(last_in_sequence.get(sequence, -1))
+            last_in_sequence[sequence] = position
         found.append(Hazards(results - {-1, position}, overwritten - {-1, position}))
     return found

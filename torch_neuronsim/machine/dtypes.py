@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+import ml_dtypes
+import numpy as np
 import torch
 
 
@@ -21,6 +23,12 @@ class DType:
     def is_float(self) -> bool:
         return self.mantissa_bits > 0
 
+    @property
+    def dtype(self) -> np.dtype:
+        """NumPy's own, which makes this one good for `astype`."""
+        name = "float32" if self is tfloat32 else self.name
+        return np.dtype(getattr(ml_dtypes, name, name))
+
     def __repr__(self) -> str:
         return self.name
 
@@ -35,6 +43,7 @@ float16 = DType("float16", torch.float16, 2, 10, -14, 65504.0)
 float8_e5m2 = DType("float8_e5m2", torch.float8_e5m2, 1, 2, -14, 57344.0)
 # Not torch's float8_e4m3fn: the patterns that mean 256 to 448 there are Inf and NaN here.
 float8_e4m3 = DType("float8_e4m3", torch.uint8, 1, 3, -6, 240.0)
+float8_e4m3fn = DType("float8_e4m3fn", torch.float8_e4m3fn, 1, 3, -6, 448.0)
 bool_ = DType("bool_", torch.uint8, 1)
 uint8 = DType("uint8", torch.uint8, 1)
 uint16 = DType("uint16", torch.uint16, 2)
@@ -49,6 +58,14 @@ FROM_TORCH = {
     torch.bool: bool_,
     **{t.storage: t for t in (float32, bfloat16, float16, uint8, int8, int16, int32, int64)},
 }
+BY_NAME = {t.name: t for t in list(globals().values()) if isinstance(t, DType)}
+
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(stored: torch.Tensor) -> torch.Tensor:
+    """The same memory as signed integers, which torch can select and index whatever the width."""
+    return stored.view(_SIGNED[stored.itemsize])
 
 
 @functools.cache

@@ -1,5 +1,11 @@
 """What the machine refuses, before a run and during one."""
 
+import warnings
+from typing import Any
+
+# A file and a line in it.
+Site = tuple[str, int]
+
 
 class ProgramError(ValueError):
     """A program breaks a rule of the machine, and cannot be run."""
@@ -19,3 +25,19 @@ class DivisionFault(RuntimeError):
 
 class RankError(RuntimeError):
     """A rank in another process has died, or did not come in time."""
+
+
+class KernelWarning(UserWarning):
+    """A kernel runs, but on a chip its result would not be what its author means."""
+
+
+def located(site: Site | None, message: object) -> str:
+    return f"{site[0]}:{site[1]}: {message}" if site else str(message)
+
+
+_shown: dict[Any, Any] = {}
+
+
+def warn(site: Site | None, message: str) -> None:
+    """A KernelWarning from a kernel's own line."""
+    warnings.warn_explicit(located(site, message), KernelWarning, *(site or ("<kernel>", 0)), registry=_shown)

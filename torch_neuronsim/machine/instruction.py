@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from . import dtypes
 from .errors import ProgramError
 from .memory import Memory, View
-from .targets import Target
+from .targets import TARGETS, Target
 
 # The least number of cycles between two instructions on one engine.
 MIN_INTERVAL = 64
@@ -31,26 +32,30 @@ class Engine(enum.StrEnum):
     scalar = "scalar"
     gpsimd = "gpsimd"
     dma = "dma"
+    sync = "sync"
     unknown = "unknown"
 
 
 class Role(NamedTuple):
+    """With `partly`, only some of the operand's elements are touched, and the others may be stale."""
+
     name: str
     memories: tuple[Memory, ...]
     reads: bool
     writes: bool
+    partly: bool = False
 
 
-def reads(memories: tuple[Memory, ...], default: Any = MISSING) -> Any:
-    return field(default=default, metadata={"role": (memories, True, False)})
+def reads(memories: tuple[Memory, ...], default: Any = MISSING, *, partly: bool = False) -> Any:
+    return field(default=default, metadata={"role": (memories, True, False, partly)})
 
 
 def writes(memories: tuple[Memory, ...], default: Any = MISSING) -> Any:
     return field(default=default, metadata={"role": (memories, False, True)})
 
 
-def updates(memories: tuple[Memory, ...]) -> Any:
-    return field(metadata={"role": (memories, True, True)})
+def updates(memories: tuple[Memory, ...], default: Any = MISSING, *, partly: bool = False) -> Any:
+    return field(default=default, metadata={"role": (memories, True, True, partly)})
 
 
 @dataclass
@@ -59,6 +64,10 @@ class Generators:
 
     values: torch.Generator
     rounding: torch.Generator | None = None
+    # The words that `values` was last started from, and the state that they gave it.
+    loaded: tuple[torch.Tensor, torch.Tensor] | None = None
+    # The lines that have had their warning in this run.
+    warned: set[tuple[str, int] | None] = field(default_factory=set)
 
 
 # Takes one tensor for each of an instruction's operands, in the order of `Instruction.operands`.
@@ -71,6 +80,7 @@ class Instruction:
 
     name: ClassVar[str]
     engines: ClassVar[tuple[Engine, ...]]  # the first is the default
+    since: ClassVar[int] = 2  # the first generation that has it
     takes_int64: ClassVar[bool] = False
     uses_generator: ClassVar[bool] = False
 
@@ -78,6 +88,12 @@ class Instruction:
     site: tuple[str, int] | None = field(default=None, kw_only=True)
     # Whether the author left the choice of engine to the compiler.
     any_engine: bool = field(default=False, kw_only=True)
+    # Whether a user asked for this very instruction, so that no pass joins it with another.
+    as_written: bool = field(default=False, kw_only=True)
+    # Whether the checker has seen it, and so it watches the values that it meets.
+    checked: bool = field(default=False, kw_only=True)
+    # Instructions that share one of these numbers keep their order.
+    sequences: tuple[int, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if self.engine is Engine.unknown:
@@ -87,7 +103,15 @@ class Instruction:
     def operands(self) -> list[tuple[Role, View]]:
         """The fields that hold tensors, the destination first."""
         values, kind = self.__dict__, cast(type, type(self))
-        return [(role, view) for role in _roles(kind) if type(view := values[role.name]) is View]
+        return [(role, view) for role in roles(kind) if type(view := values[role.name]) is View]
+
+    def depends_on(self, other: Instruction | Sequence[Instruction]) -> Instruction:
+        """Stay behind earlier instructions, though no memory says so."""
+        from .builder import current
+
+        for earlier in [other] if isinstance(other, Instruction) else other:
+            current().keep_in_order(earlier, self)
+        return self
 
     def check(self, target: Target) -> None:
         """Raise ProgramError for a broken rule that the fields cannot state."""
@@ -120,6 +144,40 @@ class Instruction:
 
         return with_casts
 
+    def in_integers(self, compute: Meaning) -> Meaning:
+        """Wrap a function of int64 tensors. It gets each operand's bits, and dst keeps the result's low ones."""
+
+        def on_bits(out: torch.Tensor, *stored: torch.Tensor) -> None:
+            values = torch.empty(out.shape, dtype=torch.int64)
+            compute(values, *(dtypes.bits(x).long() & ((1 << 8 * x.itemsize) - 1) for x in stored))
+            dtypes.bits(out).copy_(values)
+
+        return on_bits
+
+    def on_rows(self, compute: Callable[[Any], Sequence[torch.Tensor]], generators: Generators) -> Meaning:
+        """Wrap a function that gives a result for each field that is written, in the order of the fields.
+
+        It gets the fields that are read as attributes, in fp32: a tile as a matrix with a row for each
+        partition, and a constant with no axes.
+        """
+        declared = roles(cast(type, type(self)))
+        written = [role.name for role in declared if role.writes]
+        constants = {role.name: as_scalar(getattr(self, role.name)) for role in declared if role.reads}
+        operands = self.operands()
+
+        def apply(*tensors: torch.Tensor) -> None:
+            pairs, given = list(zip(operands, tensors, strict=True)), SimpleNamespace(**constants)
+            for (role, view), stored in pairs:
+                if role.reads:
+                    setattr(given, role.name, dtypes.widen(stored, view.dtype).reshape(len(stored), -1))
+            results = dict(zip(written, compute(given), strict=False))
+            for (role, view), stored in pairs:
+                if role.writes:
+                    values = results[role.name].float().reshape(stored.shape)
+                    dtypes.narrow(stored, values, view.dtype, generators.rounding)
+
+        return apply
+
     def copying(self, src: View, exact: bool, generators: Generators) -> Meaning:
         """The meaning of a copy, which keeps the bits if it is `exact` and otherwise goes through fp32."""
         dst = self.operands()[0][1]
@@ -147,8 +205,17 @@ def copy_reshaped(out: torch.Tensor, src: torch.Tensor) -> None:
 
 
 @functools.cache
-def _roles(kind: type) -> tuple[Role, ...]:
+def roles(kind: type) -> tuple[Role, ...]:
     return tuple(Role(f.name, *f.metadata["role"]) for f in fields(kind) if "role" in f.metadata)
+
+
+def as_scalar(operand: View | float | None) -> torch.Tensor | None:
+    """A constant as the engine holds it; None for a [P, 1] tile, which comes with each run."""
+    return (
+        None
+        if operand is None or isinstance(operand, View)
+        else torch.tensor(float(operand), dtype=torch.float32)
+    )
 
 
 def require(holds: object, message: str) -> None:
@@ -159,7 +226,29 @@ def require(holds: object, message: str) -> None:
 def require_same_extent(dst: View, *sources: View) -> None:
     for src in sources:
         if src.shape != dst.shape and (src.shape[0] != dst.shape[0] or src.size != dst.size):
-            raise ProgramError(f"an operand of shape {src.shape} does not match dst of shape {dst.shape}")
+            raise ProgramError(
+                f"an operand of shape {src.shape} does not match dst of shape {dst.shape}; give both the same "
+                "partitions and as many elements, with nl.broadcast_to if need be"
+            )
+
+
+def require_shape(name: str, view: View, partitions: int, elements: int) -> None:
+    if (view.shape[0], view.free_size) != (partitions, elements):
+        raise ProgramError(f"{name} has shape {view.shape}; make it [{partitions}, {elements}]")
+
+
+def require_dtype(name: str, view: View, *allowed: dtypes.DType) -> None:
+    if view.dtype not in allowed:
+        raise ProgramError(f"{name} is {view.dtype}; make it {' or '.join(map(str, allowed))}")
+
+
+def require_generation(subject: str, since: int, target: Target, remedy: str = "") -> None:
+    if target.generation < since:
+        chip = next(each.name for each in TARGETS if each.generation >= since)
+        raise ProgramError(
+            f"{subject} needs NeuronCore-v{since}, and {target.name} is v{target.generation}; "
+            f"{remedy or 'do without it'}, or pass target={chip!r}"
+        )
 
 
 def require_scalar(operand: View | float | None, dst: View) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from types import EllipsisType
+from typing import Any, NoReturn
 
-from . import patterns
+from . import indexing, patterns
 from .dtypes import DType
 from .errors import ProgramError
 
@@ -18,11 +20,22 @@ class Memory(enum.StrEnum):
     HBM = "hbm"
 
 
+class _Storage:
+    """Kernels ask `x.buffer == nl.sbuf`, so a buffer equals itself and the names of its memory."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and other.endswith(self.memory))  # type: ignore[attr-defined]
+
+
 @dataclass(eq=False, slots=True)
-class Tile:
+class Tile(_Storage):
     """The same `partition_bytes` in each of the first `partitions` of SBUF or PSUM.
 
     A `resident` tile belongs to the program, and keeps its address and its values from block to block.
+    A `pinned` one has the address that its author gave it.
     """
 
     memory: Memory
@@ -30,18 +43,23 @@ class Tile:
     partition_bytes: int
     address: int | None = None
     resident: bool = False
+    pinned: bool = False
+    name: str = ""
 
 
 @dataclass(eq=False, slots=True)
-class Argument:
+class Argument(_Storage):
     """A stretch of HBM. Each call of a block gives its base, by `position`."""
 
     position: int
     dtype: DType
     memory: Memory = Memory.HBM
+    name: str = ""
 
 
-Index = int | slice
+# `slice` is also the name of one of View's methods.
+Span = slice
+Index = int | Span | EllipsisType
 
 
 @dataclass(slots=True)
@@ -60,6 +78,10 @@ class View:
     @property
     def memory(self) -> Memory:
         return self.buffer.memory
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
 
     @property
     def size(self) -> int:
@@ -84,7 +106,12 @@ class View:
         assert isinstance(self.buffer, Tile)
         return self.buffer.partition_bytes // self.dtype.itemsize
 
-    @property
+    def is_indirect(self) -> bool:
+        return False
+
+    def get_pattern(self) -> list[list[int]]:
+        return [[stride, size] for size, stride in self.dims]
+
     def is_contiguous(self) -> bool:
         """Whether the elements of one partition, or all of them in HBM, lie side by side."""
         merged = patterns.coalesce(self.dims[self.memory is not Memory.HBM :])
@@ -101,21 +128,23 @@ class View:
     def __getitem__(self, key: Index | tuple[Index, ...]) -> View:
         indices = key if isinstance(key, tuple) else (key,)
         if len(indices) > len(self.shape):
-            raise ProgramError(f"{len(indices)} indices given for a tensor of shape {self.shape}")
+            return self._unusual_index(indices)
         shape, strides, offset = [], [], self.offset
         for axis, index in enumerate(indices):
             size, stride = self.shape[axis], self.strides[axis]
-            if isinstance(index, slice):
+            if isinstance(index, Span):
                 start, stop, step = index.start or 0, size if index.stop is None else index.stop, index.step
-            else:
+            elif type(index) is int:
                 start, stop, step = index, index + 1, None
+            else:
+                return self._unusual_index(indices)
             if not 0 <= start <= stop <= size or (step is not None and step < 1):
-                raise ProgramError(f"index {index} is out of bounds for axis {axis} of shape {self.shape}")
+                return self._unusual_index(indices)
             offset += start * stride
             if step is not None:
                 shape.append(-((start - stop) // step))
                 strides.append(stride * step)
-            elif isinstance(index, slice) or (axis == 0 and isinstance(self.buffer, Tile)):
+            elif isinstance(index, Span) or (axis == 0 and isinstance(self.buffer, Tile)):
                 shape.append(stop - start)
                 strides.append(stride)
         rest = len(indices)
@@ -123,26 +152,91 @@ class View:
             self.buffer, self.dtype, (*shape, *self.shape[rest:]), (*strides, *self.strides[rest:]), offset
         )
 
-    def ap(self, pattern: Sequence[Sequence[int]], offset: int = 0) -> View:
-        """An explicit access pattern of [stride, size] pairs, starting `offset` past this view."""
-        shape, strides = tuple(size for _, size in pattern), tuple(stride for stride, _ in pattern)
-        return View(self.buffer, self.dtype, shape, strides, self.offset + offset)
+    def _unusual_index(self, indices: tuple[Index, ...]) -> View:
+        return self[indexing.plain_indices(indices, self.shape)]
+
+    def __setitem__(self, key: Index | tuple[Index, ...], value: View | float) -> None:
+        from .builder import current
+
+        current().assign(self[key], value)
+
+    def slice(self, dim: int, start: int, end: int, step: int = 1) -> View:
+        return self[(Span(None),) * self._axis(dim) + (Span(start, end, step),)]
+
+    def select(self, dim: int, index: int | View) -> Any:
+        """One position along an axis, which goes. A [1, 1] tile gives the position at run time."""
+        dim = self._axis(dim)
+        if isinstance(index, View):
+            return self.ap(self.select(dim, 0).get_pattern(), scalar_offset=index, indirect_dim=dim)
+        return self[(Span(None),) * dim + (index,)]
+
+    def vector_select(self, dim: int, vector_offset: View) -> Rows:
+        """The rows of this HBM tensor that a [P, 1] tile names, for an indirect DMA."""
+        if dim != 0:
+            raise ProgramError(f"an indirect DMA selects along axis 0, not {dim}; permute the tensor first")
+        return Rows(self, vector_offset)
+
+    def indirect(self, index: View, num_elem: int | None = None) -> NoReturn:
+        raise ProgramError("indexed operands of compute instructions are not simulated; use nisa.nc_n_gather")
+
+    def ap(
+        self,
+        pattern: Sequence[Sequence[int]],
+        offset: int | None = None,
+        scalar_offset: View | None = None,
+        vector_offset: View | None = None,
+        indirect_dim: int = 0,
+        dtype: DType | None = None,
+    ) -> Any:
+        """An explicit access pattern of [stride, size] pairs, starting `offset` past this view.
+
+        A tile of offsets moves it at run time by so many steps along `indirect_dim`: the whole of it
+        (`scalar_offset`), or each row in place of the first pair's stride (`vector_offset`).
+        """
+        strides, shape = zip(*pattern, strict=True) if pattern else ((), ())
+        start = self.offset if dtype is None else self.offset * self.dtype.itemsize // dtype.itemsize
+        view = View(self.buffer, dtype or self.dtype, shape, strides, start + (offset or 0))
+        if (index := scalar_offset or vector_offset) is None:
+            return view
+        if isinstance(self.buffer, Tile) or not isinstance(index, View) or (scalar_offset and vector_offset):
+            raise ProgramError(
+                "a run-time offset is one SBUF tile, and moves a tensor in HBM; on chip, use nisa.nc_n_gather"
+            )
+        row = view[0] if vector_offset else view
+        step = self.strides[indirect_dim] * self.dtype.itemsize // view.dtype.itemsize
+        room = (self.byte_range()[1] - row.byte_range()[1]) // view.dtype.itemsize
+        count = max(1, min(self.shape[indirect_dim], room // (step or 1) + 1))
+        return Rows(row.ap([[step, count], *row.get_pattern()]), index, per_partition=not scalar_offset)
 
     def reshape(self, shape: Sequence[int]) -> View:
         shape = tuple(shape)
         if shape == self.shape:
             return self
+        shape = indexing.inferred(shape, self.size) if -1 in shape else shape
         kept = int(isinstance(self.buffer, Tile))
         strides = patterns.restride(self.dims[kept:], shape[kept:])
         if strides is None or shape[:kept] != self.shape[:kept]:
-            raise ProgramError(f"shape {self.shape} with strides {self.strides} cannot be viewed as {shape}")
+            raise ProgramError(
+                f"shape {self.shape} with strides {self.strides} cannot be viewed as {shape}; keep the number "
+                "of elements and a tile's partitions, and copy what is not contiguous"
+            )
         return View(self.buffer, self.dtype, shape, self.strides[:kept] + strides, self.offset)
 
-    def permute(self, dims: Sequence[int]) -> View:
-        return self.ap([(self.strides[axis], self.shape[axis]) for axis in dims])
+    def reshape_dim(self, dim: int, shape: Sequence[int]) -> View:
+        dim = self._axis(dim)
+        return self.reshape((*self.shape[:dim], *shape, *self.shape[dim + 1 :]))
+
+    def flatten_dims(self, start_dim: int, end_dim: int) -> View:
+        return self.reshape(
+            (*self.shape[: self._axis(start_dim)], -1, *self.shape[self._axis(end_dim) + 1 :])
+        )
+
+    def squeeze_dim(self, dim: int) -> View:
+        return self.reshape_dim(dim, ())
 
     def expand_dim(self, dim: int) -> View:
         shape, strides = self.shape, self.strides
+        dim = dim if dim >= 0 else dim + self.ndim + 1
         return View(
             self.buffer,
             self.dtype,
@@ -151,12 +245,33 @@ class View:
             self.offset,
         )
 
+    def permute(self, dims: Sequence[int]) -> View:
+        return self.ap([(self.strides[axis], self.shape[axis]) for axis in dims])
+
+    def rearrange(
+        self,
+        src_pattern: indexing.Named,
+        dst_pattern: indexing.Named,
+        fixed_sizes: Mapping[str, int] | None = None,
+    ) -> View:
+        """Split, reorder and merge axes by name: ("p", ("h", "w")) to ("p", "w", "h"), given h."""
+        split, order, merged = indexing.rearrangement(self.shape, src_pattern, dst_pattern, fixed_sizes or {})
+        return self.reshape(split).permute(order).reshape(merged)
+
     def broadcast(self, dim: int, size: int) -> View:
         if self.shape[dim] == size:
             return self
         if self.shape[dim] != 1:
-            raise ProgramError(f"axis {dim} of shape {self.shape} cannot be broadcast to {size}")
+            raise ProgramError(
+                f"axis {dim} of shape {self.shape} is not 1, so it cannot be broadcast to {size}"
+            )
+        dim = self._axis(dim)
         return self.ap([(0, size) if axis == dim else (s, n) for axis, (n, s) in enumerate(self.dims)])
+
+    def _axis(self, dim: int) -> int:
+        if not -self.ndim <= dim < self.ndim:
+            raise ProgramError(f"a tensor of shape {self.shape} has no axis {dim}")
+        return dim % self.ndim
 
     def view(self, dtype: DType) -> View:
         """The same bytes as another dtype. The last axis grows or shrinks to match."""
@@ -169,11 +284,7 @@ class View:
         offset, last, *strides = (n // new for n in scaled)
         return View(self.buffer, dtype, (*self.shape[:-1], last), (*strides, 1), offset)
 
-    def vector_select(self, dim: int, index: View) -> Rows:
-        """The rows of this HBM tensor that a [P, 1] tile names, for an indirect DMA."""
-        if dim != 0:
-            raise ProgramError(f"an indirect DMA selects along axis 0, not {dim}; permute the tensor first")
-        return Rows(self, index)
+    reinterpret_cast = view
 
     def __repr__(self) -> str:
         if isinstance(self.buffer, Argument):
@@ -182,17 +293,47 @@ class View:
             partition, address = self.offset // self.pitch, self.buffer.address
             start = "?" if address is None else address + self.byte_range()[0]
             place = f"{self.memory}@{start}" + (f",p{partition}" if partition else "")
-        strides = "" if self.is_contiguous else f"/{list(self.strides)}"
+        strides = "" if self.is_contiguous() else f"/{list(self.strides)}"
         return f"{place}:{self.dtype}{list(self.shape)}{strides}"
 
 
 @dataclass(frozen=True)
 class Rows:
+    """What an indirect DMA moves: for each partition of `index` one row of a table, or just one for all."""
+
     table: View
     index: View
+    per_partition: bool = True
+
+    @property
+    def selected(self) -> View:
+        """A pattern as large and as scattered as the rows that are picked."""
+        row = self.table[0]
+        return row.ap([(0, self.index.shape[0]), *row.get_pattern()]) if self.per_partition else row
+
+    def is_indirect(self) -> bool:
+        return True
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Rows:
+        return self._viewed_as(self.selected[key])
+
+    def __getattr__(self, name: str) -> Any:
+        """In all else it is the pattern that it selects."""
+        found = getattr(self.selected, name)
+        return (lambda *args, **kwargs: self._viewed_as(found(*args, **kwargs))) if callable(found) else found
+
+    def _viewed_as(self, view: Any) -> Any:
+        if not isinstance(view, View | Rows):
+            return view
+        if isinstance(view, Rows) or (self.per_partition and view.shape[:1] != self.index.shape[:1]):
+            raise ProgramError(
+                "an axis that is indexed at run time cannot be cut again; slice the index instead"
+            )
+        row = view[0] if self.per_partition else view
+        return Rows(row.ap([self.table.get_pattern()[0], *row.get_pattern()]), self.index, self.per_partition)
 
 
-def new_tile(shape: Sequence[int], dtype: DType, memory: Memory) -> View:
+def new_tile(shape: Sequence[int], dtype: DType, memory: Memory, name: str = "") -> View:
     shape = tuple(shape) if len(shape) > 1 else (shape[0], 1)
-    tile = Tile(memory, shape[0], prod(shape[1:]) * dtype.itemsize)
+    tile = Tile(memory, shape[0], prod(shape[1:]) * dtype.itemsize, name=name)
     return View(tile, dtype, shape, patterns.dense_strides(shape))

@@ -1,5 +1,6 @@
 """The functions that engines apply to elements: ALU operators, activations and our GpSimd list."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +11,16 @@ import torch.nn.functional as F
 from .errors import DivisionFault, IndexFault
 
 Function = Callable[..., torch.Tensor]
+
+
+def _unary(function: Function) -> Function:
+    """An operator that has no use for its second operand."""
+    return lambda x, _, out=None: function(x, out=out)
+
+
+def _fold(function: Function) -> Function:
+    return lambda x, axis, keepdim: functools.reduce(function, x.split(1, axis))
+
 
 # There is no divide, no modulo and no arithmetic right shift. AWS does not say what max and min do with
 # NaN; here they pass it on.
@@ -28,18 +39,41 @@ ARITHMETIC: dict[str, Function] = {
     "logical_and": torch.logical_and,
     "logical_or": torch.logical_or,
     "logical_xor": torch.logical_xor,
+    "abs_max": lambda x, y, out=None: torch.where(x.abs() > y.abs(), x, y, out=out),
+    "abs_min": lambda x, y, out=None: torch.where(x.abs() < y.abs(), x, y, out=out),
+    "abs": _unary(torch.abs),
+    "square": _unary(torch.square),
+    "relu": _unary(functools.partial(torch.clamp_min, min=0.0)),
+    "reciprocal": _unary(torch.reciprocal),
+    "logical_not": _unary(torch.logical_not),
+    "bypass": _unary(functools.partial(torch.mul, other=1.0)),
+}
+# On the raw bits of integers, as unsigned numbers.
+BITWISE: dict[str, Function] = {
+    "bitwise_and": torch.bitwise_and,
+    "bitwise_or": torch.bitwise_or,
+    "bitwise_xor": torch.bitwise_xor,
+    "left_shift": torch.bitwise_left_shift,
+    "right_shift": torch.bitwise_right_shift,
+    "invert": _unary(torch.bitwise_not),
 }
 GPSIMD_ARITHMETIC: dict[str, Function] = {
     "add": torch.add,
+    "subtract": torch.sub,
     "multiply": torch.mul,
     "power": torch.pow,
-    "rsqrt": lambda x, _, out: torch.rsqrt(x, out=out),
+    "rsqrt": _unary(torch.rsqrt),
 }
 FOLDS: dict[str, Function] = {
     "add": torch.sum,
     "multiply": torch.prod,
     "maximum": torch.amax,
     "minimum": torch.amin,
+    "subtract": lambda x, axis, keepdim: x[..., :1] - x[..., 1:].sum(axis, keepdim=keepdim),
+    "logical_and": torch.all,
+    "logical_or": torch.any,
+    "logical_xor": lambda x, axis, keepdim: (x != 0).sum(axis, keepdim=keepdim) % 2,
+    **{name: _fold(BITWISE[name]) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
 }
 
 
@@ -49,10 +83,23 @@ class Activation(NamedTuple):
     function: Function
     least: float = 0.0
     most: float = math.inf
+    takes_negatives: bool = True
+    # Outside its range the chip's result is invalid. Unless it is known, it is that of the nearer end.
+    extrapolates: bool = False
+
+    def is_invalid(self, x: torch.Tensor) -> torch.Tensor:
+        size = x.abs() if self.takes_negatives else x
+        return (size < self.least) | (size > self.most)
+
+    @property
+    def valid_range(self) -> str:
+        if not self.least:
+            return f"[{-self.most:.4g}, {self.most:.4g}]"
+        ends = f"[2^{math.log2(self.least):.0f}, 2^{math.log2(self.most):.0f}]"
+        return f"{ends} in magnitude" if self.takes_negatives else ends
 
     def __call__(self, x: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-        # Outside its range the chip's result is invalid. Here it is that of the range's nearer end.
-        if self.most != math.inf:
+        if self.most != math.inf and not self.extrapolates:
             x = x.abs().clamp_(self.least, self.most).copysign_(x)
         return self.function(x, out=out)
 
@@ -60,6 +107,22 @@ class Activation(NamedTuple):
 def _into(function: Function) -> Activation:
     return Activation(lambda x, out: out.copy_(function(x)))
 
+
+def _sine(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """Beyond pi the last piece, a cubic, goes on."""
+    past = x - torch.tensor(math.pi).copysign(x)
+    return torch.where(x.abs() > math.pi, past**3 / 6 - past, x.sin(), out=out)
+
+
+def _silu_dx(x: torch.Tensor) -> torch.Tensor:
+    return x.sigmoid() * (1 + x * (-x).sigmoid())
+
+
+def _gelu_dx(x: torch.Tensor) -> torch.Tensor:
+    return torch.special.ndtr(x) + x * (-x * x / 2).exp() / math.sqrt(2 * math.pi)
+
+
+_GELU_SLOPE = 1.702
 
 ACTIVATIONS = {
     "copy": Activation(lambda x, out: out.copy_(x)),
@@ -76,11 +139,18 @@ ACTIVATIONS = {
     "silu": _into(F.silu),
     "gelu": _into(lambda x: F.gelu(x.contiguous())),
     "gelu_apprx_tanh": _into(lambda x: F.gelu(x, approximate="tanh")),
-    "log": Activation(torch.log, 2.0**-64, 2.0**64),
-    "sqrt": Activation(torch.sqrt, 2.0**-116, 2.0**118),
-    "rsqrt": Activation(torch.rsqrt, 2.0**-87, 2.0**97),
+    "gelu_apprx_sigmoid": _into(lambda x: x * (_GELU_SLOPE * x).sigmoid()),
+    "gelu_apprx_sigmoid_dx": _into(lambda x: _silu_dx(_GELU_SLOPE * x)),
+    "gelu_dx": _into(_gelu_dx),
+    "silu_dx": _into(_silu_dx),
+    "erf_dx": _into(lambda x: (-x * x).exp() * (2 / math.sqrt(math.pi))),
+    # Only `activate2` carries a slope.
+    "prelu": _into(F.relu),
+    "log": Activation(torch.log, 2.0**-64, 2.0**64, takes_negatives=False),
+    "sqrt": Activation(torch.sqrt, 2.0**-116, 2.0**118, takes_negatives=False),
+    "rsqrt": Activation(torch.rsqrt, 2.0**-87, 2.0**97, takes_negatives=False),
     "reciprocal": Activation(torch.reciprocal, 2.0**-42, 2.0**42),
-    "sin": Activation(torch.sin, 0.0, math.pi),
+    "sin": Activation(_sine, 0.0, math.pi, extrapolates=True),
     "arctan": Activation(torch.atan, 0.0, math.pi / 2),
 }
 
@@ -110,17 +180,13 @@ def _reduce_angle(x: torch.Tensor, quarter_turns: torch.Tensor) -> torch.Tensor:
     return torch.where(quarter_turns == 0, x.double().sin(), x.double().cos()).asin()
 
 
-_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
+COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
 
 # The closed list of our extension. Each works in its operands' own dtype, so integers are exact and wrap.
 GPSIMD_FUNCTIONS: dict[str, Function] = {
     **{name: ARITHMETIC[name] for name in ("add", "subtract", "multiply", "maximum", "minimum")},
-    **{name: ARITHMETIC[name] for name in _COMPARISONS},
-    "bitwise_and": torch.bitwise_and,
-    "bitwise_or": torch.bitwise_or,
-    "bitwise_xor": torch.bitwise_xor,
-    "left_shift": torch.bitwise_left_shift,
-    "right_shift": torch.bitwise_right_shift,
+    **{name: ARITHMETIC[name] for name in COMPARISONS},
+    **{name: function for name, function in BITWISE.items() if name != "invert"},
     "power": torch.pow,
     "divide": torch.div,
     "floor_divide": _dividing(torch.floor_divide),

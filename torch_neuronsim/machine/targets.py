@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, field, replace
 from typing import Any
 
 PARTITIONS = 128
+QUADRANT = 32
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
 DMA_ENGINES = 16

@@ -3,8 +3,8 @@
 import bisect
 
 from . import dtypes, patterns
-from .errors import ProgramError
-from .instruction import Engine, Instruction, Role, require
+from .errors import ProgramError, located
+from .instruction import Engine, Instruction, Role, require, require_generation
 from .isa.tensor import NcMatmul
 from .memory import Memory, Tile, View
 from .program import Block
@@ -28,19 +28,23 @@ def may_start_at(start: int, count: int) -> bool:
 
 def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
     """Raise ProgramError at the first broken rule. Addresses are checked only if `allocated`."""
-    written: set[Tile] = set()
+    written: set[object] = set()
     for position, instruction in enumerate(block.instructions):
         if not isinstance(instruction, Instruction):
             raise ProgramError(
                 f"item {position} of block {block.name} is {instruction!r}, not an instruction"
             )
-        try:
-            _verify_instruction(instruction, target, written)
-        except ProgramError as error:
-            site = "{}:{}: ".format(*instruction.site) if instruction.site else ""
-            raise ProgramError(
-                f"{site}{error}\n  in {instruction}\n  at {position} of {block.name}"
-            ) from None
+        verify_instruction(instruction, target)
+        for role, view in (operands := instruction.operands()):
+            tile = view.buffer
+            if (
+                isinstance(tile, Tile)
+                and tile not in written
+                and not tile.resident
+                and needs_values(instruction, role)
+            ):
+                raise fault(instruction, f"{role.name} is read before anything is written to its tile")
+        written.update(view.buffer for role, view in operands if role.writes)
     if allocated:
         _verify_addresses(block, target)
         if block.issue_order and sorted(block.issue_order) != list(range(len(block.instructions))):
@@ -49,55 +53,97 @@ def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
             )
 
 
-def _verify_instruction(instruction: Instruction, target: Target, written: set[Tile]) -> None:
-    if instruction.engine not in instruction.engines:
-        engines = " or ".join(instruction.engines)
-        raise ProgramError(f"{instruction.name} runs on {engines}, not on {instruction.engine}")
-    operands = instruction.operands()
-    for role, view in operands:
-        _verify_operand(instruction, role, view)
-        is_read = role.reads or (isinstance(instruction, NcMatmul) and instruction.accumulate)
-        if is_read and isinstance(view.buffer, Tile) and not (view.buffer in written or view.buffer.resident):
-            raise ProgramError(f"{role.name} is read before anything is written to its tile")
-    written.update(view.buffer for role, view in operands if role.writes and isinstance(view.buffer, Tile))
-    instruction.check(target)
+def needs_values(instruction: Instruction, role: Role) -> bool:
+    """Whether the result depends on what the operand holds."""
+    if role.reads:
+        return not (role.partly and role.writes)
+    return isinstance(instruction, NcMatmul) and bool(instruction.accumulate)
 
 
-def _verify_operand(instruction: Instruction, role: Role, view: View) -> None:
+def fault(instruction: Instruction, message: object) -> ProgramError:
+    return ProgramError(f"{located(instruction.site, message)}\n  in {instruction}")
+
+
+def verify_instruction(instruction: Instruction, target: Target) -> None:
+    """The rules that an instruction must meet by itself."""
+    try:
+        if instruction.since > target.generation:
+            require_generation(instruction.name, instruction.since, target)
+        if instruction.engine not in instruction.engines:
+            engines = " or ".join(instruction.engines)
+            raise ProgramError(
+                f"{instruction.name} runs on {engines}, not on {instruction.engine}; leave it out"
+            )
+        for role, view in instruction.operands():
+            _verify_operand(instruction, role, view, target)
+        instruction.check(target)
+    except ProgramError as error:
+        raise fault(instruction, error) from None
+
+
+def too_many_partitions(subject: str, count: int) -> ProgramError:
+    return ProgramError(
+        f"{subject} has {count} partitions and the limit is {PARTITIONS}; split its first axis into tiles of "
+        f"{PARTITIONS}"
+    )
+
+
+def _verify_operand(instruction: Instruction, role: Role, view: View, target: Target) -> None:
     tile, engine = view.buffer, instruction.engine
     if tile.memory not in role.memories or (engine == Engine.gpsimd and tile.memory is not Memory.SBUF):
         reachable = "sbuf" if engine == Engine.gpsimd else " or ".join(role.memories)
-        raise ProgramError(f"{role.name} is in {tile.memory}; the {engine} engine needs it in {reachable}")
+        mover = "nisa.dma_copy" if tile.memory is Memory.HBM else "nisa.tensor_copy"
+        raise ProgramError(
+            f"{role.name} is in {tile.memory}; the {engine} engine needs it in {reachable}. Use a tensor there, "
+            f"and move the values with {mover}"
+        )
     if view.dtype is dtypes.int64 and not instruction.takes_int64:
-        raise ProgramError(f"{role.name} is int64, which only DMA and gpsimd_function take")
-    require(0 not in view.shape, "an operand is empty")
+        raise ProgramError(f"{role.name} is int64, which only DMA and gpsimd_function take; use int32")
+    if view.dtype is dtypes.float8_e4m3fn:
+        require_generation("float8_e4m3fn", 4, target, "use float8_e4m3")
+    require(0 not in view.shape, "an operand is empty; leave the instruction out")
     if not isinstance(tile, Tile):
+        if view.dtype.itemsize != tile.dtype.itemsize:
+            raise ProgramError("only a plain copy can take HBM at another width; load it, and view the tile")
         return
     count, start = view.shape[0], view.offset // view.pitch
     if tile.partitions > PARTITIONS:
-        raise ProgramError(
-            f"{role.name} has {tile.partitions} partitions and the limit is {PARTITIONS}; split it"
-        )
+        raise too_many_partitions(role.name, tile.partitions)
     if start + count > tile.partitions or view.offset < 0 or view.byte_range()[1] > tile.partition_bytes:
-        raise ProgramError(f"{role.name} reaches outside its tile")
+        raise ProgramError(
+            f"{role.name} is out of bounds: it reaches outside its tile, to partition {start + count} and byte "
+            f"{view.byte_range()[1]}, and the tile has {tile.partitions} of {tile.partition_bytes} bytes; "
+            "shorten the pattern or its offset"
+        )
     if count > 1 and view.strides[0] != view.pitch:
-        raise ProgramError(f"the first axis of {role.name} must run over consecutive partitions")
+        raise ProgramError(
+            f"the first axis of {role.name} has stride {view.strides[0]}; it must run over consecutive "
+            f"partitions, with stride {view.pitch}. Move values between them with nc_transpose or nl.broadcast_to"
+        )
     if engine == Engine.dma:
         return
     if start and not may_start_at(start, count):
         raise ProgramError(
-            f"{count} partitions cannot start at {start}; start at a multiple of 32, 64 or 128"
+            f"{count} partitions cannot start at {start}; start up to 32 at a multiple of 32, up to 64 at 0 or "
+            "64, and more at 0, or move them there with nisa.dma_copy"
         )
     if view.free_size > _MAX_FREE_SIZE[tile.memory]:
         limit = _MAX_FREE_SIZE[tile.memory]
-        raise ProgramError(f"{role.name} has {view.free_size} elements a partition and the limit is {limit}")
-    if view.ndim > _MAX_FREE_AXES + 1 and len(patterns.coalesce(view.dims[1:])) > _MAX_FREE_AXES:
-        raise ProgramError(f"{role.name} has more than {_MAX_FREE_AXES} free axes")
+        raise ProgramError(
+            f"{role.name} has {view.free_size} elements a partition and the limit is {limit}; split it"
+        )
+    if view.ndim > _MAX_FREE_AXES + 1 and (axes := len(patterns.coalesce(view.dims[1:]))) > _MAX_FREE_AXES:
+        raise ProgramError(
+            f"{role.name} has {axes} free axes and the limit is {_MAX_FREE_AXES}; loop over one"
+        )
 
 
 def _verify_addresses(block: Block, target: Target) -> None:
-    """Every tile lies inside its memory, and shares no byte with another that is alive."""
-    occupied: dict[Memory, list[tuple[int, int, int]]] = {Memory.SBUF: [], Memory.PSUM: []}
+    """Every tile lies inside its memory, and shares no byte with another that is alive.
+
+    Pinned tiles may take turns at their bytes, which the checker follows.
+    """
+    occupied: dict[Memory, list[tuple[int, int, int, bool]]] = {Memory.SBUF: [], Memory.PSUM: []}
     for tile, (first, last) in block.lifetimes().items():
         where = f"a tile first used at {first} of {block.name}"
         if tile.address is None:
@@ -112,6 +158,6 @@ def _verify_addresses(block: Block, target: Target) -> None:
         ranges = occupied[tile.memory]
         low = bisect.bisect_right(ranges, start, key=lambda taken: taken[1])
         high = bisect.bisect_left(ranges, stop, key=lambda taken: taken[0])
-        if any(until >= first for _, _, until in ranges[low:high]):
+        if any(until >= first and not (pinned and tile.pinned) for _, _, until, pinned in ranges[low:high]):
             raise ProgramError(f"{where} overlaps a live tile at {tile.memory} bytes {start} to {stop}")
-        ranges[low:high] = [(start, stop, last)]
+        ranges[low:high] = [(start, stop, last, tile.pinned)]

@@ -1,8 +1,33 @@
-"""The kernel language: the part of AWS's Neuron Kernel Interface that generated code uses."""
+"""The kernel language: AWS's Neuron Kernel Interface, for users' kernels and for generated ones."""
 
+from types import ModuleType
+from typing import Any
+
+from ..machine.errors import KernelWarning
 from . import isa, language
-from ._jit import jit
+from ._jit import jit, simulate
 
-__all__ = ["isa", "jit", "language"]
+__all__ = ["KernelWarning", "isa", "jit", "language", "simulate"]
 
-AWS_MODULES: dict[str, dict[str, object]] = {}
+
+class _Tensor:
+    """`nki.typing.tensor`, which only annotates."""
+
+    def __class_getitem__(cls, shape: Any) -> type:
+        return cls
+
+
+def _public(module: ModuleType) -> dict[str, object]:
+    return {
+        name: x
+        for name, x in vars(module).items()
+        if not name.startswith("_") and not isinstance(x, ModuleType)
+    }
+
+
+AWS_MODULES: dict[str, dict[str, object]] = {
+    "nki": {"jit": jit, "simulate": simulate},
+    "nki.isa": _public(isa),
+    "nki.language": _public(language),
+    "nki.typing": {"tensor": _Tensor},
+}

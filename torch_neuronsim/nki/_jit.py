@@ -1,78 +1,96 @@
-"""Runs a kernel by itself, on torch tensors."""
+"""`nki.jit` and `nki.simulate`."""
 
 import functools
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .._torch import tree_leaves, tree_map_only
-from ..compiler.plan import Role
-from ..machine import patterns
-from ..machine.builder import Builder, is_building
-from ..machine.dtypes import FROM_TORCH
+from .._torch import FakeTensor, tree_leaves
+from ..machine.builder import is_building
 from ..machine.errors import ProgramError
-from ..machine.memory import Argument, View
-from ..machine.program import Buffer, Origin, Program
 from ..options import Options
 from ..plugins import Toolchain
-from ..runtime import device, events
-from ..runtime.binding import Trace, finish
+from . import _alone, _operator
+
+# Keywords of AWS's that choose a framework or what its compiler prints.
+_IGNORED = ("mode", "debug_kernel", "show_compiler_tb", "experimental_flags", "enable_device_dump")
+_TARGET_OF_GENERATION = {"gen2": "trn1", "gen3": "trn2", "gen4": "trn3"}
 
 
-def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Make a kernel of a function. Keywords are the backend's options, such as `target`.
+class Kernel:
+    """A function in the kernel language. `kernel[2](...)` or `kernel[4, 3](...)` launches a grid of it."""
 
-    Called with torch tensors, the kernel runs on the simulated core, and may write to them. With meta
-    tensors it is only timed. Called from another kernel, it is inlined.
-    """
-    if fn is None:
-        return functools.partial(jit, **options)
+    def __init__(self, fn: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn: Callable[..., Any] = fn._fn if isinstance(fn, Kernel) else fn
+        self._options = {key: value for key, value in keywords.items() if key not in _IGNORED}
+        self._strided = self._options.pop("strided", False)
+        if platform := self._options.pop("platform_target", None):
+            self._options["target"] = _TARGET_OF_GENERATION.get(platform, platform)
 
-    @functools.wraps(fn)
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        if is_building():
-            return fn(*args, **kwargs)
-        return _run(fn, args, kwargs, Toolchain.of(Options.parse(options)))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._launch((), args, kwargs)
 
-    return kernel
+    def __getitem__(self, grid: int | tuple[int, ...]) -> "Launch":
+        return Launch(self, tuple(grid) if isinstance(grid, tuple | list) else (grid,))
 
-
-def _run(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], toolchain: Toolchain) -> Any:
-    builder = Builder(fn.__name__, toolchain.target)
-    tensors = list({id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}.values())
-    for tensor in tensors:
-        if tensor.dtype not in FROM_TORCH:
+    def _launch(
+        self, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any], arrays: bool = False
+    ) -> Any:
+        if not all(isinstance(size, numbers.Integral | torch.SymInt) and size > 0 for size in grid):
             raise ProgramError(
-                f"{fn.__name__} was given a {tensor.dtype} tensor, which the chip lacks; cast it"
+                f"the grid is {list(grid)}; give whole numbers of 1 or more, as in kernel[2](...)"
             )
-    views = {id(x): builder.argument(FROM_TORCH[x.dtype], x.shape, x.stride()) for x in tensors}
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: views[id(x)], (args, kwargs))
-    with builder.active():
-        returned = fn(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return _operator.call(self._fn, grid, args, kwargs)
+        return self._call_now(grid, args, kwargs, arrays)
 
-    buffers = [Buffer(view.dtype, patterns.span(view.shape, view.strides)) for view in views.values()]
-    dry = any(tensor.is_meta for tensor in tensors)
-    hbm = {n: tensor if dry else device.as_hbm(tensor, buffers[n]) for n, tensor in enumerate(tensors)}
-    inputs = frozenset(hbm)
-    trace = Trace.of(builder)
-    launch = trace.launch(Origin(fn.__name__), [(n, 0) for n in hbm], buffers)
+    @torch.compiler.disable
+    def _call_now(
+        self, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any], arrays: bool
+    ) -> Any:
+        if is_building():
+            return self._fn(*args, **kwargs)
+        if torch.compiler.is_compiling() or any(
+            isinstance(x, FakeTensor) for x in tree_leaves((args, kwargs))
+        ):
+            return _operator.call(self._fn, grid, args, kwargs, self._options)
+        toolchain = Toolchain.of(Options.parse(self._options))
+        # AWS's kernel[2] asks for both cores of a logical one.
+        if grid == (2,) and toolchain.target.generation >= 3:
+            toolchain = Toolchain.of(Options.parse({"logical_nc_config": 2} | self._options))
+        return _alone.run(
+            self._fn, grid, (args, kwargs), toolchain, strided=self._strided, prefers_arrays=arrays
+        )
 
-    def result(view: View) -> torch.Tensor:
-        if not isinstance(view.buffer, Argument):
-            raise ProgramError(f"{fn.__name__} returns a tile in {view.memory}; store it to HBM first")
-        dtype, size = buffers[view.buffer.position]
-        if view.buffer.position not in hbm:
-            hbm[view.buffer.position] = torch.empty(
-                size, dtype=dtype.storage, device="meta" if dry else "cpu"
-            )
-        flat = hbm[view.buffer.position]
-        return flat.as_strided(view.shape, view.strides, flat.storage_offset() + view.offset)
 
-    results = tree_map_only(View, result, returned)
-    program = finish(Program(buffers, [launch], inputs, frozenset(hbm) - inputs), trace.drafts, toolchain)
-    if not dry:
-        device.core_for(toolchain.target).run(program, hbm, rounding=device.rounding_noise(toolchain.options))
-    roles = dict.fromkeys(inputs, (Role.ACTIVATION, None))
-    events.announce(lambda: events.ProgramRun(program, toolchain.target, roles))
-    return results
+class Launch:
+    """A kernel with its grid."""
+
+    def __init__(self, kernel: Kernel, grid: tuple[int, ...], arrays: bool = False) -> None:
+        self.kernel, self.grid, self._arrays = kernel, grid, arrays
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kernel._launch(self.grid, args, kwargs, self._arrays)
+
+    def __getitem__(self, grid: int | tuple[int, ...]) -> "Launch":
+        return Launch(self.kernel, self.kernel[grid].grid, self._arrays)
+
+
+def jit(fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+    """Make a kernel of a function. Keywords are the backend's options, such as `target`, and `strided`.
+
+    Called with tensors or arrays, the kernel runs on the simulated core, and may write to them. It sees them
+    dense, or with `strided` as they lie. With meta tensors it is only timed. In a compiled model it joins the
+    device region, and in another kernel it is inlined.
+    """
+    return functools.partial(jit, **kwargs) if fn is None else Kernel(fn, kwargs)
+
+
+def simulate(kernel: Callable[..., Any]) -> Launch:
+    """The kernel as a function of NumPy arrays. A plain function is made a kernel first."""
+    if isinstance(kernel, Launch):
+        return Launch(kernel.kernel, kernel.grid, arrays=True)
+    return Launch(kernel if isinstance(kernel, Kernel) else jit(kernel), (), arrays=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import itertools
 import linecache
 import weakref
@@ -16,9 +17,12 @@ from ..compiler.plan import Kernel, Region
 from ..compiler.sizes import Bindings
 from ..machine import patterns
 from ..machine.builder import Builder, TracedCall
+from ..machine.checker import check
 from ..machine.dtypes import DType
+from ..machine.errors import warn
 from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
 from ..machine.targets import Target
+from ..machine.users_builder import UsersBuilder
 from ..plugins import Toolchain
 from .recent import Recent
 from .residence import Draft, Home, find_homes
@@ -63,11 +67,13 @@ _blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDiction
 
 
 def _function(kernel: Kernel) -> Callable[..., Any]:
-    filename = f"<kernel {kernel.name} {hashlib.sha256(kernel.source.encode()).hexdigest()[:8]}>"
+    filename = (
+        kernel.path or f"<kernel {kernel.name} {hashlib.sha256(kernel.source.encode()).hexdigest()[:8]}>"
+    )
     linecache.cache[filename] = (len(kernel.source), None, kernel.source.splitlines(True), filename)
     names = dict(kernel.bound_names)
     exec(compile(kernel.source, filename, "exec"), names)
-    return names[kernel.name].__wrapped__
+    return inspect.unwrap(names[kernel.name])
 
 
 def _trace(
@@ -76,11 +82,13 @@ def _trace(
     which: tuple[int, ...],
     symbols: tuple[int, ...],
     target: Target,
+    is_checked: bool,
 ) -> Trace:
-    builder = Builder(kernel.name, target)
+    builder = (UsersBuilder if kernel.path else Builder)(kernel.name, target)
     views = [builder.argument(*parameter) for parameter in distinct]
-    with builder.active():
-        _function(kernel)(*(views[index] for index in which), *symbols)
+    builder.trace(functools.partial(_function(kernel), *(views[index] for index in which), *symbols))
+    for finding in check(builder) if is_checked or kernel.path else ():
+        warn(*finding)
     return Trace.of(builder)
 
 
@@ -101,7 +109,14 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
             parameter = (buffers[buffer].dtype, sizes.all(shape), sizes.all(strides))
             which.append(arguments.setdefault(((buffer, sizes[offset]), parameter), len(arguments)))
         distinct = tuple(parameter for _, parameter in arguments)
-        trace = traced(spec.kernel, distinct, tuple(which), sizes.all(spec.symbols), toolchain.target)
+        trace = traced(
+            spec.kernel,
+            distinct,
+            tuple(which),
+            sizes.all(spec.symbols),
+            toolchain.target,
+            toolchain.options.check_kernels,
+        )
         if trace.calls:
             launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
             drafts |= trace.drafts

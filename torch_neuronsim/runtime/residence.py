@@ -46,7 +46,8 @@ class Draft:
     @functools.cached_property
     def sbuf_bytes(self) -> int:
         in_sbuf = {tile: span for tile, span in self.block.lifetimes().items() if tile.memory is Memory.SBUF}
-        return peak_bytes(in_sbuf, lambda tile: tile.partition_bytes + _ALIGNMENT)[0]
+        pinned = ((tile.address or 0) + tile.partition_bytes for tile in in_sbuf if tile.pinned)
+        return max(pinned, default=0) + peak_bytes(in_sbuf, lambda tile: tile.partition_bytes + _ALIGNMENT)[0]
 
     @functools.cached_property
     def accesses(self) -> dict[int, list[View | None]]:

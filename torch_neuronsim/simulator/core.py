@@ -64,7 +64,7 @@ class Core:
         """
         hbm, aliases = dict(hbm), dict(aliases or {})
         with self._lock, torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            self._generators.rounding = rounding
+            self._generators.rounding, self._generators.warned = rounding, set()
             for launch, (born, dead) in zip(program.launches, _turnover(program), strict=True):
                 for buffer in born:
                     dtype, size = program.buffers[buffer]

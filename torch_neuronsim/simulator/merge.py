@@ -104,7 +104,8 @@ def _advance(step: Step, after: Step) -> list[int] | None:
         deltas.append(later.offset - view.offset)
     dst, src = step.views[:2]
     if summing:
-        return None if deltas[0] else deltas
+        # A narrower sum is rounded at each step.
+        return None if deltas[0] or dst.dtype.itemsize < 4 else deltas
     start, stop = dst.byte_range()
     apart = isinstance(dst.buffer, Tile) and stop - start <= deltas[0] * dst.dtype.itemsize
     return deltas if apart and dst.buffer is not src.buffer else None

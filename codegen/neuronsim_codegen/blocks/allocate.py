@@ -11,11 +11,12 @@ starts below that third.
 
 import bisect
 import heapq
-from collections import deque
+import linecache
+from collections import defaultdict, deque
 from collections.abc import Set
 
 from torch_neuronsim.compiler.context import BlockContext
-from torch_neuronsim.machine.errors import ProgramError
+from torch_neuronsim.machine.errors import ProgramError, Site, located
 from torch_neuronsim.machine.isa.dma import DmaCopy
 from torch_neuronsim.machine.isa.tensor import NcMatmul
 from torch_neuronsim.machine.memory import Memory, Tile
@@ -44,19 +45,41 @@ def allocate(block: Block, context: BlockContext) -> None:
         ahead = peak_bytes({tile: tiles[tile] for tile in tiles if tile in prefetched}, sizes.__getitem__)[0]
         zone = limit // 3 // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT if memory is Memory.SBUF else 0
         resting = max(2 * peak, zone or limit), max(2 * ahead, zone - 2 * ahead)
-        arena = _Arena(limit, resting, zone * block.turn)
-        if peak > limit or not (
-            arena.place_all(tiles, sizes, prefetched) or _place_largest_first(tiles, sizes, limit)
+        pinned = [(*_extent(tile), *span) for tile, span in tiles.items() if tile.pinned]
+        loose = {tile: span for tile, span in tiles.items() if not tile.pinned} if pinned else tiles
+        arena = _Arena(limit, resting, 0 if pinned else zone * block.turn, {taken[:2] for taken in pinned})
+        if (peak > limit and not pinned) or not (
+            arena.place_all(loose, sizes, prefetched) or _place_largest_first(loose, sizes, limit, pinned)
         ):
-            live = sorted(
-                (sizes[t] for t, (first, last) in tiles.items() if first <= moment <= last), reverse=True
+            live = {tile: sizes[tile] for tile, (first, last) in tiles.items() if first <= moment <= last}
+            message = (
+                f"{memory.upper()} overflows in {block.name}: {len(live)} live tiles need {peak} bytes a partition"
+                f"{', and no packing of them fits' * (peak <= limit)}, and {context.target.name} has "
+                f"{capacity(memory, context.target, block)}. Use smaller tiles, or keep fewer alive."
             )
-            site = "{}:{}: ".format(*site) if (site := block.instructions[moment].site) else ""
             raise ProgramError(
-                f"{site}{memory.upper()} overflows in {block.name}: {len(live)} live tiles need {peak} bytes "
-                f"a partition (the largest: {live[:8]}), and {context.target.name} has {limit}. "
-                "Use smaller tiles, or keep fewer alive."
+                located(block.instructions[moment].site, message) + _listed(live, tiles, block)
             )
+
+
+def _listed(live: dict[Tile, int], lifetimes: Lifetimes, block: Block) -> str:
+    """A line for the tiles of each size that one line of the kernel writes first, the most bytes first."""
+    groups: dict[tuple[Site | None, int], list[Tile]] = defaultdict(list)
+    for tile, size in live.items():
+        groups[block.instructions[lifetimes[tile][0]].site, size].append(tile)
+    lines = []
+    for (site, size), tiles in sorted(groups.items(), key=lambda group: -group[0][1] * len(group[1])):
+        names = "".join(f" {tile.name!r}" for tile in tiles if tile.name)
+        source = linecache.getline(*site).strip() if site else ""
+        lines.append(f"\n  {len(tiles)} x {size} bytes{names}, written at {located(site, source)}")
+    return "".join(lines)
+
+
+def _extent(pinned: Tile) -> tuple[int, int]:
+    """The bytes that a tile with an explicit address keeps from all others: whole banks, in PSUM."""
+    assert pinned.address is not None
+    unit = _SBUF_ALIGNMENT if pinned.memory is Memory.SBUF else PSUM_BANK_BYTES
+    return pinned.address // unit * unit, -(-(pinned.address + pinned.partition_bytes) // unit) * unit
 
 
 def _size(tile: Tile, is_summed: bool) -> int:
@@ -75,11 +98,20 @@ class _Arena:
     """First fit, among bytes that have rested. When nothing fits, the longest resting are taken early.
 
     Its pairs have one item for the tiles placed from the bottom, and one for those placed from the top.
-    The `busy_bytes` at the top are taken last of all.
+    The `busy_bytes` at the top are taken last of all, and the `reserved` ranges never.
     """
 
-    def __init__(self, limit: int, resting_bytes: tuple[int, int], busy_bytes: int) -> None:
+    def __init__(
+        self, limit: int, resting_bytes: tuple[int, int], busy_bytes: int, reserved: Set[tuple[int, int]]
+    ) -> None:
         self._free = [(0, limit - busy_bytes)]
+        for low, high in reserved:
+            parts = (
+                part
+                for start, stop in self._free
+                for part in ((start, min(stop, low)), (max(start, high), stop))
+            )
+            self._free = [(start, stop) for start, stop in parts if start < stop]
         self._busy = [(limit - busy_bytes, limit)] if busy_bytes else []
         self._resting_bytes = resting_bytes
         self._resting = deque[tuple[int, int, int]](), deque[tuple[int, int, int]]()
@@ -138,9 +170,11 @@ def _release(free: list[tuple[int, int]], start: int, stop: int) -> None:
     free.insert(index, (start, stop))
 
 
-def _place_largest_first(tiles: Lifetimes, sizes: dict[Tile, int], limit: int) -> bool:
+def _place_largest_first(
+    tiles: Lifetimes, sizes: dict[Tile, int], limit: int, pinned: list[tuple[int, ...]]
+) -> bool:
     """A tight packing with no double buffering, for a block whose tiles fragment the memory."""
-    placed: list[tuple[int, int, int, int]] = []
+    placed = sorted(pinned)
     for tile in sorted(tiles, key=sizes.__getitem__, reverse=True):
         (first, last), size, address = tiles[tile], sizes[tile], 0
         for start, stop, born, dies in placed:

@@ -4,7 +4,7 @@
     t = x * s;  y = t + z     ->   y = scalar_tensor_tensor(x, multiply, s, add, z)
     y = exp(x);  s = sum(y)   ->   y = activation(exp, x, reduce_res=s)
 
-Only an fp32 intermediate is removed, so no rounding is lost.
+Only an fp32 intermediate is removed, so no rounding is lost. What a user wrote in `nki.isa` stays as it is.
 """
 
 from dataclasses import replace
@@ -12,6 +12,7 @@ from dataclasses import replace
 from torch_neuronsim.compiler.context import BlockContext
 from torch_neuronsim.machine.dtypes import float32
 from torch_neuronsim.machine.instruction import Engine, Instruction
+from torch_neuronsim.machine.isa.accumulator import ReduceCmd
 from torch_neuronsim.machine.isa.scalar import Activation
 from torch_neuronsim.machine.isa.vector import (
     Memset,
@@ -21,7 +22,7 @@ from torch_neuronsim.machine.isa.vector import (
     TensorScalar,
     TensorTensor,
 )
-from torch_neuronsim.machine.memory import Memory, View, new_tile
+from torch_neuronsim.machine.memory import Memory, Tile, View, new_tile
 from torch_neuronsim.machine.program import Block
 from torch_neuronsim.machine.targets import Target
 
@@ -36,12 +37,14 @@ def combine(block: Block, context: BlockContext) -> None:
     uses = Uses(block)
     slots = [[instruction] for instruction in block.instructions]
     for position, second in enumerate(block.instructions):
-        for role, view in second.operands() if isinstance(second, _Elementwise | TensorReduce) else ():
+        if not isinstance(second, _Elementwise | TensorReduce) or second.as_written:
+            continue
+        for role, view in second.operands():
             source = uses.only_writer(view) if role.reads else None
             if source is None or not 0 < position - source <= _FURTHEST or not slots[source]:
                 continue
             first = slots[source][-1]
-            if not isinstance(first, _Elementwise) or first.dst != view:
+            if not isinstance(first, _Elementwise) or first.as_written or first.dst != view:
                 continue
             if isinstance(second, TensorReduce):
                 if uses.only_writer(second.dst) == position and _sum_on_the_way(first, second):
@@ -49,7 +52,7 @@ def combine(block: Block, context: BlockContext) -> None:
             elif _can_vanish(first, source, uses) and (
                 joined := _join(first, second, role.name, context.target)
             ):
-                joined[-1].site = second.site
+                joined[-1].site, joined[-1].checked = second.site, second.checked
                 slots[source], slots[position] = slots[source][:-1], joined
                 break
     block.instructions[:] = [instruction for slot in slots for instruction in slot]
@@ -59,13 +62,20 @@ def _can_vanish(first: Instruction, position: int, uses: Uses) -> bool:
     """Whether its result has one reader, and its inputs will still be there for that reader."""
     (_, dst), *others = first.operands()
     unchanged = all(not role.writes and uses.is_settled(view, position) for role, view in others)
-    return unchanged and len(uses.readers[dst.buffer]) == 1
+    return (
+        unchanged and not any(_is_pinned(view) for _, view in others) and len(uses.readers[dst.buffer]) == 1
+    )
+
+
+def _is_pinned(view: View) -> bool:
+    """Whether another tile may be written over it."""
+    return isinstance(view.buffer, Tile) and view.buffer.pinned
 
 
 def _sum_on_the_way(first: Instruction, fold: TensorReduce) -> bool:
     plain = fold.op == "add" and not fold.negate and fold.dst.free_size == 1 and fold.data.dtype is float32
     if plain and isinstance(first, Activation) and first.reduce_res is None:
-        first.reduce_op, first.reduce_res = "add", fold.dst
+        first.reduce_op, first.reduce_res, first.reduce_cmd = "add", fold.dst, ReduceCmd.reset_reduce
         return True
     return False
 

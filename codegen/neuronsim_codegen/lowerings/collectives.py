@@ -13,7 +13,7 @@ from .registry import routine
 
 
 def _exchange(kind: str, out: View, x: View, op: str, ranks: Sequence[int], size: int) -> None:
-    if not x.is_contiguous:
+    if not x.is_contiguous():
         copy(dense := nl.ndarray(x.shape, x.dtype, nl.hbm), x)
         x = dense
     if out and out.size:

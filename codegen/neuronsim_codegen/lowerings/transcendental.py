@@ -6,6 +6,7 @@ import math
 import torch
 
 from torch_neuronsim.machine.dtypes import float32
+from torch_neuronsim.machine.operators import ACTIVATIONS
 
 from ..expression import Value, activation, call, exact, lift, where
 from .floats import copysign, round_even, signbit
@@ -42,18 +43,23 @@ def softplus(x: Value, beta: Value, threshold: Value) -> Value:
     return where(scaled > threshold, x, exact("divide", activation("softplus", scaled), beta))
 
 
+def _within_range(name: str, x: Value) -> Value:
+    """The function of the nearest value that it is valid for. The caller replaces what that changes."""
+    return activation(name, x.maximum(ACTIVATIONS[name].least).minimum(ACTIVATIONS[name].most))
+
+
 @pointwise(aten.log.default)
 def log(x: Value) -> Value:
     scale = where(x > 2.0**60, 2.0**-90, where(x < 2.0**-60, 2.0**90, 1.0))
-    result = activation("log", x * scale) + activation("sign", 1 - scale) * (90 * math.log(2))
-    return where(x.eq(0), -math.inf, where(x.eq(math.inf), math.inf, result))
+    result = _within_range("log", x * scale) + activation("sign", 1 - scale) * (90 * math.log(2))
+    return where(x.eq(0), -math.inf, where(x.eq(math.inf), math.inf, where(x < 0, math.nan, result)))
 
 
 @pointwise(aten.sqrt.default)
 def sqrt(x: Value) -> Value:
     is_large = x > 1
-    root = activation("sqrt", x * where(is_large, 2.0**-64, 2.0**64)) * where(is_large, 2.0**32, 2.0**-32)
-    return where(x.eq(0) | x.eq(math.inf), x, root)
+    root = _within_range("sqrt", x * where(is_large, 2.0**-64, 2.0**64)) * where(is_large, 2.0**32, 2.0**-32)
+    return where(x.eq(0) | x.eq(math.inf), x, where(x < 0, math.nan, root))
 
 
 def _log_to_base(base: float, x: Value) -> Value:
@@ -144,7 +150,7 @@ def _area(size: Value, excess: Value) -> Value:
 @pointwise(aten.asinh.default)
 def asinh(x: Value) -> Value:
     square = activation("square", x)
-    return copysign(_area(abs(x), abs(x) + square / (activation("sqrt", square + 1) + 1)), x)
+    return copysign(_area(abs(x), abs(x) + square / (_within_range("sqrt", square + 1) + 1)), x)
 
 
 @pointwise(aten.acosh.default)

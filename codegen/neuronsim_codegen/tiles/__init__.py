@@ -1,5 +1,7 @@
 """The tile routines that generated kernels call. They are written in the kernel language themselves."""
 
+from torch_neuronsim.machine.users_builder import LIBRARIES
+
 from .attention import attention
 from .copies import concatenate, copy, pad, repack, replace_slice
 from .indexing import embedding, index, index_put, index_select
@@ -24,3 +26,5 @@ __all__ = [
     "replace_slice",
     "rows",
 ]
+
+LIBRARIES.append("neuronsim_codegen")

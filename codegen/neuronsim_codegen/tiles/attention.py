@@ -161,7 +161,7 @@ class _Head:
                 operand1=earlier,
             )
             weights, part = nl.ndarray(scores.shape, self.dtype), nl.ndarray(shift.shape, nl.float32)
-            nisa.activation(weights, nl.exp, scores, shift, factor, nl.add, part)
+            nisa.activation_reduce(weights, nl.exp, scores, nl.add, part, shift, factor)
             standing = folded_tile(len(seen), len(rows), self.dtype)
             fold(standing, weights, self.exact)
             mixed = nl.ndarray((len(rows), self.value_width), nl.float32, nl.psum)

@@ -99,7 +99,7 @@ class Matrix(NamedTuple):
         tile = nl.copy(tile, self.tensor.dtype) if tile.memory is nl.psum else tile
         if self._transposes(rows, columns):
             standing = folded_tile(len(columns), len(rows), tile.dtype)
-            fold(standing, tile if tile.is_contiguous else nl.copy(tile))
+            fold(standing, tile if tile.is_contiguous() else nl.copy(tile))
             pairs = self.transposed._folded_boxes(standing, columns, rows)
         else:
             pairs = self.boxes(tile, rows, columns)

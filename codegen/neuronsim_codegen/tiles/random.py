@@ -50,6 +50,6 @@ def mask(out: View, seed: View, size: Sequence[int], chance: float) -> None:
 def normal(out: View, seed: View) -> None:
     """By the Box-Muller transform, whose operands stay within the ranges of the Scalar engine."""
     for tile in _seeded(out, seed):
-        radius = nl.sqrt(nl.abs(nl.multiply(nl.log(nl.subtract(1.0, _unit(tile))), 2.0)))
+        radius = nl.sqrt(nl.maximum(nl.multiply(nl.log(nl.subtract(1.0, _unit(tile))), -2.0), 2.0**-100))
         angle = nl.multiply(nl.subtract(_unit(tile), 0.5), 2 * math.pi)
         tile.store(out, nl.multiply(radius, nl.sin(angle)))

@@ -38,7 +38,8 @@ class Collective(Transfer):
         require(dst.size == expected.get(self.kind), f"{self.kind} of {src.size} elements does not fill dst")
         require(self.op in fabric.COMBINE, f"{self.op!r} is not one of {list(fabric.COMBINE)}")
         require(
-            dst.is_contiguous and src.is_contiguous and dst.dtype is src.dtype, "both must be dense and alike"
+            dst.is_contiguous() and src.is_contiguous() and dst.dtype is src.dtype,
+            "both must be dense and alike",
         )
 
     def _stages(self, target: Target) -> list[links.Stage]:

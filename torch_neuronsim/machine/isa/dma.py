@@ -1,6 +1,8 @@
 """DMA: transfers between HBM and SBUF. Each of the 16 engines serves 8 partitions."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, make_dataclass
+from typing import Any
 
 import torch
 
@@ -8,25 +10,51 @@ from .. import dtypes, patterns
 from ..instruction import (
     DMA_REACH,
     HBM,
+    ON_CHIP,
     SBUF,
     Engine,
     Generators,
     Instruction,
     Meaning,
+    copy_reshaped,
     reads,
     require,
-    updates,
+    require_dtype,
+    require_shape,
     writes,
 )
 from ..memory import Memory, View
 from ..targets import DMA_ENGINES, PARTITIONS, Target
-from .gpsimd import require_in_range
 
 
-def _run_length(view: View) -> int:
+def run_length(view: View) -> int:
     """Elements that one descriptor can cover."""
     dims = patterns.coalesce(view.dims[view.memory is not Memory.HBM :])
     return dims[-1][0] if dims and dims[-1][1] == 1 else 1
+
+
+def copy_ns(dst: View, src: View, target: Target, run: int | None = None) -> float:
+    """Time on the busiest engine, which all the others finish within."""
+    partitions = [view.shape[0] for view in (dst, src) if view.memory is not Memory.HBM]
+    per_engine = PARTITIONS // DMA_ENGINES
+    share = max((min(per_engine, count) / count for count in partitions), default=1 / DMA_ENGINES)
+    run = run or min(run_length(dst), run_length(src))
+    # In flight the elements have the width that they have in HBM.
+    itemsize = (dst if dst.memory is Memory.HBM else src).dtype.itemsize
+    run_ns = max(target.dma_descriptor_ns, run * itemsize / target.dma_engine_bytes_per_ns)
+    return dst.size * share / run * run_ns
+
+
+def bytes_in_hbm(view: View) -> int:
+    return view.size * view.dtype.itemsize if view.memory is Memory.HBM else 0
+
+
+def _require_same_size(dst: View, src: View) -> None:
+    if dst.size != src.size:
+        require(
+            False,
+            f"src has {src.size} elements and dst {dst.size}; slice {src.shape} or {dst.shape} to match",
+        )
 
 
 @dataclass(eq=False, repr=False)
@@ -45,20 +73,12 @@ class Transfer(Instruction):
 
     def check(self, target: Target) -> None:
         dst, src = self.ends()
-        require(dst.size == src.size, f"src has {src.size} elements and dst {dst.size}; they must match")
+        _require_same_size(dst, src)
         require(src.dtype is dst.dtype or dtypes.int64 not in (src.dtype, dst.dtype), "int64 cannot be cast")
 
     def transfer_ns(self, target: Target) -> float:
-        """Time on the busiest engine, which all the others finish within."""
-        dst, src = self.ends()
-        partitions = [view.shape[0] for view in (dst, src) if view.memory is not Memory.HBM]
-        per_engine = PARTITIONS // DMA_ENGINES
-        share = max((min(per_engine, count) / count for count in partitions), default=1 / DMA_ENGINES)
-        run = min(_run_length(dst), _run_length(src))
-        # In flight the elements have the width that they have in HBM.
-        itemsize = (dst if dst.memory is Memory.HBM else src).dtype.itemsize
-        run_ns = max(target.dma_descriptor_ns, run * itemsize / target.dma_engine_bytes_per_ns)
-        return dst.size * share / run * run_ns
+        """The time of the busiest engine. Each contiguous run takes that of its bytes, or of a descriptor."""
+        return copy_ns(*self.ends(), target)
 
     def latency_ns(self, target: Target) -> float:
         """The part of the fixed latency that does not hold up the next transfer."""
@@ -66,7 +86,7 @@ class Transfer(Instruction):
 
     def hbm_bytes(self) -> tuple[int, int]:
         """Bytes read from HBM, and bytes written to it."""
-        written, read = (v.size * v.dtype.itemsize * (v.memory is Memory.HBM) for v in self.ends())
+        written, read = map(bytes_in_hbm, self.ends())
         return read, written
 
 
@@ -91,98 +111,121 @@ class DmaCopy(Transfer):
         return self.copying(self.src, self.src.dtype is self.dst.dtype, generators)
 
 
-def _selected(table: View, index: View) -> View:
-    """A pattern as large and as scattered as the rows that `index` picks."""
-    return table.ap([(0, index.shape[0]), *((stride, size) for size, stride in table.dims[1:])])
-
-
-def _require_indirect(table: View, tile: View, index: View) -> None:
-    require(index.shape == (tile.shape[0], 1), f"the index has shape {index.shape}, not [{tile.shape[0]}, 1]")
-    require(index.dtype in (dtypes.int32, dtypes.uint32), "the index must be a 32-bit integer")
-    require(table.dtype is tile.dtype, "an indirect DMA does not cast")
-
-
 @dataclass(eq=False, repr=False)
-class DmaGather(Transfer):
-    """dst[p] = src[index[p]]. An index out of range is an error at run time."""
+class DmaTranspose(Transfer):
+    """dst = src with its first and last axes exchanged, for 2 to 4 axes of 2- or 4-byte elements."""
 
-    name = "dma_copy"
+    name = "dma_transpose"
 
     dst: View = writes(SBUF)
-    src: View = reads(HBM)
-    index: View = reads(SBUF)
+    src: View = reads(DMA_REACH)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return (self.src.ndim - 1, *range(1, self.src.ndim - 1), 0)
 
     def ends(self) -> tuple[View, View]:
-        return self.dst, _selected(self.src, self.index)
+        return self.dst, self.src
 
     def check(self, target: Target) -> None:
-        _require_indirect(self.src, self.dst, self.index)
-        super().check(target)
+        src = self.src
+        require(2 <= src.ndim <= 4, f"src has {src.ndim} axes; give it 2 to 4")
+        require(src.dtype.itemsize in (2, 4), f"src is {src.dtype}; only 2- and 4-byte types transpose")
+        require_dtype("dst", self.dst, src.dtype)
+        require_shape("dst", self.dst, src.shape[-1], src.size // src.shape[-1])
+
+    def transfer_ns(self, target: Target) -> float:
+        """At 90% of the rate of a copy from HBM, or 50% from SBUF. v2 moves each element by itself."""
+        if target.generation < 3:
+            return copy_ns(self.dst, self.src.permute(self.axes), target)
+        efficiency = 0.9 if self.src.memory is Memory.HBM else 0.5
+        return copy_ns(self.dst, self.src, target, run_length(self.src)) / efficiency
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        def gather(dst: torch.Tensor, table: torch.Tensor, index: torch.Tensor) -> None:
-            rows = index.flatten().long()
-            require_in_range(rows, len(table))
-            dst.copy_(table[rows].reshape(dst.shape))
-
-        return gather
+        return lambda dst, src: copy_reshaped(dst, src.transpose(0, -1).clone())
 
 
-@dataclass(eq=False, repr=False)
-class DmaScatter(Transfer):
-    """dst[index[p]] = src[p], in the order of the partitions, so the last of a repeated index stays."""
-
-    name = "dma_copy"
-
-    dst: View = updates(HBM)
-    src: View = reads(SBUF)
-    index: View = reads(SBUF)
-
-    def ends(self) -> tuple[View, View]:
-        return _selected(self.dst, self.index), self.src
-
-    def check(self, target: Target) -> None:
-        _require_indirect(self.dst, self.src, self.index)
-        super().check(target)
-
-    def meaning(self, target: Target, generators: Generators) -> Meaning:
-        def scatter(table: torch.Tensor, src: torch.Tensor, index: torch.Tensor) -> None:
-            rows = index.flatten().long()
-            require_in_range(rows, len(table))
-            last = torch.tensor(list({row: p for p, row in enumerate(rows.tolist())}.values()))
-            table[rows[last]] = src[last].reshape(-1, *table.shape[1:])
-
-        return scatter
+MOST_SUMMANDS = 16
+_Summands: Any = make_dataclass(
+    "_Summands",
+    [
+        ("dst", View, writes(DMA_REACH)),
+        *((f"src{n}", View, reads(DMA_REACH, None)) for n in range(MOST_SUMMANDS)),
+    ],
+    bases=(Transfer,),
+    eq=False,
+    repr=False,
+)
 
 
-@dataclass(eq=False, repr=False)
-class DmaScatterAdd(DmaScatter):
-    """dst[index[p]] += src[p], summed in fp32. Repeated indices are served one after another."""
+class DmaSum(_Summands):
+    """dst = the sum, in fp32, of up to 16 sources of its size."""
 
     name = "dma_compute"
 
+    def _sources(self) -> list[View]:
+        return [view for _, view in self.operands()[1:]]
+
     def check(self, target: Target) -> None:
-        require(self.dst.dtype is not dtypes.int64, "sums are made in fp32, which cannot hold int64")
-        super().check(target)
+        for src in self._sources():
+            _require_same_size(self.dst, src)
+            require(dtypes.int64 not in (src.dtype, self.dst.dtype), "fp32 cannot hold int64; use int32")
 
     def transfer_ns(self, target: Target) -> float:
-        return 2 * super().transfer_ns(target)
+        """A copy of each source. From v4 on, adding to what dst holds in SBUF is free."""
+        in_place = target.generation >= 4 and self.dst.memory is Memory.SBUF
+        return sum(
+            copy_ns(self.dst, src, target) for src in self._sources() if not (in_place and src == self.dst)
+        )
 
     def hbm_bytes(self) -> tuple[int, int]:
-        written = super().hbm_bytes()[1]
-        return written, written
+        return sum(map(bytes_in_hbm, self._sources())), bytes_in_hbm(self.dst)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        dtype = self.dst.dtype
+        def add(dst: torch.Tensor, *sources: torch.Tensor) -> None:
+            dst.copy_(functools.reduce(torch.add, (src.reshape(dst.shape) for src in sources)))
 
-        def scatter_add(table: torch.Tensor, src: torch.Tensor, index: torch.Tensor) -> None:
-            rows, slots = index.flatten().long().unique(return_inverse=True)
-            require_in_range(rows, len(table))
-            stored = table[rows]
-            addends = dtypes.widen(src, dtype).reshape(-1, *table.shape[1:])
-            dtypes.narrow(
-                stored, dtypes.widen(stored, dtype).index_add(0, slots, addends), dtype, generators.rounding
-            )
-            table[rows] = stored
+        return self.in_lanes(add, generators)
 
-        return scatter_add
+
+@dataclass(eq=False, repr=False)
+class _Unpriced(Transfer):
+    """What the runtime does beside the program. It takes only its turn at the descriptors."""
+
+    def check(self, target: Target) -> None:
+        pass
+
+    def transfer_ns(self, target: Target) -> float:
+        """Nothing but its issue."""
+        return 0.0
+
+    def hbm_bytes(self) -> tuple[int, int]:
+        return 0, 0
+
+
+@dataclass(eq=False, repr=False)
+class SharedConstant(_Unpriced):
+    """dst = bytes that are loaded with the program."""
+
+    name = "shared_constant"
+
+    dst: View = writes(HBM)
+    content: bytes = b""
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        values = torch.frombuffer(bytearray(self.content), dtype=self.dst.dtype.storage)
+        return lambda dst: copy_reshaped(dst, values)
+
+
+@dataclass(eq=False, repr=False)
+class DevicePrint(_Unpriced):
+    """Print a tensor's values as the program comes to them."""
+
+    name = "device_print"
+
+    tensor: View = reads((*ON_CHIP, *HBM))
+    prefix: str = ""
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        kind = self.tensor.dtype
+        return lambda x: print(self.prefix, (dtypes.widen(x, kind) if kind.is_float else x).numpy())

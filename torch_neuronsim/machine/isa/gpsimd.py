@@ -20,7 +20,7 @@ from ..instruction import (
     writes,
 )
 from ..memory import View
-from ..operators import ARITHMETIC, GPSIMD_FUNCTIONS
+from ..operators import ARITHMETIC, COMPARISONS, GPSIMD_FUNCTIONS
 from ..targets import Target
 
 GPSIMD_SETUP_CYCLES = 150
@@ -37,8 +37,11 @@ def _affine(dst: View, pattern: Pattern, offset: int, channel_multiplier: int) -
 
 def _require_pattern(dst: View, pattern: Pattern) -> None:
     count = prod(count for _, count in pattern)
-    require(count == dst.free_size, f"the pattern makes {count} values and dst holds {dst.free_size}")
-    require(len(pattern) <= 4, f"the pattern has {len(pattern)} loops and the limit is 4")
+    require(
+        count == dst.free_size,
+        f"the pattern makes {count} values and dst holds {dst.free_size}; make them equal",
+    )
+    require(len(pattern) <= 4, f"the pattern has {len(pattern)} loops and the limit is 4; merge some")
 
 
 @dataclass(eq=False, repr=False)
@@ -57,10 +60,14 @@ class Iota(Instruction):
         _require_pattern(self.dst, self.pattern)
 
     def cycles(self, target: Target) -> float:
+        """150 + N."""
         return GPSIMD_SETUP_CYCLES + self.dst.free_size
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        return lambda dst: dst.copy_(_affine(self.dst, self.pattern, self.offset, self.channel_multiplier))
+        def count(dst: torch.Tensor) -> None:
+            dst.copy_(_affine(self.dst, self.pattern, self.offset, self.channel_multiplier))
+
+        return count if self.dst.dtype in (dtypes.int32, dtypes.uint32) else self.in_lanes(count, generators)
 
 
 @dataclass(eq=False, repr=False)
@@ -81,8 +88,11 @@ class AffineSelect(Instruction):
     def check(self, target: Target) -> None:
         _require_pattern(self.dst, self.pattern)
         require_same_extent(self.dst, self.on_true_tile)
+        if self.cmp_op not in COMPARISONS:
+            require(False, f"cmp_op is {self.cmp_op}; use one of {COMPARISONS}")
 
     def cycles(self, target: Target) -> float:
+        """150 + N."""
         return GPSIMD_SETUP_CYCLES + self.dst.free_size
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
@@ -109,7 +119,7 @@ class NcNGather(Instruction):
     engines = (Engine.gpsimd,)
 
     dst: View = writes(SBUF)
-    data: View = reads(SBUF)
+    data: View = reads(SBUF, partly=True)
     indices: View = reads(SBUF)
 
     def check(self, target: Target) -> None:
@@ -119,14 +129,15 @@ class NcNGather(Instruction):
         require(self.indices.dtype in (dtypes.int32, dtypes.uint32), "indices must be 32-bit integers")
 
     def cycles(self, target: Target) -> float:
+        """150 for each 512 elements, and 8N, assumed."""
         count = self.dst.free_size
         return GPSIMD_SETUP_CYCLES * -(-count // 512) + target.gpsimd_function_cycles * count
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def gather(dst: torch.Tensor, data: torch.Tensor, indices: torch.Tensor) -> None:
-            data, indices = data.flatten(1), indices.flatten(1).long()
+            data, indices = dtypes.bits(data).reshape(len(dst), -1), indices.reshape(len(dst), -1).long()
             require_in_range(indices, data.shape[1])
-            dst.copy_(data.gather(1, indices).view(dst.shape))
+            dtypes.bits(dst).copy_(data.gather(1, indices).view(dst.shape))
 
         return gather
 
@@ -156,6 +167,7 @@ class GpsimdFunction(Instruction):
             require(view.dtype not in (dtypes.tfloat32, dtypes.float8_e4m3), f"{view.dtype} is not taken")
 
     def cycles(self, target: Target) -> float:
+        """150 + 8N."""
         return GPSIMD_SETUP_CYCLES + target.gpsimd_function_cycles * self.dst.free_size
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
@@ -183,6 +195,7 @@ class GpsimdAssert(Instruction):
     message: str = ""
 
     def cycles(self, target: Target) -> float:
+        """150 + 8N."""
         return GPSIMD_SETUP_CYCLES + target.gpsimd_function_cycles * self.condition.free_size
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:

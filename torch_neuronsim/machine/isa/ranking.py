@@ -60,7 +60,7 @@ def _matches(data: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 @dataclass(eq=False, repr=False)
 class Max8(Instruction):
-    """dst = the 8 largest elements of each row, in descending order."""
+    """dst = the 8 largest elements of each row, in descending order. A row has 8 to 16,384."""
 
     name = "max8"
     engines = (Engine.vector,)
@@ -72,6 +72,7 @@ class Max8(Instruction):
         _require_row(self.src, self.dst)
 
     def cycles(self, target: Target) -> float:
+        """max(64, N)."""
         return max(MIN_INTERVAL, self.src.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
@@ -96,6 +97,7 @@ class NcFindIndex8(Instruction):
         _require_positions(self.dst)
 
     def cycles(self, target: Target) -> float:
+        """max(64, N)."""
         return max(MIN_INTERVAL, self.data.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
@@ -125,6 +127,7 @@ class NcMatchReplace8(Instruction):
         _require_positions(self.dst_idx)
 
     def cycles(self, target: Target) -> float:
+        """max(64, N)."""
         return max(MIN_INTERVAL, self.data.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:

@@ -21,7 +21,7 @@ class Send(Transfer):
     channel: int = 0
 
     def check(self, target: Target) -> None:
-        require(self.src.is_contiguous, "src must be dense")
+        require(self.src.is_contiguous(), "src must be dense")
 
     def hbm_bytes(self) -> tuple[int, int]:
         return self.src.size * self.src.dtype.itemsize, 0

@@ -12,29 +12,62 @@ from ..instruction import (
     Generators,
     Instruction,
     Meaning,
+    as_scalar,
     reads,
     require,
+    require_dtype,
+    require_generation,
     require_same_extent,
     require_scalar,
     updates,
     writes,
 )
 from ..memory import Memory, View
-from ..operators import ARITHMETIC, FOLDS, GPSIMD_ARITHMETIC, Function
+from ..operators import ARITHMETIC, BITWISE, FOLDS, GPSIMD_ARITHMETIC, Function
 from ..targets import Target
 from .gpsimd import GPSIMD_SETUP_CYCLES
 
 _HALVES = (dtypes.bfloat16, dtypes.float16)
 
 
-def _operators(engine: Engine) -> dict[str, Function]:
-    return GPSIMD_ARITHMETIC if engine is Engine.gpsimd else ARITHMETIC
+_OPERATORS = {
+    Engine.vector: ARITHMETIC | BITWISE,
+    Engine.scalar: ARITHMETIC,
+    Engine.gpsimd: GPSIMD_ARITHMETIC,
+}
 
 
-def _require_operators(engine: Engine, *names: str | None) -> None:
+def require_operators(
+    instruction: Instruction, target: Target, *names: str | None, bitwise: bool = False
+) -> None:
+    """That the instruction's engine has the operators. Bit operators count only if `bitwise`."""
+    known = _OPERATORS[instruction.engine] if bitwise else ARITHMETIC
     for name in names:
-        if name is not None and name not in _operators(engine):
-            require(False, f"the {engine} engine has no operator {name!r}; it has {list(_operators(engine))}")
+        if name is not None and name not in known:
+            remedy = (
+                "multiply by nisa.reciprocal's result" if name == "divide" else f"use one of {list(known)}"
+            )
+            require(False, f"the {instruction.engine} engine has no operator {name!r} here; {remedy}")
+        if name in ("abs_max", "abs_min"):
+            require_generation(name, 4, target)
+        if name in BITWISE:
+            require(
+                all(other in BITWISE for other in names if other)
+                and not any(view.dtype.is_float for _, view in instruction.operands()),
+                f"{name} takes only integer tiles and other bit operators; use .view(nl.int32) for a float's bits",
+            )
+
+
+def _is_exact_on_gpsimd(op: str | None, *operands: View | float | None) -> bool:
+    """Whether this is 32-bit integer arithmetic, which GpSimd does without going through fp32."""
+    return op in ("add", "subtract", "multiply", None) and all(
+        x.dtype in (dtypes.int32, dtypes.uint32) if isinstance(x, View) else x is None or x % 1 == 0
+        for x in operands
+    )
+
+
+def _require_one_in_sbuf(first: View, second: View) -> None:
+    require(Memory.SBUF in (first.memory, second.memory), "both inputs are in PSUM; copy one to SBUF first")
 
 
 def _streaming_cycles(instruction: Instruction, dst: View, src: View, target: Target) -> float:
@@ -52,15 +85,6 @@ def _streaming_cycles(instruction: Instruction, dst: View, src: View, target: Ta
     return max(MIN_INTERVAL, count / gain)
 
 
-def as_scalar(operand: View | float | None) -> torch.Tensor | None:
-    """A constant as the engine holds it; None for a [P, 1] tile, which comes with each run."""
-    return (
-        None
-        if operand is None or isinstance(operand, View)
-        else torch.tensor(float(operand), dtype=torch.float32)
-    )
-
-
 def along(column: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A [P, 1] tile, shaped to broadcast over the free axes of `like`."""
     return column if column.dim() == like.dim() else column.reshape(-1, *[1] * (like.dim() - 1))
@@ -72,7 +96,11 @@ def shaped(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 @dataclass(eq=False, repr=False)
 class TensorTensor(Instruction):
-    """dst = data1 op data2."""
+    """dst = data1 op data2. At most one input is in PSUM.
+
+    Bit operators work on the raw bits of integers. `power`, and sums and products of 32-bit integers in SBUF,
+    go to GpSimd, where the integers are exact.
+    """
 
     name = "tensor_tensor"
     engines = (Engine.vector, Engine.gpsimd)
@@ -82,13 +110,19 @@ class TensorTensor(Instruction):
     data2: View = reads(ON_CHIP)
     op: str = "add"
 
+    def prefers_gpsimd(self) -> bool:
+        views = (self.dst, self.data1, self.data2)
+        return self.op == "power" or (
+            _is_exact_on_gpsimd(self.op, *views) and all(view.memory is Memory.SBUF for view in views)
+        )
+
     def check(self, target: Target) -> None:
         require_same_extent(self.dst, self.data1, self.data2)
-        _require_operators(self.engine, self.op)
-        both_in_psum = self.data1.memory is self.data2.memory is Memory.PSUM
-        require(not both_in_psum, "both inputs are in PSUM; copy one to SBUF first")
+        require_operators(self, target, self.op, bitwise=True)
+        _require_one_in_sbuf(self.data1, self.data2)
 
     def cycles(self, target: Target) -> float:
+        """max(64, 2N), or N if an input is in PSUM or all are 16-bit floats. On GpSimd, 150 + 8N."""
         count, views = self.dst.free_size, (self.dst, self.data1, self.data2)
         if self.engine is Engine.gpsimd:
             return GPSIMD_SETUP_CYCLES + target.gpsimd_function_cycles * count
@@ -96,19 +130,30 @@ class TensorTensor(Instruction):
             packed = all(view.dtype in _HALVES for view in views)
         else:
             packed = self.op in ("add", "subtract", "multiply") and all(
-                view.dtype is dtypes.bfloat16 and view.is_contiguous for view in views
+                view.dtype is dtypes.bfloat16 and view.is_contiguous() for view in views
             )
         two_ports = Memory.PSUM in (self.data1.memory, self.data2.memory)
         return max(MIN_INTERVAL, count if packed or two_ports else 2 * count)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        op = _operators(self.engine)[self.op]
-        return self.in_lanes(lambda dst, x, y: op(shaped(x, dst), shaped(y, dst), out=dst), generators)
+        op = _OPERATORS[self.engine][self.op]
+
+        def apply(dst: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
+            op(shaped(x, dst), shaped(y, dst), out=dst)
+
+        exact = self.engine is Engine.gpsimd and _is_exact_on_gpsimd(
+            self.op, self.dst, self.data1, self.data2
+        )
+        return self.in_integers(apply) if exact or self.op in BITWISE else self.in_lanes(apply, generators)
 
 
 @dataclass(eq=False, repr=False)
 class TensorScalar(Instruction):
-    """dst = (data op0 operand0) op1 operand1. Each operand is a constant or a [P, 1] tile."""
+    """dst = (data op0 operand0) op1 operand1. Each operand is a constant or a [P, 1] tile.
+
+    Both operators are arithmetic, with float32 operands, or both work on bits. From v3 on Scalar can multiply
+    and then add. `power` and `rsqrt` go to GpSimd.
+    """
 
     name = "tensor_scalar"
     engines = (Engine.vector, Engine.scalar, Engine.gpsimd)
@@ -122,14 +167,21 @@ class TensorScalar(Instruction):
     operand1: View | float | None = reads(ON_CHIP, None)
     reverse1: bool = False
 
+    @property
+    def _is_on_integers(self) -> bool:
+        return self.op0 in BITWISE or (
+            self.engine is Engine.gpsimd
+            and _is_exact_on_gpsimd(self.op0, self.dst, self.data, self.operand0)
+            and _is_exact_on_gpsimd(self.op1, self.operand1)
+        )
+
     def check(self, target: Target) -> None:
         require_same_extent(self.dst, self.data)
         for scalar in (self.operand0, self.operand1):
             require_scalar(scalar, self.dst)
-            require(
-                not isinstance(scalar, View) or scalar.dtype is dtypes.float32, "a scalar must be float32"
-            )
-        _require_operators(self.engine, self.op0, self.op1)
+            if isinstance(scalar, View) and not self._is_on_integers:
+                require_dtype("a scalar operand", scalar, dtypes.float32)
+        require_operators(self, target, self.op0, self.op1, bitwise=True)
         if self.engine is Engine.scalar:
             forms = (("multiply", None), ("add", None), ("multiply", "add"))
             require(
@@ -138,11 +190,13 @@ class TensorScalar(Instruction):
             )
 
     def cycles(self, target: Target) -> float:
+        """As for `tensor_copy`, with one operator or two."""
         return _streaming_cycles(self, self.dst, self.data, target)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         written = ((self.op0, self.operand0, self.reverse0), (self.op1, self.operand1, self.reverse1))
-        stages = [(_operators(self.engine)[op], as_scalar(s), reverse) for op, s, reverse in written if op]
+        held = _as_integer if self._is_on_integers else as_scalar
+        stages = [(_OPERATORS[self.engine][op], held(s), reverse) for op, s, reverse in written if op]
 
         def apply(dst: torch.Tensor, data: torch.Tensor, *columns: torch.Tensor) -> None:
             x, tiles = shaped(data, dst), iter(columns)
@@ -150,7 +204,11 @@ class TensorScalar(Instruction):
                 scalar = along(next(tiles), dst) if constant is None else constant
                 x = op(scalar, x, out=dst) if reverse else op(x, scalar, out=dst)
 
-        return self.in_lanes(apply, generators)
+        return self.in_integers(apply) if self._is_on_integers else self.in_lanes(apply, generators)
+
+
+def _as_integer(operand: View | float | None) -> torch.Tensor | None:
+    return None if operand is None or isinstance(operand, View) else torch.tensor(int(operand))
 
 
 @dataclass(eq=False, repr=False)
@@ -172,11 +230,11 @@ class ScalarTensorTensor(Instruction):
     def check(self, target: Target) -> None:
         require_same_extent(self.dst, self.data, self.operand1)
         require_scalar(self.operand0, self.dst)
-        _require_operators(self.engine, self.op0, self.op1)
-        both_in_psum = self.data.memory is self.operand1.memory is Memory.PSUM
-        require(not both_in_psum, "both inputs are in PSUM; copy one to SBUF first")
+        require_operators(self, target, self.op0, self.op1)
+        _require_one_in_sbuf(self.data, self.operand1)
 
     def cycles(self, target: Target) -> float:
+        """max(64, 2N), or N to subtract and then multiply an even number of bfloat16."""
         count = self.dst.free_size
         in_bf16 = self.data.dtype is self.operand1.dtype is dtypes.bfloat16
         packed = in_bf16 and (self.op0, self.op1) == ("subtract", "multiply") and count % 2 == 0
@@ -206,7 +264,6 @@ class TensorReduce(Instruction):
     data: View = reads(ON_CHIP, None)
     axis: int | tuple[int, ...] = 1
     negate: bool = False
-    keepdims: bool = False
 
     @property
     def _axes(self) -> list[int]:
@@ -215,12 +272,17 @@ class TensorReduce(Instruction):
     def check(self, target: Target) -> None:
         first = self._axes[0]
         require(self.op in FOLDS, f"{self.op!r} cannot fold; use one of {list(FOLDS)}")
-        require(
-            first > 0 and self._axes == list(range(first, self.data.ndim)), "only the last free axes fold"
-        )
+        require_operators(self, target, self.op, bitwise=True)
+        if first < 1 or self._axes != list(range(first, self.data.ndim)):
+            require(
+                False,
+                f"only the last free axes fold, not {self._axes} of shape {self.data.shape}; permute them to "
+                "the end, or fold across partitions with nc_matmul or tensor_partition_reduce",
+            )
         require_same_extent(self.dst, self.data[(slice(None),) * first + (0,) * len(self._axes)])
 
     def cycles(self, target: Target) -> float:
+        """max(64, N), or N/2 for a sum or maximum in bfloat16."""
         packed = self.dst.dtype is self.data.dtype is dtypes.bfloat16 and self.op in ("add", "maximum")
         return max(MIN_INTERVAL, self.data.free_size / (2 if packed else 1))
 
@@ -229,9 +291,9 @@ class TensorReduce(Instruction):
 
         def reduce(dst: torch.Tensor, data: torch.Tensor) -> None:
             folded = fold(data.flatten(first), -1, keepdim=True)
-            dst.copy_(shaped(folded.neg_() if negate else folded, dst))
+            dst.copy_(shaped(-folded.to(dst.dtype) if negate else folded, dst))
 
-        return self.in_lanes(reduce, generators)
+        return self.in_integers(reduce) if self.op in BITWISE else self.in_lanes(reduce, generators)
 
 
 @dataclass(eq=False, repr=False)
@@ -253,9 +315,10 @@ class TensorTensorScan(Instruction):
     def check(self, target: Target) -> None:
         require_same_extent(self.dst, self.data0, self.data1)
         require_scalar(self.initial, self.dst)
-        _require_operators(self.engine, self.op0, self.op1)
+        require_operators(self, target, self.op0, self.op1)
 
     def cycles(self, target: Target) -> float:
+        """max(64, 2N)."""
         return max(MIN_INTERVAL, 2 * self.dst.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
@@ -302,6 +365,7 @@ class Reciprocal(Instruction):
         require_same_extent(self.dst, self.data)
 
     def cycles(self, target: Target) -> float:
+        """max(64, 8N)."""
         return max(MIN_INTERVAL, 8 * self.dst.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
@@ -322,6 +386,7 @@ class TensorCopy(Instruction):
         require_same_extent(self.dst, self.src)
 
     def cycles(self, target: Target) -> float:
+        """max(64, N); from v3 on down to N/4 for 16-bit floats. On GpSimd, 150 + 4N."""
         return _streaming_cycles(self, self.dst, self.src, target)
 
     def moved(self, target: Target) -> View | None:
@@ -346,13 +411,12 @@ class TensorCopyPredicated(Instruction):
 
     def check(self, target: Target) -> None:
         require_same_extent(self.dst, *(view for _, view in self.operands()))
-        unsigned = (dtypes.bool_, dtypes.uint8, dtypes.uint16, dtypes.uint32)
-        require(self.predicate.dtype in unsigned, "the predicate must be an unsigned integer")
-        require(
-            not isinstance(self.src, View) or self.src.dtype is self.dst.dtype, "src must have dst's dtype"
-        )
+        require_dtype("predicate", self.predicate, dtypes.bool_, dtypes.uint8, dtypes.uint16, dtypes.uint32)
+        if isinstance(self.src, View):
+            require_dtype("src", self.src, self.dst.dtype)
 
     def cycles(self, target: Target) -> float:
+        """max(64, 2N), or N if an input is in PSUM."""
         two_ports = any(view.memory is Memory.PSUM for _, view in self.operands()[1:])
         return max(MIN_INTERVAL, self.dst.free_size * (1 if two_ports else 2))
 
@@ -386,49 +450,10 @@ class Memset(Instruction):
     value: float = 0
 
     def cycles(self, target: Target) -> float:
+        """max(64, N), or N/2 for zeros in 16-bit floats."""
         packed = self.value == 0 and self.dst.dtype in _HALVES
         return max(MIN_INTERVAL, self.dst.free_size / (2 if packed else 1))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         value = _stored(self.value, self.dst.dtype)
         return lambda dst: dst.fill_(value)
-
-
-@dataclass(eq=False, repr=False)
-class SetRngSeed(Instruction):
-    """Start Vector's generator from one 32-bit value."""
-
-    name = "set_rng_seed"
-    uses_generator = True
-    engines = (Engine.vector,)
-
-    src_seeds: View = reads(ON_CHIP)
-
-    def check(self, target: Target) -> None:
-        require(self.src_seeds.size == 1 and not self.src_seeds.dtype.is_float, "a seed is one integer")
-
-    def cycles(self, target: Target) -> float:
-        return MIN_INTERVAL
-
-    def meaning(self, target: Target, generators: Generators) -> Meaning:
-        return lambda seed: generators.values.manual_seed(int(seed) & 0xFFFFFFFF)
-
-
-@dataclass(eq=False, repr=False)
-class Rng(Instruction):
-    """32 random bits for each element, of which dst keeps the low ones. The stream is not the chip's."""
-
-    name = "rng"
-    uses_generator = True
-    engines = (Engine.vector,)
-
-    dst: View = writes(ON_CHIP)
-
-    def check(self, target: Target) -> None:
-        require(not self.dst.dtype.is_float, "dst must be an integer")
-
-    def cycles(self, target: Target) -> float:
-        return max(MIN_INTERVAL, self.dst.free_size)
-
-    def meaning(self, target: Target, generators: Generators) -> Meaning:
-        return lambda dst: dst.copy_(torch.randint(1 << 32, dst.shape, generator=generators.values))

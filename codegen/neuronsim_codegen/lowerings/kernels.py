@@ -1,0 +1,7 @@
+"""Users' own kernels, which come with their instructions."""
+
+from torch_neuronsim.nki._operator import kernel, replay
+
+from .registry import routine
+
+routine(replay, kernel, in_place=True)

@@ -1,0 +1,29 @@
+"""What the language knows outside any one instruction: the target, and what is left out."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ..machine import builder
+from ..machine.errors import ProgramError
+from ..machine.targets import Target
+from ..options import Options
+from ..plugins import Toolchain
+
+MX = "the MX formats are left out. Use float8_e4m3 or float8_e5m2 with nc_matmul"
+REGISTERS = (
+    "registers are left out. For an address at run time, index with a tile: select, vector_select or ap"
+)
+LOOPS = "run-time loops are left out. Use nl.static_range, with bounds from the shapes"
+
+
+def target() -> Target:
+    """That of the kernel being traced, or outside one the default."""
+    return builder.current().target if builder.is_building() else Toolchain.of(Options.parse()).target
+
+
+def left_out(name: str, reason: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise ProgramError(f"{name} is not supported by the simulator: {reason}")
+
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse

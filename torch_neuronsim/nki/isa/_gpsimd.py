@@ -1,0 +1,104 @@
+"""The functions of `nki.isa` for GpSimd and for random numbers, and our extensions."""
+
+from typing import Any
+
+from ...machine.instruction import Engine, Instruction
+from ...machine.isa import across, gpsimd, random
+from ...machine.isa import collective as collectives
+from ...machine.memory import View
+from ._common import _emit, _Name, _Op, _op, _Pattern, _Scalar
+
+
+def iota(
+    dst: View, pattern: _Pattern, offset: int = 0, channel_multiplier: int = 0, name: _Name = None
+) -> Instruction:
+    return _emit(gpsimd.Iota(dst, tuple(map(tuple, pattern)), offset, channel_multiplier))
+
+
+def affine_select(
+    dst: View,
+    pattern: _Pattern,
+    channel_multiplier: int,
+    on_true_tile: View,
+    on_false_value: float,
+    cmp_op: _Op = "equal",
+    offset: int = 0,
+    name: _Name = None,
+) -> Instruction:
+    affine = (tuple(map(tuple, pattern)), channel_multiplier)
+    return _emit(gpsimd.AffineSelect(dst, *affine, on_true_tile, on_false_value, _op(cmp_op), offset))
+
+
+def nc_n_gather(dst: View, data: View, indices: View, name: _Name = None) -> Instruction:
+    return _emit(gpsimd.NcNGather(dst, data, indices))
+
+
+def local_gather(
+    dst: View,
+    src_buffer: View,
+    index: View,
+    num_elem_per_idx: int = 1,
+    num_valid_indices: int | None = None,
+    name: _Name = None,
+) -> Instruction:
+    return _emit(across.LocalGather(dst, src_buffer, index, num_elem_per_idx, num_valid_indices))
+
+
+def tensor_partition_reduce(dst: View, op: _Op, data: View, name: _Name = None) -> Instruction:
+    return _emit(across.TensorPartitionReduce(dst, _op(op), data))
+
+
+def sequence_bounds(dst: View, segment_ids: View, name: _Name = None) -> Instruction:
+    return _emit(across.SequenceBounds(dst, segment_ids))
+
+
+def nonzero_with_count(
+    dst: View, src: View, index_offset: int = 0, padding_val: int = -1, name: _Name = None
+) -> Instruction:
+    return _emit(across.NonzeroWithCount(dst, src, index_offset, padding_val))
+
+
+def topk(val_dst: View, idx_dst: View, src: View, n: int, name: _Name = None) -> Instruction:
+    return _emit(across.Topk(val_dst, idx_dst, src, n))
+
+
+def rng(dst: View, engine: Engine = Engine.vector, name: _Name = None) -> Instruction:
+    return _emit(random.Rng(dst, engine=engine))
+
+
+def rand2(dst: View, min: _Scalar, max: _Scalar, name: _Name = None) -> Instruction:
+    return _emit(random.Rand2(dst, min, max))
+
+
+def dropout(dst: View, data: View, prob: _Scalar, name: _Name = None) -> Instruction:
+    return _emit(random.Dropout(dst, data, prob))
+
+
+def set_rng_seed(src_seeds: View, name: _Name = None) -> Instruction:
+    return _emit(random.SetRngSeed(src_seeds))
+
+
+def rand_set_state(src_seeds: View, engine: Engine = Engine.gpsimd, name: _Name = None) -> Instruction:
+    return _emit(random.RandSetState(src_seeds, engine=engine))
+
+
+def rand_get_state(dst: View, engine: Engine = Engine.gpsimd, name: _Name = None) -> Instruction:
+    return _emit(random.RandGetState(dst, engine=engine))
+
+
+def gpsimd_function(
+    dst: View, op: _Op, x: _Scalar, y: _Scalar | None = None, z: _Scalar | None = None
+) -> Instruction:
+    return _emit(gpsimd.GpsimdFunction(dst, _op(op), x, y, z))
+
+
+def gpsimd_assert(condition: View, message: str = "") -> Instruction:
+    return _emit(gpsimd.GpsimdAssert(condition, message))
+
+
+def collective(*args: Any, **kwargs: Any) -> Instruction:
+    return _emit(collectives.Collective(*args, **kwargs))
+
+
+def rank_id(*args: Any, **kwargs: Any) -> Instruction:
+    return _emit(collectives.RankId(*args, **kwargs))
