@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import suggest
-from .record import ENGINES, Instruction, Ledger, Timeline, Work
+from .record import Instruction, Ledger, Timeline, Work
 
 START_UP = "(start-up)"
 _TOP_LEVEL, _UNKNOWN = "(top level)", "(unknown)"
@@ -119,15 +119,14 @@ def _by_instruction(
             launch = ledger.programs[program].launches[call.launch]
             counts[call.take] += times
             stretches[call.take] += times * launch.time_ps / (sum(launch.work.active_ps.values()) or 1)
+    kinds = len(timeline.instructions)
+    executed, busy_ps, time_ps = [0] * kinds, [0] * kinds, [0.0] * kinds
     for take, times in counts.items():
-        alike = Counter((each, busy) for each, _, busy in timeline.played(timeline.takes[take]))
-        for (instruction, busy), count in alike.items():
-            share = _Share(count * busy * stretches[take], _work_of(instruction, busy).times(count * times))
-            yield name(instruction), share
-
-
-def _work_of(instruction: Instruction, busy_ps: int) -> Work:
-    busy = (busy_ps if engine == instruction.engine else 0 for engine in ENGINES)
-    return Work(
-        1, instruction.matmul_flops, instruction.hbm_read_bytes, instruction.hbm_write_bytes, 0, *busy
-    )
+        block, _, busy_times = timeline.takes[take]
+        for number, busy in zip(timeline.blocks[block], busy_times, strict=True):
+            executed[number] += times
+            busy_ps[number] += times * busy
+            time_ps[number] += stretches[take] * busy
+    for each, times, busy, time in zip(timeline.instructions, executed, busy_ps, time_ps, strict=True):
+        work = Work(1, each.matmul_flops, each.hbm_read_bytes, each.hbm_write_bytes).times(times)
+        yield name(each), _Share(time, work._replace(**{f"{each.engine}_ps": busy}))

@@ -48,7 +48,7 @@ def _speed(summary: Mapping[str, Any]) -> str:
 
 def facts(summary: Mapping[str, Any], chips: Sequence[Chip]) -> dict[str, str]:
     """Labelled figures, ending with those that notes have added."""
-    device_s = summary["device_time_s"]
+    device_s, peak = summary["device_time_s"], summary["peak_hbm_bytes"]
     use = (f"{name} {share(busy, device_s)}" for name, busy in summary["engine_active_s"].items())
     held = ", ".join(f"{role} {size(nbytes)}" for role, nbytes in summary["hbm_bytes"].items() if nbytes)
     listed = {
@@ -59,7 +59,7 @@ def facts(summary: Mapping[str, Any], chips: Sequence[Chip]) -> dict[str, str]:
         "collectives": summary["collective_time_s"] and duration(summary["collective_time_s"]),
         "executed": f"{summary['instructions']:,} instructions in {summary['kernels']:,} kernels",
         "HBM traffic": f"{size(summary['hbm_read_bytes'])} read, {size(summary['hbm_write_bytes'])} written",
-        "peak HBM": size(summary["peak_hbm_bytes"]) + (held and f" ({held})"),
+        "peak HBM": size(peak) + (f" ({held})" if 0 < peak == sum(summary["hbm_bytes"].values()) else ""),
         "peak SBUF": size(summary["peak_sbuf_bytes"]),
     }
     return {label: text for label, text in listed.items() if text and chips} | added(summary)

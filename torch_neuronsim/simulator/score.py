@@ -6,6 +6,7 @@ Times are whole picoseconds, so that a state which was met before is recognised 
 from __future__ import annotations
 
 import bisect
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -125,6 +126,7 @@ class Score:
         self.target = target
         self.usage = Usage(instructions=len(block.instructions))
         self._outcomes: dict[tuple[State, tuple[int, ...]], Outcome] = {}
+        self._takes = weakref.WeakValueDictionary[tuple[State, tuple[int, ...]], Take]()
         order = block.issue_order or range(len(block.instructions))
         self._instructions = instructions = [block.instructions[position] for position in order]
         costs = list(self._costs(instructions))
@@ -188,8 +190,11 @@ class Score:
         return outcome
 
     def take(self, state: State, available: tuple[int, ...]) -> Take:
+        """Equal takes are one object, for as long as someone holds it."""
+        if take := self._takes.get((state, available)):
+            return take
         _, done, throttled = self._play(state, available)
-        take = Take(self._instructions, [], [], [])
+        take = self._takes[state, available] = Take(self._instructions, [], [], [])
         for (queue, busy, latency, *_), readable, slowed in zip(self._notes, done, throttled, strict=False):
             take.queues.append(_QUEUES[queue])
             take.starts.append(readable - latency - busy - slowed)

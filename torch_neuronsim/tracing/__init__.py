@@ -1,5 +1,6 @@
 """AWS's `torch_neuronx`: models traced for fixed shapes, as TorchScript modules."""
 
+from . import profiler
 from .analysis import analyze, release
 from .buckets import BucketModelConfig, bucket_model_trace
 from .data_parallel import DataParallel
@@ -42,4 +43,5 @@ AWS_MODULES: dict[str, dict[str, object]] = {
     | {"__version__": release()},
     "torch_neuronx.experimental": _PLACEMENT,
     "torch_neuronx.experimental.placement": _PLACEMENT,
+    "torch_neuronx.experimental.profiler": {"profile": profiler.profile},
 }

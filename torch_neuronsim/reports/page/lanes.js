@@ -4,6 +4,9 @@ const GUTTER = 172, AXIS = 22, LANE = 25, PADDING = 3;
 const LEAST_SLICE_PIXELS = 4, LEAST_SPAN = 20_000, TICK_PIXELS = 110;
 const UNITS = [["s", 1e12], ["ms", 1e9], ["µs", 1e6], ["ns", 1e3]];
 
+const palette = new Map();
+const tooltip = document.getElementById("tooltip");
+
 // With a `step`, it has the digits that tell two times that far apart.
 function duration(time, step = time / 100) {
   const [unit, scale] = UNITS.find(([, scale]) => time >= scale) ?? UNITS.at(-1);
@@ -72,7 +75,10 @@ class Lanes {
     canvas.onpointermove = (event) => (event.buttons ? this.pan(-event.movementX) : this.explain(event));
     canvas.onpointerleave = () => (tooltip.hidden = true);
     new ResizeObserver(() => this.pan(0)).observe(canvas);
-    matchMedia("(prefers-color-scheme: dark)").onchange = () => this.pan(0);
+    matchMedia("(prefers-color-scheme: dark)").onchange = () => {
+      palette.clear();
+      this.pan(0);
+    };
   }
 
   explain({ offsetX, offsetY, clientX, clientY }) {
@@ -93,17 +99,16 @@ class Lanes {
     canvas.width = canvas.clientWidth * devicePixelRatio;
     canvas.height = canvas.clientHeight * devicePixelRatio;
     const pen = canvas.getContext("2d");
-    const paint = palette();
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = "12px system-ui, sans-serif";
     pen.textBaseline = "middle";
-    this.lanes.forEach((lane, n) => this.drawLane(pen, paint, lane, AXIS + n * LANE));
-    this.drawAxis(pen, paint);
+    this.lanes.forEach((lane, n) => this.drawLane(pen, lane, AXIS + n * LANE));
+    this.drawAxis(pen);
     const step = span / 100;
     this.section.querySelector("output").value = `${duration(from, step)} to ${duration(from + span, step)}`;
   }
 
-  drawAxis(pen, paint) {
+  drawAxis(pen) {
     const least = this.span * TICK_PIXELS / this.width;
     const decade = 10 ** Math.floor(Math.log10(least));
     const step = decade * [1, 2, 5, 10].find((factor) => factor * decade >= least);
@@ -117,7 +122,7 @@ class Lanes {
   }
 
   // A slice that is wide enough is drawn as itself. Elsewhere a column is as tall as the lane is busy.
-  drawLane(pen, paint, { name, track }, y) {
+  drawLane(pen, { name, track }, y) {
     const [top, height, middle] = [y + PADDING, LANE - PADDING, y + (LANE + PADDING) / 2];
     const [right, pixel] = [GUTTER + this.width, this.span / this.width];
     const busy = (from, to) => (track.busyUntil(to) - track.busyUntil(from)) / (to - from);
@@ -150,18 +155,13 @@ class Lanes {
 }
 
 // Colours come from the style sheet, by way of an element that wears each in turn.
-function palette() {
-  const known = new Map();
-  return (name) => {
-    if (!known.has(name)) {
-      const sample = document.body.appendChild(document.createElement("i"));
-      sample.dataset.colour = name;
-      sample.style.color = `var(--${name}, var(--colour))`;
-      known.set(name, getComputedStyle(sample).color);
-      sample.remove();
-    }
-    return known.get(name);
-  };
+function paint(name) {
+  if (!palette.has(name)) {
+    const sample = document.body.appendChild(document.createElement("i"));
+    sample.dataset.colour = name;
+    sample.style.color = `var(--${name}, var(--colour))`;
+    palette.set(name, getComputedStyle(sample).color);
+    sample.remove();
+  }
+  return palette.get(name);
 }
-
-const tooltip = document.getElementById("tooltip");
