@@ -35,7 +35,7 @@ class Model(nn.Module):
         for layer in self.layers:
             x = layer(x)
         for name in NAMES:
-            x = self._modules[name](x).relu()
+            x = getattr(self, name)(x).relu()
         return torch.linalg.eigvalsh(x[:8, :8]).exp()
 
 

@@ -97,9 +97,9 @@ def _write(path: _Path, content: bytes) -> None:
 @contextmanager
 def profile() -> Iterator[Profile]:
     """Record every simulated run inside the block."""
-    from ..runtime import events
+    from ..runtime import between, events
     from .recording import Recording
 
     recording = Recording()
-    with events.listening(recording.hear):
+    with events.listening(recording.hear), between.watching():
         yield Profile._of(recording)

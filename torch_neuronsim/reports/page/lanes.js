@@ -1,4 +1,5 @@
 // Draws named tracks on a canvas that zooms and pans. Times are picoseconds, and a slice is { name, colour, lines }.
+// It may have `labels`, the longest first.
 
 const GUTTER = 172, AXIS = 22, LANE = 25, PADDING = 3;
 const LEAST_SLICE_PIXELS = 4, LEAST_SPAN = 20_000, TICK_PIXELS = 110;
@@ -147,11 +148,16 @@ class Lanes {
       if (!wide) continue;
       pen.fillRect(x, top, wide - 0.6, height);
       pen.fillStyle = "#fff";
-      const label = [found.slice.label, found.slice.name].find((text) => text && pen.measureText(text).width < wide - 8);
+      const label = labelOf(found.slice, (text) => pen.measureText(text).width < wide - 6);
       if (label) pen.fillText(label, x + 4, middle);
       x += wide - 1;
     }
   }
+}
+
+function labelOf({ name, labels = [name] }, fits) {
+  if (!fits("M")) return undefined;
+  return [...labels, ...[24, 18, 13, 9, 6].map((length) => `${name.slice(0, length)}…`)].find(fits);
 }
 
 // Colours come from the style sheet, by way of an element that wears each in turn.

@@ -32,8 +32,8 @@ function programTracks({ queues, cores, kernels }, [startUp, launches], calls, t
   launched.add(0, startUp, { name: "start-up", colour: "host", lines: [] });
   for (const [kernel, module, line, time, bound] of launches) {
     const name = kernels[kernel];
-    const label = module && `${name} · ${module}`;
-    launched.add(launched.end, time, { name, label, colour: bound ?? "host", lines: [module, shortened(line)] });
+    const labels = module ? [`${name} · ${module}`, name] : [name];
+    launched.add(launched.end, time, { name, labels, colour: bound ?? "host", lines: [module, shortened(line)] });
   }
   for (const [launch, core, at, take] of calls) {
     takes[take].forEach((track, queue) => {
@@ -69,7 +69,7 @@ function spanLanes({ spans }) {
   const kinds = [...new Set(spans.map(([, name]) => name.split(" ")[0]))];
   for (const [track, name, start, time] of spans.toSorted((a, b) => a[2] - b[2])) {
     const colour = colours[kinds.indexOf(name.split(" ")[0]) % colours.length];
-    tracks.get(track).add(start, time, { name, colour, lines: [] });
+    tracks.get(track).add(start, time, { name, labels: [name, name.replace(/(?<=^.)\D+/, "")], colour, lines: [] });
   }
   return [...tracks].map(([name, track]) => ({ name, track }));
 }
