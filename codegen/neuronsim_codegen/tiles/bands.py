@@ -50,9 +50,9 @@ class Axis(NamedTuple):
         step, found = 1 if self.transposed else self.stride, []
         for tap in taps:
             shift = tap * self.dilation - self.padding
-            first, missed = (
-                divmod(outputs[0] - shift, self.stride) if self.transposed else (outputs[0] * step + shift, 0)
-            )
+            first, missed = outputs[0] * step + shift, 0
+            if self.transposed:
+                first, missed = divmod(outputs[0] - shift, self.stride)
             if not missed:
                 found.append((tap, range(first, first + (len(outputs) - 1) * step + 1, step)))
         return found

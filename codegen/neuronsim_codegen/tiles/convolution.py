@@ -220,9 +220,8 @@ def _phases(problem: _Problem, box: Box) -> Iterator[Box]:
 def _on_array(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Window, View]]:
     x, weight, dtype = problem.x, problem.weight, problem.dtype
     blocking = _blocking(problem, problem.channels, problem.filters, live)
-    parts = list(
-        itertools.product(pieces(problem.channels, blocking.channels), cut(problem.taps, blocking.taps))
-    )
+    depths = pieces(problem.channels, blocking.channels)
+    parts = list(itertools.product(depths, cut(problem.taps, blocking.taps)))
     per_bank = ceil_div(problem.channels, LANES) * volume(problem.taps) + 4
     per_tile = blocking.filters // LANES * ceil_div(blocking.columns, _BANK) * per_bank
 
@@ -257,11 +256,8 @@ def _on_array(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Wind
                 for bank in (bank for phase in _phases(problem, box) for bank in cut(phase, _BANK)):
                     met = tap_boxes(problem.axes, bank, taps)
                     sums.add(bank, _multiply(stationary, taps, band, inputs, met, len(channels)))
-            columns = stretch(box, problem.shape)
-            yield (
-                _ChannelWindow(sweep, rows_of(group, lanes), columns, rows_of(group, filters), held),
-                sums.tile,
-            )
+            rows, columns = rows_of(group, lanes), stretch(box, problem.shape)
+            yield _ChannelWindow(sweep, rows, columns, rows_of(group, filters), held), sums.tile
 
 
 def _multiply(

@@ -40,9 +40,8 @@ def convolution_backward(
     stride, padding, dilation = (per_axis(each, x.ndim - 2) for each in (stride, padding, dilation))
     if for_x is not None:
         out, geometry = _channels_first(for_x), (x.shape[2:], stride, padding, dilation)
-        for tile, sums in convolution(
-            gradient, weight, [out], *geometry, groups, not transposed, dtype=dtype
-        ):
+        spread_back = convolution(gradient, weight, [out], *geometry, groups, not transposed, dtype=dtype)
+        for tile, sums in spread_back:
             tile.store(out, sums)
     if for_weight is not None:
         wide, narrow = (gradient, x) if transposed else (x, gradient)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.isa.ranking import SLOTS
 from torch_neuronsim.machine.memory import View
 
@@ -14,9 +15,8 @@ from .integers import exact
 from .lookup import take
 from .loops import ceil_div
 from .selection import positions, to_back
-from .sorting import bands
 from .transpose import LANES
-from .walks import elements
+from .walks import elements, paired_rows
 
 # The work grows with k, and past this a sort is faster.
 MOST = 256
@@ -27,12 +27,13 @@ _SHORTEST_PIECE = 1024
 def topk(results: Sequence[View | None], x: View, k: int, dim: int) -> None:
     x = at_least_1d(x)
     x = to_back(x, [dim % x.ndim])
-    values, places = (
-        nl.ndarray((*x.shape[:-1], min(k, x.shape[-1])), dtype, nl.hbm)
-        if result is None
-        else to_back(at_least_1d(result), [dim % x.ndim])
-        for result, dtype in zip(results, (x.dtype, nl.int32), strict=True)
-    )
+
+    def as_rows(result: View | None, dtype: DType) -> View:
+        if result is None:
+            return nl.ndarray((*x.shape[:-1], min(k, x.shape[-1])), dtype, nl.hbm)
+        return to_back(at_least_1d(result), [dim % x.ndim])
+
+    values, places = as_rows(results[0], x.dtype), as_rows(results[1], nl.int32)
     if values.size:
         _rank(values, places, x)
 
@@ -42,7 +43,7 @@ def _rank(values: View, places: View, x: View) -> None:
     # Pieces are short enough to fill the partitions, and no shorter than the row of their winners will be.
     width = min(max(_SHORTEST_PIECE, math.isqrt(length * k), x.size // LANES), _LONGEST_PIECE)
     if length <= min(2 * width, _LONGEST_PIECE):
-        for source, first, second in bands([x, values, places]):
+        for source, first, second in paired_rows([x, values, places]):
             best, found = _largest(nl.broadcast_to(source.load(x), source.shape), k)
             first.store(values, best)
             second.store(places, exact("convert", found, dtype=places.dtype))
@@ -81,9 +82,8 @@ def _extract(tile: View, k: int) -> tuple[View, View]:
     if length < SLOTS:
         nisa.memset(rest, -math.inf)
     nisa.tensor_copy(rest[:, :length], tile)
-    best, found = (
-        nl.ndarray((height, ceil_div(k, SLOTS) * SLOTS), dtype) for dtype in (nl.float32, nl.uint32)
-    )
+    shape = (height, ceil_div(k, SLOTS) * SLOTS)
+    best, found = nl.ndarray(shape, nl.float32), nl.ndarray(shape, nl.uint32)
     for start in range(0, k, SLOTS):
         slots = nl.ds(start, SLOTS)
         nisa.max8(best[:, slots], rest)

@@ -4,7 +4,7 @@ A row that fits in a partition is sorted there by Batcher's merge exchange. A lo
 which are sorted up and down by turns and joined by bitonic merges. Their long-range steps go through HBM.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch_neuronsim.nki.isa as nisa
@@ -14,10 +14,8 @@ from torch_neuronsim.machine.memory import View
 from .copies import along, copy, fill
 from .indexing import gather
 from .integers import exact
-from .loops import Starts, pieces, shared
 from .transpose import LANES
-from .walks import elements
-from .window import Sweep, Window
+from .walks import elements, paired_rows
 
 _LONGEST_PIECE = 4096
 # Below this, a step on chip costs less than one through HBM, however many partitions it leaves idle.
@@ -86,21 +84,9 @@ def _merge(rows: View, width: int, descending: bool) -> None:
     _on_chip(rows, rows, [_Exchange(0, n, n) for n in _powers_below(width)], descending)
 
 
-def bands(tensors: Sequence[View]) -> Iterator[list[Window]]:
-    """A window on each tensor, for every 128 of their rows. The rows may differ in length."""
-    sweeps = [Sweep([tensor], tensor.shape[-1]) for tensor in tensors]
-
-    def locate(rows: range) -> tuple[Hashable, Starts]:
-        places = [sweep.locate(rows, range(sweep.width)) for sweep in sweeps]
-        return tuple(key for key, _ in places), [start for _, starts in places for start in starts]
-
-    for rows in shared(pieces(tensors[0].size // sweeps[0].width, LANES), locate):
-        yield [Window(sweep, rows, range(sweep.width)) for sweep in sweeps]
-
-
 def _on_chip(out: View, keys: View, network: Sequence[_Exchange], descending: bool) -> None:
     first, second = ("maximum", "minimum") if descending else ("minimum", "maximum")
-    for source, result in bands([keys, out]):
+    for source, result in paired_rows([keys, out]):
         tile = nl.ndarray(source.shape, nl.int64)
         nisa.gpsimd_function(tile, "convert", nl.broadcast_to(source.load(keys), tile.shape))
         for low, high in (pair for step in network for pair in _pairs(tile, step)):

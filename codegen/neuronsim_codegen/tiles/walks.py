@@ -1,13 +1,13 @@
 """The loops of pointwise and reduction kernels. `live` is how many fp32 tiles the loop's body holds at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import isqrt, prod
 
 import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine import patterns
 from torch_neuronsim.machine.memory import View
 
-from .loops import ceil_div, pieces, shared, step_size
+from .loops import Starts, ceil_div, pieces, shared, step_size
 from .matrix import Matrix
 from .transpose import LANES
 from .window import Sweep, Window
@@ -43,6 +43,18 @@ def rows(tensors: Sequence[View], columns: int, live: int) -> Iterator[Window]:
             yield Window(sweep, span, whole)
             if columns > sweep.part_width:
                 sweep.repeated.clear()
+
+
+def paired_rows(tensors: Sequence[View]) -> Iterator[list[Window]]:
+    """A window on each tensor, for every 128 of their rows. The rows may differ in length."""
+    sweeps = [Sweep([tensor], tensor.shape[-1]) for tensor in tensors]
+
+    def locate(rows: range) -> tuple[Hashable, Starts]:
+        places = [sweep.locate(rows, range(sweep.width)) for sweep in sweeps]
+        return tuple(key for key, _ in places), [start for _, starts in places for start in starts]
+
+    for rows in shared(pieces(tensors[0].size // sweeps[0].width, LANES), locate):
+        yield [Window(sweep, rows, range(sweep.width)) for sweep in sweeps]
 
 
 def elements(tensors: Sequence[View], live: int) -> Iterator[Window]:
