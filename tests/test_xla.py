@@ -117,6 +117,9 @@ def autocast_and_odd_optimizers():
         with torch.autocast(device, torch.bfloat16):
             assert model(x).dtype is torch.bfloat16
     assert_close(torch.jit.trace(model, x)(x), model(x))
+    unbound = torch.compile(lambda x: torch.Tensor.to(x, torch.int32), backend="eager", fullgraph=True)
+    with torch.device("cpu"):
+        assert_close(unbound(x), x.int())
     model(x).sum().backward()
 
     class Prudent(torch.optim.Optimizer):

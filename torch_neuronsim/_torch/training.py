@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._dynamo.variables.tensor import all_tensor_attrs
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
     checkpoint_wrapper,
@@ -42,3 +43,8 @@ def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> 
 
     vars(noted).update(_wrapped_by_lr_sched=True)
     vars(optimizer).update(step=types.MethodType(optimizer.profile_hook_step(noted), optimizer))
+
+
+def note_replaced_method(name: str) -> None:
+    """Dynamo keeps its own copy of Tensor's methods, to hand to a `__torch_function__`."""
+    all_tensor_attrs[name] = getattr(torch.Tensor, name)

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._torch import training
+from .._torch import dynamo_config, training
 from ..backend import neuronsim
 from ..options import Options
 
@@ -60,7 +60,9 @@ def compiled(function: Callable[_Arguments, _Result], **how: Any) -> Callable[_A
     @functools.cache
     def under(options: Options) -> Callable[_Arguments, _Result]:
         named = vars(options) | {"buckets": None}
-        return torch.compile(function, backend=neuronsim, options=named, isolate_recompiles=True, **how)
+        entry = torch.compile(function, backend=neuronsim, options=named, isolate_recompiles=True, **how)  # type: ignore[call-overload]
+        # Each entry has a limit of its own, and the one on their sum would count all the models of a process.
+        return dynamo_config.patch(accumulated_recompile_limit=sys.maxsize)(entry)
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:

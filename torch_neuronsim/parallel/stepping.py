@@ -27,20 +27,22 @@ def step_on_core(optimizer: Optimizer) -> None:
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         nonlocal update
         if update and any(each is not None for each in (*args, *kwargs.values())):
-            update = _give_up(self, "it is given a closure")
+            _report_host(self, "it is given a closure")
+            update = None
         if update:
             try:
                 with torch.no_grad(), _rates_as_operands(self):
                     return update(self)
             except training.CANNOT_COMPILE as error:
-                update = _give_up(self, f"it cannot be one graph ({str(error).splitlines()[0]})")
+                _report_host(self, f"it cannot be one graph ({str(error).splitlines()[0]})")
+                update = None
         return on_host(self, *args, **kwargs)
 
     training.replace_step(optimizer, step)
     vars(optimizer).update(steps_on_core=True)
 
 
-def _give_up(optimizer: Optimizer, reason: str) -> None:
+def _report_host(optimizer: Optimizer, reason: str) -> None:
     message = f"{type(optimizer).__name__}.step runs on the host, where no profile sees it, because {reason}."
     if (policy := current_options().fallback) == "error":
         raise FallbackError(message)

@@ -27,7 +27,7 @@ _AXES = ("tensor", "pipeline")
 _POLL_SECONDS = 0.05
 
 _writer = ThreadPoolExecutor(1, "checkpoint")
-_pending: list[Future[Any]] = []
+_pending: list[Future[None]] = []
 
 
 @also_named(checkpoint_dir_str="path")
@@ -71,10 +71,14 @@ def save_checkpoint(
             if num_kept_ckpts is not None and num_kept_ckpts > 0:
                 tags.prune(root, num_kept_ckpts)
 
+    def write_and_finish() -> None:
+        write()
+        finish()
+
     _together(f"the checkpoint {folder.name!r}", _drain)
     _together("beginning a checkpoint", lambda: tags.begin(folder) if grid.rank == 0 else None)
     if async_save:
-        _pending.append(_writer.submit(lambda: [write(), finish()]))
+        _pending.append(_writer.submit(write_and_finish))
     else:
         _together("writing a checkpoint", write)
         _together("finishing a checkpoint", finish)

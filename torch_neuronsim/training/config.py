@@ -64,15 +64,18 @@ def neuronx_distributed_config(
         "mixed_precision_config": precision,
         "lnc_size": lnc_size,
     }
-    if dist.is_initialized() and not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel(
-            tensor_parallel_size,
-            pipeline_parallel_size,
-            context_parallel_size,
-            expert_parallel_size,
-            lnc_size=lnc_size,
-        )
+    set_up_ranks(config)
     return config
+
+
+def set_up_ranks(config: Config) -> None:
+    if dist.is_initialized() and not parallel_state.model_parallel_is_initialized():
+        tensor, pipeline, context, expert = (
+            config[f"{axis}_parallel_size"] for axis in ("tensor", "pipeline", "context", "expert")
+        )
+        parallel_state.initialize_model_parallel(
+            tensor, pipeline, context, expert, lnc_size=config["lnc_size"]
+        )
 
 
 def _filled(name: str, given: Config | None, **defaults: Any) -> Config:

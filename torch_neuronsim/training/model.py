@@ -12,7 +12,7 @@ from ..parallel import init_on_device, pad_model
 from ..parallel.core import place
 from ..pipeline import NxDPPModel
 from ..pipeline.storage import materialize
-from .config import Config
+from .config import Config, set_up_ranks
 from .recomputation import apply_activation_checkpointing, repeated_layers
 
 
@@ -89,8 +89,8 @@ class NxDModel(nn.Module):
 def initialize_parallel_model(
     nxd_config: Config, model_fn: Callable[..., nn.Module], *model_args: Any, **model_kwargs: Any
 ) -> NxDModel:
-    """AWS's library takes `include_buffers` before the model's arguments, so a leading bool is that."""
-    if model_args and isinstance(model_args[0], bool) and not _takes(model_fn, model_args, model_kwargs):
+    set_up_ranks(nxd_config)
+    if model_args and isinstance(model_args[0], bool) and not _begins_with_flag(model_fn, len(model_args)):
         model_kwargs["include_buffers"], model_args = model_args[0], model_args[1:]
     include_buffers, init = model_kwargs.pop("include_buffers", False), nxd_config["model_init_config"]
     with init_on_device("meta", include_buffers) if init["meta_device_init"] else nullcontext():
@@ -99,8 +99,12 @@ def initialize_parallel_model(
         model = pad_model(model, nxd_config["tensor_parallel_size"], model.config.num_attention_heads)  # type: ignore[union-attr, arg-type]
     recomputes = _choice_of_modules(nxd_config["activation_checkpoint_config"], model, nxd_config)
     if nxd_config["pipeline_parallel_size"] > 1:
-        settings = {"param_init_fn": init["param_init_fn"], **(nxd_config["pipeline_config"] or {})}
-        model = NxDPPModel(model, **settings | {"use_model_wrapper": True, "use_optimizer_wrapper": True})
+        settings: dict[str, Any] = {
+            "param_init_fn": init["param_init_fn"],
+            **(nxd_config["pipeline_config"] or {}),
+        }
+        settings.update(use_model_wrapper=True, use_optimizer_wrapper=True)
+        model = NxDPPModel(model, **settings)
         model.move_model_to_device()
     else:
         materialize(model, model, init["param_init_fn"])
@@ -110,12 +114,13 @@ def initialize_parallel_model(
     return NxDModel(model, nxd_config)
 
 
-def _takes(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
+def _begins_with_flag(model_fn: Callable[..., Any], count: int) -> bool:
+    """AWS's library takes `include_buffers` before the model's arguments, and its documentation does not."""
+    parameters = list(inspect.signature(model_fn).parameters.values())
+    required = [
+        each for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+    ]
+    return len(required) >= count or any(isinstance(each.default, bool) for each in parameters[:1])
 
 
 def _choice_of_modules(

@@ -31,7 +31,7 @@ class NxDOptimizer(Optimizer):
         return getattr(self.optimizer, name)
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         parameters, settings = grads.parameters_of(self), self.nxd_config["optimizer_config"]

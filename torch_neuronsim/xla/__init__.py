@@ -35,6 +35,8 @@ AWS_MODULES: dict[str, dict[str, object]] = {
     },
     "torch_xla.debug.metrics": _from(steps, "metrics_report"),
     "torch_xla.distributed.parallel_loader": _from(loaders, "MpDeviceLoader ParallelLoader"),
+    # transformers imports this wherever it finds torch_xla.
+    "torch_xla.distributed.spmd": {},
     "torch_xla.distributed.xla_backend": {},
     "torch_xla.distributed.xla_multiprocessing": _from(world, "spawn"),
     "torch_xla.runtime": _from(world, "world_size global_ordinal local_ordinal")

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._torch.training import note_replaced_method
 from ..machine import processes
 from ..parallel.core import CORE, allow_cuda_autocast, is_core, is_placed, place
 from ..parallel.stepping import step_on_core
@@ -22,6 +23,7 @@ def install() -> torch.library.Library:
     dist.Backend.register_backend("xla", _gloo, devices=["cpu"])
     dist.register_rendezvous_handler("xla", _rendezvous)
     _wrap(Tensor, "to", _tensor_to)
+    note_replaced_method("to")
     _wrap(nn.Module, "to", _module_to)
     _wrap(nn.Module, "cpu", lambda _, module: module.to("cpu"))
     _wrap(Optimizer, "add_param_group", _add_param_group)
@@ -47,16 +49,22 @@ def _made_on_host(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tenso
     return op(*args, **kwargs | {"device": CORE})
 
 
-def _tensor_to(original: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _on_host(to: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if args and is_core(args[0]):
         args = (CORE, *args[1:])
     if is_core(kwargs.get("device")):
         kwargs["device"] = CORE
-    return original(subject, *args, **kwargs)
+    return to(*args, **kwargs)
+
+
+def _tensor_to(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    # Dynamo knows the method by its name alone.
+    is_traced = torch.compiler.is_dynamo_compiling()
+    return _on_host(tensor.to if is_traced else functools.partial(original, tensor), *args, **kwargs)
 
 
 def _module_to(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
-    _tensor_to(original, module, *args, **kwargs)
+    _on_host(functools.partial(original, module), *args, **kwargs)
     if isinstance(device := args[0] if args else kwargs.get("device"), str | torch.device):
         place(module, is_core(device))
     return module
