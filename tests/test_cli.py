@@ -81,3 +81,18 @@ def test_a_script_is_profiled_as_it_ends(tmp_path):
     done = neuronsim("run", "--profile", "--save", "job.json", "job.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (3, "-1.0\n") and "Predicted latency" in done.stderr
     assert json.loads(neuronsim("view", tmp_path / "job.json", "--json").stdout)["kernels"] == 1
+
+
+@pytest.mark.long
+def test_of_a_launchers_workers_the_first_rank_reports(tmp_path):
+    (tmp_path / "worker.py").write_text(
+        "import os, torch\nfor _ in range(1 + int(os.environ['RANK'])):\n"
+        "    torch.compile(torch.neg, backend='neuronsim')(torch.ones(1))"
+    )
+    (tmp_path / "launcher.py").write_text(
+        "import os, subprocess, sys\nfor rank in '01':\n"
+        "    subprocess.run([sys.executable, 'worker.py'], env=os.environ | {'RANK': rank}, check=True)"
+    )
+    done = neuronsim("run", "--save", "job.json", "launcher.py", cwd=tmp_path)
+    assert done.returncode == 0 and done.stderr.count("Predicted latency") == 1
+    assert json.loads(neuronsim("view", tmp_path / "job.json", "--json").stdout)["kernels"] == 1

@@ -79,13 +79,13 @@ def test_an_8b_llama_fits_one_trn1_core_and_not_one_of_trn2():
 
 def test_a_sweep_of_generation_has_a_row_for_each_number_of_ranks(tmp_path):
     words = config_folder(tmp_path, "llama", **TEXT), "--generate", "--seq=8", "--new-tokens=2"
-    one, three = answer("sweep", *words, "--tp=1,3")
+    one, two = answer("sweep", *words, "--tp=1,2")
     config = transformers.LlamaConfig(**TEXT)
     sizes = {"batch_size": 1, "prompt_length": 8, "new_tokens": 2, "tp_degree": 1}
     assert (
         estimate_generation(config, **sizes, dtype=torch.float32, options={}).summary().items() <= one.items()
     )
-    assert three["tp"] == 3 and "error" in three
+    assert two["tp"] == 2 and 2 * two["kv_cache_bytes"] == one["kv_cache_bytes"]
 
 
 def test_a_mistaken_hugging_face_model_is_named(tmp_path):

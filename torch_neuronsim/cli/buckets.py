@@ -68,7 +68,7 @@ def _buckets(arguments: argparse.Namespace) -> None:
         }
         console.print_json(answer | ({"latency_s": latencies} if latencies else {}))
         return
-    columns = {"bucket": sizes, "lengths": [held[each] for each in sizes]}
+    columns: dict[str, list[Any]] = {"bucket": sizes, "lengths": [held[each] for each in sizes]}
     columns |= {"latency": list(map(duration, latencies))} if latencies else {}
     print(
         f"Pad these {len(lengths):,} lengths to {sizes}. Padding is then {share(padding, padded)} of the elements.\n"

@@ -138,7 +138,7 @@ def _change(old: float, new: float) -> str:
 
 
 def _as_text(facts: Mapping[str, Any], figures: Mapping[str, Any], modules: Mapping[str, Any]) -> str:
-    rows = [(name, old, new, "") for name, (old, new) in facts.items() if old != new]
+    rows: list[tuple[Any, ...]] = [(name, old, new, "") for name, (old, new) in facts.items() if old != new]
     rows += [(name, *(_shown(name, x) for x in pair), _change(*pair)) for name, pair in figures.items()]
     tables = [table(("figure", "old", "new", "change"), rows, left=("figure",))] if rows else []
     if rows := [(name, *map(duration, pair), _change(*pair)) for name, pair in modules.items()]:

@@ -8,7 +8,6 @@ import json
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,8 @@ _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
 _ENUMS = {"as_scalar_type": DTYPES, "as_layout": LAYOUTS, "as_memory_format": MEMORY_FORMATS}
 
 
-@dataclass
 class _Archive(Workload):
     """Its `model` is the captured graph, which has no Python to trace."""
-
-    model: Any
 
     def dry_run(self, options: Mapping[str, Any], train: bool) -> list[Event]:
         if train:

@@ -1,6 +1,6 @@
 """What a command asks of a model's source, and what it gets."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Workload:
     """`settings` has the `dtype`, `batch` and `seq` that are known."""
 
     name: str
-    model: Callable[..., Any]
+    model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     settings: dict[str, Any]
