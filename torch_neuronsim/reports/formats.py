@@ -62,7 +62,7 @@ def to_csv(rows: Iterable[Mapping[str, Any]]) -> str:
     flat = [dict(_cells(row)) for row in rows]
     columns = list(dict.fromkeys(column for row in flat for column in row))
     text = io.StringIO()
-    table = [columns, *([row.get(column) for column in columns] for row in flat)]
+    table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in flat)]
     csv.writer(text).writerows(map(_defused, line) for line in table)
     return text.getvalue()
 

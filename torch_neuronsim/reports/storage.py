@@ -95,7 +95,7 @@ def _decoded(value: Any, kind: Any, name: str) -> Any:
     elif not isinstance(value, origin or list | dict):
         valid = False
     elif origin is dict:
-        return {key: _decoded(item, arguments[1], key) for key, item in value.items()}
+        return {key: _decoded(item, arguments[1], key) for key, item in dict(value).items()}
     elif origin is list and arguments[0] is int:
         valid = (
             set(map(type, value)) <= {int} and 0 <= min(value, default=0) <= max(value, default=0) < _GREATEST
