@@ -87,7 +87,8 @@ def test_the_verdict_comes_first_and_every_section_has_its_content(show):
     tab.get_by_text("Instruction", exact=True).first.click()
     assert "nc_matmul" in tab.inner_text("#breakdown") and "layers" not in tab.inner_text("#breakdown")
     tab.locator("#roofline circle").last.click()
-    assert "@nki.jit\ndef " in tab.inner_text("#kernels details[open]")
+    name = tab.inner_text("#kernels details[open] code")
+    assert f"def {name}(" in tab.inner_text("#kernels details[open] pre")
 
 
 def test_the_timeline_agrees_with_the_summary_and_zooms_pans_and_explains(show):
