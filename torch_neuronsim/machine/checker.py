@@ -104,6 +104,9 @@ class _Checker:
                 self._pinned.pop(tile, None)
 
     def returned(self, view: View) -> None:
+        assert isinstance(view.buffer, Argument)
+        if view.dtype.itemsize != view.buffer.dtype.itemsize:
+            view = self._arguments[view.buffer.position]
         if view.size and (gaps := self._written.gaps(view)) is not None:
             writer = self._last_writer.get(view.buffer)
             message = f"a result is uninitialised in part: {_counted(gaps, view)}; write all of it"

@@ -16,7 +16,8 @@ from ..machine.errors import ProgramError
 from ..machine.memory import View
 from .language import NKIObject
 
-# The position of a leaf, or a type with the names and the structures of its parts.
+# The position of a leaf, or a type with the names and the structures of its parts. Python's own containers go
+# by name, since Dynamo cannot call a type that it has as a constant.
 Structure = Any
 
 _FROM_TORCH = dtypes.FROM_TORCH | {
@@ -55,7 +56,8 @@ def flatten(item: Any, leaves: list[Any]) -> Structure:
     else:
         leaves.append(item)
         return len(leaves) - 1
-    return type(item), names, tuple([flatten(part, leaves) for part in parts])
+    kind = type(item)
+    return kind.__name__ if kind in (tuple, list, dict) else kind, names, tuple([flatten(part, leaves) for part in parts])
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -63,10 +65,10 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
         return leaves[structure]
     kind, names, inner = structure
     parts = [unflatten(each, leaves) for each in inner]
+    if isinstance(kind, str):
+        return dict(zip(names, parts, strict=True)) if kind == "dict" else parts if kind == "list" else tuple(parts)
     if names is None:
         return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
-    if kind is dict:
-        return dict(zip(names, parts, strict=True))
     made = object.__new__(kind)
     for name, part in zip(names, parts, strict=True):
         object.__setattr__(made, name, part)

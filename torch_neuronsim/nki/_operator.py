@@ -47,7 +47,7 @@ def call(
     tensors: list[torch.Tensor] = []
     described = [_described(leaf, tensors) for leaf in leaves]
     grid = tuple([guard_scalar(size) for size in grid])
-    listing, positions, structure, returned = _bind(fn, grid, options, structure, *described)
+    listing, positions, structure, returned = _bound(fn, grid, options, structure, *described)
     dense = [x.detach().contiguous() for x in tensors]
     memories = dict(enumerate(dense))
     for position, made in zip(positions, kernel(dense, name_of(fn), listing), strict=True):
@@ -79,7 +79,18 @@ def _result(described: Any, memories: dict[int, torch.Tensor]) -> Any:
     return memory.clone().as_strided(shape, strides, offset)
 
 
+class _Refusal(ProgramError, AssertionError):
+    """Dynamo lets an AssertionError through, and would report any other as a fault of its own."""
+
+
 @torch.compiler.assume_constant_result
+def _bound(*arguments: Any) -> tuple[Any, ...]:
+    try:
+        return _bind(*arguments)
+    except ProgramError as error:
+        raise _Refusal(error).with_traceback(error.__traceback__) from None
+
+
 def _bind(
     fn: Callable[..., Any],
     grid: tuple[int, ...],
