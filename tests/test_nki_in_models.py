@@ -60,6 +60,7 @@ def test_a_kernel_joins_the_device_region():
     assert len(profile._record.ledger.runs) == 1
     assert "gated_kernel" in {row["name"] for row in profile.by("kernel")}
     assert any(Path(__file__).name in row["name"] for row in profile.by("kernel_line"))
+    assert not any("_operator" in row["name"] for row in profile.by("line"))
     assert_same(model(x), model.reference(x))
     assert_same(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model.reference(x))
     assert torch_neuronsim.estimate(model.to("meta"), (x.to("meta"),)).summary()["host_ops"] == {}
@@ -101,6 +102,11 @@ def test_an_input_may_take_the_result_of_a_kernel_that_reads_it():
     assert_same(x, want)
 
 
+def test_each_call_of_a_random_kernel_draws_anew():
+    noise = nki.jit(lambda x: stored(nl.rand(x.shape, x.dtype)))
+    assert on_device(lambda x: noise(x) - noise(x))(torch.zeros(4, 4)).all()
+
+
 def test_kernels_train_through_an_autograd_function():
     class Tanh(torch.autograd.Function):
         @staticmethod
@@ -138,7 +144,7 @@ def test_the_cache_notices_an_edit_to_what_a_kernel_calls(tmp_path, counted):
 
 def test_a_saved_model_holds_instructions_and_no_source(tmp_path):
     model, x = Model(), torch.randn(8, 16)
-    torch.jit.save(tracing.trace(model, x), path := tmp_path / "model.pt")
+    torch.jit.save(tracing.trace(model, x, compiler_args="--auto-cast=none"), path := tmp_path / "model.pt")
     assert_same(torch.jit.load(path)(x), model.reference(x).detach())
     assert b"program_id" not in path.read_bytes()
 

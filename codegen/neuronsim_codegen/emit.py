@@ -54,7 +54,8 @@ def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
         words.append(f"dtype={source.literal(context.multiplied_as[node])}")
     source.lines.append(f"{source.function(lowering.rule)}({', '.join(words)})")
     memories = [graph.owner(each) for each in graph.tensor_arguments(node) if lowering.in_place]
-    return source.finish(frozenset(memories[:1]).difference(memories[1:]))
+    count = len(given[0]) if memories and isinstance(given[0], list) else 1
+    return source.finish(frozenset(memories[:count]).difference(memories[count:]))
 
 
 def _lower(node: Node, walk: Walk, values: dict[Node, Value], context: Context) -> dict[Node, Value]:

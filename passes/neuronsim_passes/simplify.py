@@ -41,6 +41,7 @@ def simplify(module: GraphModule, context: Context) -> None:
             module.graph.erase_node(node)
         elif node.target is aten.copy_.default:
             node.replace_all_uses_with(graph.first_input(node))
+            node.update_arg(1, _copied_value(node, mutated))
         elif node.op == "call_function" and not node.is_impure():
             if node.target in graph.RESHAPES and graph.first_input(node).target in graph.RESHAPES:
                 node.update_arg(0, graph.first_input(graph.first_input(node)))
@@ -52,6 +53,23 @@ def simplify(module: GraphModule, context: Context) -> None:
             if same is not node:
                 node.replace_all_uses_with(same)
     module.graph.eliminate_dead_code()
+
+
+def _copied_value(write: Node, mutated: set[Node]) -> Any:
+    """A traced `x.copy_(y)` is `copy_(x, copy(x, y))`. With y itself there, its kernel can write to x."""
+    value = write.args[1]
+    if (
+        isinstance(value, Node)
+        and value.target is aten.copy.default
+        and graph.is_tensor(source := value.args[1])
+    ):
+        assert isinstance(source, Node)
+        is_alike = graph.value(source).dtype is graph.value(value).dtype and graph.layout(
+            source
+        ) == graph.layout(value)
+        if is_alike and graph.owner(source) not in mutated:
+            return source
+    return value
 
 
 def _unchanged_input(node: Node) -> Node | None:

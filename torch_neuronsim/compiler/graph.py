@@ -4,6 +4,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from ..machine.program import Origin
 from .sizes import SYMBOLIC, Size, normal, size_of
 
 aten = torch.ops.aten
+
+_NOT_THE_MODELS = (f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/nki/")
 
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)
@@ -198,7 +201,7 @@ def origin(node: Node, kernel: str = "") -> Origin:
     path = [each for each in paths if _root(each) == _root(paths[0])][-1]
     path = path.removeprefix(_root(path)).removeprefix(".")
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
+    outside_torch = [frame for frame in frames if not frame[0].startswith(_NOT_THE_MODELS)]
     return Origin(kernel, path, ":".join((outside_torch or frames)[-1]) if frames else "")
 
 

@@ -36,7 +36,7 @@ class Lowering:
     multiplied: Mapping[int, Callable[[int], Sequence[int]] | None] = field(default_factory=dict)
     # Whether an element's value depends on its position, which keeps the steps of a loop from sharing a block.
     uses_positions: bool = False
-    # Whether the rule is right when its result is given the memory of its first argument.
+    # Whether the rule is right when its result is given the memory of its first argument, or of one in that list.
     in_place: bool = False
     # Whether the rule is right when auto-cast stores its float32 tensors in a narrower dtype.
     any_storage: bool = False

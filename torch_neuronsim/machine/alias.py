@@ -7,6 +7,8 @@ from typing import NamedTuple
 from . import patterns
 from .memory import Argument, Tile, View
 
+_FAR = 1 << 40
+
 
 class Alias(NamedTuple):
     """Elements of one buffer that equal elements of another: axes are (size, stride here, stride there)."""
@@ -55,8 +57,17 @@ def same_shape(dst: View, src: View) -> tuple[View, View] | None:
     """The two ends of a copy, with one given the other's shape."""
     if dst.shape == src.shape:
         return dst, src
-    if (strides := patterns.restride(src.dims, dst.shape)) is not None:
-        return dst, View(src.buffer, src.dtype, dst.shape, strides, src.offset)
-    if (strides := patterns.restride(dst.dims, src.shape)) is not None:
-        return View(dst.buffer, dst.dtype, src.shape, strides, dst.offset), src
-    return None
+    if reshaped := _reshaped(src, dst.shape):
+        return dst, reshaped
+    return (reshaped, src) if (reshaped := _reshaped(dst, src.shape)) else None
+
+
+def _reshaped(view: View, shape: tuple[int, ...]) -> View | None:
+    """A tile's partitions only seem to lie end to end, so no axis may run on from one into the next."""
+    pitch, apart = (view.pitch, _FAR) if isinstance(view.buffer, Tile) else (1, 1)
+    strides = patterns.restride([(size, n // pitch * apart + n % pitch) for size, n in view.dims], shape)
+    if strides is None:
+        return None
+    return View(
+        view.buffer, view.dtype, shape, tuple(n // apart * pitch + n % apart for n in strides), view.offset
+    )

@@ -57,7 +57,11 @@ def flatten(item: Any, leaves: list[Any]) -> Structure:
         leaves.append(item)
         return len(leaves) - 1
     kind = type(item)
-    return kind.__name__ if kind in (tuple, list, dict) else kind, names, tuple([flatten(part, leaves) for part in parts])
+    return (
+        kind.__name__ if kind in (tuple, list, dict) else kind,
+        names,
+        tuple([flatten(part, leaves) for part in parts]),
+    )
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -66,7 +70,13 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
     kind, names, inner = structure
     parts = [unflatten(each, leaves) for each in inner]
     if isinstance(kind, str):
-        return dict(zip(names, parts, strict=True)) if kind == "dict" else parts if kind == "list" else tuple(parts)
+        return (
+            dict(zip(names, parts, strict=True))
+            if kind == "dict"
+            else parts
+            if kind == "list"
+            else tuple(parts)
+        )
     if names is None:
         return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
     made = object.__new__(kind)

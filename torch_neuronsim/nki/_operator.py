@@ -16,7 +16,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._torch.kernels import backend_options
-from ..compiler.primitives import define
+from ..compiler.primitives import define, draw_seed
 from ..machine import builder, dtypes, patterns, portable
 from ..machine.checker import accesses
 from ..machine.coverage import MOST_FOLLOWED, Coverage
@@ -47,10 +47,11 @@ def call(
     tensors: list[torch.Tensor] = []
     described = [_described(leaf, tensors) for leaf in leaves]
     grid = tuple([guard_scalar(size) for size in grid])
-    listing, positions, structure, returned = _bound(fn, grid, options, structure, *described)
+    listing, positions, structure, returned, is_random = _bound(fn, grid, options, structure, *described)
     dense = [x.detach().contiguous() for x in tensors]
     memories = dict(enumerate(dense))
-    for position, made in zip(positions, kernel(dense, name_of(fn), listing), strict=True):
+    results = kernel(dense, name_of(fn), listing, draw_seed() if is_random else None)
+    for position, made in zip(positions, results, strict=True):
         memories[position] = made
         if position < len(tensors):
             tensors[position].detach().copy_(made)
@@ -126,7 +127,14 @@ def _bind(
         else x
         for x in traced.leaves
     )
-    return base64.b64encode(zlib.compress(text.encode())).decode(), tuple(made), traced.structure, returned
+    is_random = any(each.uses_generator for call in traced.builder.calls for each in call.block.instructions)
+    return (
+        base64.b64encode(zlib.compress(text.encode())).decode(),
+        tuple(made),
+        traced.structure,
+        returned,
+        is_random,
+    )
 
 
 def _is_replaced(traced: Traced, position: int) -> bool:
@@ -187,7 +195,9 @@ def replay(out: Sequence[View | None], tensors: Sequence[View], name: str, listi
         raise ProgramError(f"the listing of {name} is damaged ({error!r}); trace the model again") from None
 
 
-def _empty_results(tensors: Sequence[torch.Tensor], name: str, listing: str) -> list[torch.Tensor]:
+def _empty_results(
+    tensors: Sequence[torch.Tensor], name: str, listing: str, draw: Any = None
+) -> list[torch.Tensor]:
     content = _opened(listing)
     specs = (content["hbm"][position] for position in content["results"])
     device = tensors[0].device if tensors else "cpu"
@@ -196,7 +206,9 @@ def _empty_results(tensors: Sequence[torch.Tensor], name: str, listing: str) -> 
     ]
 
 
-def _run_alone(tensors: Sequence[torch.Tensor], name: str, listing: str) -> list[torch.Tensor]:
+def _run_alone(
+    tensors: Sequence[torch.Tensor], name: str, listing: str, draw: Any = None
+) -> list[torch.Tensor]:
     """Under another backend, or outside a device region, the op is a program of its own."""
     out, body = _empty_results(tensors, name, listing), functools.partial(replay)
     body.__name__ = name  # type: ignore[attr-defined]
@@ -205,4 +217,9 @@ def _run_alone(tensors: Sequence[torch.Tensor], name: str, listing: str) -> list
 
 
 # Its results are the new values of the tensors that the kernel writes to, and then those that it makes.
-kernel = define("kernel(Tensor[] tensors, str name, str listing) -> Tensor[]", _run_alone, _empty_results)
+# `draw` keeps two calls of a kernel that draws random numbers from being taken for one.
+kernel = define(
+    "kernel(Tensor[] tensors, str name, str listing, Tensor? draw=None) -> Tensor[]",
+    _run_alone,
+    _empty_results,
+)

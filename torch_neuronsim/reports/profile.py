@@ -57,6 +57,13 @@ class Profile:
         `instruction`, the costliest first. `depth` keeps that many parts of a module's path."""
         return breakdown.rows(self._record.ledger, lambda: self._record.timeline, key, depth)
 
+    def advice(self) -> list[dict[str, Any]]:
+        """What the timeline shows about lines of your own kernels, the costliest first."""
+        return [
+            {"line": line, "kind": kind, "wasted_s": wasted_ps * 1e-12, "text": text}
+            for line, kind, wasted_ps, text in self._record.ledger.advice
+        ]
+
     def metrics(self) -> dict[str, float]:
         """The figures under the names of AWS's `neuron-profile`."""
         return metrics(self._record.ledger, self._record.timeline)
@@ -80,7 +87,9 @@ class Profile:
         return Record(self._record.summary, self._record.ledger, self._record.timeline)
 
     def __str__(self) -> str:
-        return wording.as_text(self._record.summary, self._record.ledger.chips, self.by("module_pattern"))
+        return wording.as_text(
+            self._record.summary, self._record.ledger.chips, self.by("module_pattern"), self.advice()
+        )
 
     __repr__ = __str__
 

@@ -146,6 +146,13 @@ class Span(NamedTuple):
     time_ps: int
 
 
+class Advice(NamedTuple):
+    line: str
+    kind: str
+    wasted_ps: int
+    text: str
+
+
 class Ledger(NamedTuple):
     chips: list[Chip]
     kernels: list[Kernel]
@@ -155,6 +162,7 @@ class Ledger(NamedTuple):
     fallbacks: list[Fallback]
     recompiles: list[Recompile]
     spans: list[Span]
+    advice: list[Advice]
 
     @property
     def cores(self) -> int:

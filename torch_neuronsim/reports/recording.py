@@ -11,6 +11,7 @@ from ..machine.costs import picoseconds
 from ..machine.program import Program
 from ..machine.targets import Target
 from ..runtime import events, recompiles
+from ..simulator.advice import advise
 from ..simulator.score import Usage
 from ..simulator.timeline import Timing, play
 from . import describe, record
@@ -122,7 +123,17 @@ class Recording:
             self._fallbacks(),
             [record.Recompile(*cause) for cause in causes],
             list(self._spans),
+            self._advice(),
         )
+
+    def _advice(self) -> list[record.Advice]:
+        repeats = Counter(run.program for run in self._runs)
+        found = (
+            record.Advice("{}:{}".format(*each.site), each.kind, repeats[number] * each.wasted_ps, each.text)
+            for number, run in self._programs.values()
+            for each in advise(run.program, run.target)
+        )
+        return sorted(found, key=lambda each: -each.wasted_ps)
 
     @cached_property
     def timeline(self) -> record.Timeline:

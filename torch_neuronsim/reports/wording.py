@@ -89,11 +89,20 @@ def costliest(modules: Sequence[Mapping[str, Any]]) -> list[tuple[str, str, str,
     ][:_COSTLIEST]
 
 
-def as_text(summary: Mapping[str, Any], chips: Sequence[Chip], modules: Sequence[Mapping[str, Any]]) -> str:
+def as_text(
+    summary: Mapping[str, Any],
+    chips: Sequence[Chip],
+    modules: Sequence[Mapping[str, Any]],
+    advice: Sequence[Mapping[str, Any]],
+) -> str:
     labelled = facts(summary, chips)
     width = max(map(len, labelled), default=0)
     paragraphs = [verdict(summary), [f"{label:{width}}  {text}" for label, text in labelled.items()]]
     if rows := costliest(modules):
         table = [("time", "share", "bound by", "costliest modules"), *rows]
         paragraphs.append(["{:>9}  {:>5}  {:11}  {}".format(*row) for row in table])
+    paragraphs += [
+        [f"{each['line']} wastes {duration(each['wasted_s'])}", f"  {each['text']}"]
+        for each in advice[:_COSTLIEST]
+    ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs if lines)
