@@ -12,7 +12,7 @@ import torch
 from .. import _torch
 from ..backend import neuronsim
 from ..options import Options
-from ..runtime import events
+from ..runtime import between, events
 from .compiled import uncompiled
 from .profile import Profile
 
@@ -90,6 +90,7 @@ def _run(
         _with_stand_ins(model, stand_in),
         torch.set_grad_enabled(train),
         events.muted(heard.append),
+        between.watching(),
         # Each estimate is a compile of its own, and a sweep may make any number.
         _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
     ):

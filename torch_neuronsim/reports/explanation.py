@@ -1,5 +1,6 @@
 """Explanations: what the compiler did with a model, and why."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 
 from ..compiler.guards import Guard
 from ..compiler.plan import Fallback, Plan, Region
-from ..runtime import events, recompiles
+from ..runtime import between, events, recompiles
 from .dry_run import dry_run
 
 _RECOMPILE = "recompiled when this failed: {guard}, added by {added_by}: {reason}"
@@ -50,8 +51,10 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = []
-        for number, plan in enumerate(self._plans):
-            lines.append(f"graph {number} ({plan.phase})")
+        numbers = itertools.count()
+        for plan in self._plans:
+            is_graph = not isinstance(plan, between.EagerOp)
+            lines.append(f"graph {next(numbers)} ({plan.phase})" if is_graph else "between graphs")
             for step in plan.steps:
                 if isinstance(step, Region):
                     lines.append(f"  {step.place} region, {len(step.launches)} kernels")

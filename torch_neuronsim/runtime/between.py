@@ -18,6 +18,10 @@ _REASON = "Dynamo left it out of every graph; fullgraph=True says why"
 _LIBRARIES = {"torch", "torch_neuronsim", *sys.stdlib_module_names}
 
 
+class EagerOp(Plan):
+    """Is announced as a graph's plan would be, and has one host step."""
+
+
 def watching() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if Watcher.is_on() else Watcher(_report)
 
@@ -52,7 +56,7 @@ def _computes(op: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _plan(op: OpOverload, line: str) -> Plan:
     step = HostStep(op, (), {}, 0, Fallback(str(op.overloadpacket), _REASON, line))
-    return Plan("inference", [step], (), {}, {})
+    return EagerOp("inference", [step], (), {}, {})
 
 
 def _line_in_compiled_call() -> str | None:

@@ -159,7 +159,7 @@ def _report_limit(attempt: dynamo.Attempt, cause: Guard | None) -> None:
     code, limit = attempt.code, attempt.limit
     message = (
         f"{code.co_name} ({code.co_filename}:{code.co_firstlineno}) has reached Dynamo's {limit}. Calls that "
-        "match none of its graphs now run in eager PyTorch on the host, and no profile counts them. "
+        "match none of its graphs now run in eager PyTorch on the host. "
         + (
             f"The last guard to fail was `{cause.guard}`, added by {cause.added_by}: {cause.reason}. "
             if cause
