@@ -11,10 +11,13 @@ import instruction_rows
 import kernel_rows
 import llm_rows
 import model_rows
+import training_rows
 
 from torch_neuronsim.machine.targets import TARGETS
 
 UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "fraction": 1}
+GROUPS = {"collective": "collectives", "training": "training"}
+REBUILT = instruction_rows.ROWS | kernel_rows.ROWS | collective_rows.ROWS | training_rows.ROWS
 
 
 def predict(row):
@@ -23,9 +26,9 @@ def predict(row):
         return "language models", llm_rows.seconds(row["id"]) / UNITS[row["unit"]]
     if row["kind"] != "model":
         (target,) = (each for each in TARGETS if each.name == row["target"])
-        rebuilt = (instruction_rows.ROWS | kernel_rows.ROWS | collective_rows.ROWS)[row["id"]]
-        group = "collectives" if row["kind"] == "collective" else "instructions and kernels"
-        return group, rebuilt(target) / UNITS[row["unit"]]
+        return GROUPS.get(row["kind"], "instructions and kernels"), REBUILT[row["id"]](target) / UNITS[
+            row["unit"]
+        ]
     name, _, batch = row["id"].partition("-")[2].rpartition("-b")
     summary = model_rows.summary(name, int(batch), row["target"])
     time = summary["latency_s" if row["host_overhead"] == "true" else "device_time_s"]
@@ -40,7 +43,7 @@ def plot(groups, path):
     axes.fill_between(
         ends, [0.6 * x for x in ends], [1.5 * x for x in ends], color="0.92", label="0.6 to 1.5 times"
     )
-    for (group, points), marker in zip(groups.items(), "o^sxD", strict=False):
+    for (group, points), marker in zip(groups.items(), "o^sxDv", strict=False):
         timed = [(m * UNITS[unit], p * UNITS[unit]) for m, p, unit in points if unit != "fraction"]
         axes.scatter(*zip(*timed, strict=True), s=18, marker=marker, label=group)
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured (s)", ylabel="predicted (s)")
