@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .compiler.passes import GraphPass as GraphPass
     from .compiler.passes import ProgramPass as ProgramPass
     from .compiler.patterns import Pattern as Pattern
+    from .compiler.quantization import quantize as quantize
     from .compiler.weights import find_weights as find_weights
     from .errors import FallbackError as FallbackError
     from .errors import FallbackWarning as FallbackWarning
@@ -54,6 +55,7 @@ _HOMES = {
     "hookimpl": "hookspecs",
     "load_target": "target_files",
     "profile": "reports.profile",
+    "quantize": "compiler.quantization",
     "stats": "runtime.counters",
     "suggest_buckets": "reports.buckets",
     "use_plugins": "plugins.discovery",

@@ -14,6 +14,7 @@ from .blocks.prefetch import prefetch
 from .blocks.schedule import schedule
 from .emit import emit_kernel
 from .lowerings import LOWERINGS
+from .lowerings.products import product_lowering as product_lowering
 
 
 @hookimpl

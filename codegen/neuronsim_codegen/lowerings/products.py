@@ -1,17 +1,19 @@
 """Ops on the Tensor engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from torch_neuronsim._torch import schema
 from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.lowering import Kind, Lowering
 from torch_neuronsim.machine.dtypes import DType
 
 from .. import expression, tiles
 from ..expression import Value
-from .registry import product
+from .registry import Site, product
 
 aten = torch.ops.aten
 
@@ -54,3 +56,17 @@ def addmm(bias: Value, a: Value, b: Value, beta: Any, alpha: Any, *, narrowed: D
     total = mm(a, b, narrowed=narrowed)
     total = total if alpha == 1 else total * alpha
     return total if beta == 0 else total + (bias if beta == 1 else bias * beta)
+
+
+def product_lowering(op: Any, routine: Callable[..., Any]) -> Lowering:
+    """For an op that takes only tensors, and whose routine yields its result as `tiles.matmul` does.
+
+    The pointwise ops that follow it join its kernel.
+    """
+
+    def rule(site: Site, given: dict[str, Any]) -> Value:
+        return expression.product(routine, *given.values(), dtype=site.narrowed)
+
+    return Lowering(
+        op, rule, Kind.PRODUCT, axes=_last, multiplied=dict.fromkeys(range(len(schema(op).arguments)))
+    )

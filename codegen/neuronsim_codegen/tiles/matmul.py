@@ -38,13 +38,15 @@ class _Blocking(NamedTuple):
     rows: int
     left_stays: bool
     right_stays: bool
+    # How many panels one DMA brings.
+    abreast: int = 1
 
 
-def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int) -> _Blocking:
+def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int, abreast: int) -> _Blocking:
     """Of the blockings that fit, the one that the engines' rates say is fastest, and then the smallest."""
     chip, folds, panels = target(), ceil_div(depth, LANES), ceil_div(columns, PANEL)
     left_bytes, right_bytes = (
-        min(count, most) * dtype.itemsize for count, most in ((rows, LANES), (columns, PANEL))
+        min(count, most) * dtype.itemsize for count, most in ((rows, LANES), (columns, abreast * PANEL))
     )
     in_flight = min(folds, _CHUNK // LANES) * (3 * right_bytes + 6 * LANES * dtype.itemsize)
     room = nl.tile_size.total_available_sbuf_size - in_flight - min(columns, PANEL) * 4 * (live + 4)
@@ -65,7 +67,9 @@ def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int) -> _
     counts = range(1, min(ceil_div(rows, LANES), _MOST_ROW_TILES) + 1)
     heights = {LANES * ceil_div(rows, LANES * ceil_div(rows, LANES * count)) for count in counts}
     return min(
-        itertools.starmap(_Blocking, itertools.product(sorted(heights), (False, True), (False, True))),
+        itertools.starmap(
+            _Blocking, itertools.product(sorted(heights), (False, True), (False, True), [abreast])
+        ),
         key=cost,
     )
 
@@ -84,7 +88,9 @@ def matmul(
     if not batches * rows * columns:
         return
     sweep = Sweep(walked, columns)
-    blocking = _blocking(rows, depth, columns, dtype or a.dtype, live)
+    # A panel of single bytes moves in less time than its DMA takes to issue, which few rows cannot hide.
+    abreast = 2 if b.dtype.itemsize == 1 and rows <= LANES else 1
+    blocking = _blocking(rows, depth, columns, dtype or a.dtype, live, abreast)
     per_panel = ceil_div(blocking.rows, LANES) * (ceil_div(depth, LANES) + 8)
     panels = max(_LEAST_PANELS_PER_STEP, _MATMULS_PER_STEP // per_panel)
     together = max(1, 128 // (per_panel * ceil_div(columns, PANEL))) if rows <= blocking.rows else 1
@@ -132,16 +138,18 @@ def _multiply(
         return functools.cache(load) if stays else load
 
     stationary = loader(left, blocking.left_stays)
-    for panel in pieces(stripe, PANEL):
+    for panels in pieces(stripe, blocking.abreast * PANEL):
         moving = loader(right, blocking.right_stays)
         for group in pieces(band, LANES * (1 if blocking.right_stays else _OPEN_SUMS)):
             sums = {
-                lanes: nl.ndarray((len(lanes), len(panel)), nl.float32, nl.psum)
+                (lanes, panel): nl.ndarray((len(lanes), len(panel)), nl.float32, nl.psum)
                 for lanes in pieces(group, LANES)
+                for panel in pieces(panels, PANEL)
             }
             for chunk in pieces(depth, _CHUNK):
-                chunk_of_panel = moving(chunk, panel)
-                for lanes, total in sums.items():
+                loaded = moving(chunk, panels)
+                for (lanes, panel), total in sums.items():
+                    chunk_of_panel = loaded[:, :, nl.ds(panel.start - panels.start, len(panel))]
                     accumulate(total, stationary(chunk, lanes), chunk_of_panel, len(chunk))
                     if chunk.stop == depth:
                         yield lanes, panel, total

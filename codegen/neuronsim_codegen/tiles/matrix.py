@@ -18,6 +18,8 @@ from .transpose import LANES, fold, panels, unfold
 
 # With fewer rows or columns than this, a DMA of single elements costs no more than transposing on chip.
 _LEAST_TRANSPOSED = 8
+# A kernel of so few rows waits on latencies, and a DMA that repeats a row can run ahead of it.
+_MOST_REPEATED_BY_DMA = 32
 
 
 class Matrix(NamedTuple):
@@ -75,7 +77,7 @@ class Matrix(NamedTuple):
     def load_repeated(self, count: int, columns: range) -> View:
         """The first row, in `count` partitions. The Tensor engine repeats it, which spares the DMA engines."""
         dtype = self.tensor.dtype
-        if count <= _LEAST_TRANSPOSED or len(columns) < LANES or not dtype.is_float:
+        if count <= _MOST_REPEATED_BY_DMA or len(columns) < LANES or not dtype.is_float:
             return self.load(range(count), columns)
         row, ones = self.load(range(1), columns), nl.full((1, count), 1, dtype)
         tile = nl.ndarray((count, len(columns)), dtype)

@@ -8,7 +8,8 @@ This changes results, so it is on only where it is asked for: `options={"plugins
 import torch
 from torch.fx import GraphModule, Node
 
-from torch_neuronsim import Context, GraphPass, Lowering, find_weights, hookimpl
+from neuronsim_codegen import product_lowering
+from torch_neuronsim import Context, GraphPass, Lowering, find_weights, hookimpl, quantize
 
 from .linear import int8_linear, int8_linear_kernel
 
@@ -17,8 +18,6 @@ NEURONSIM_OPT_IN = True
 aten = torch.ops.aten
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-# Scales are bfloat16, which is cheap to repeat over the lanes. Rounding one must not take a level past 127.
-_LARGEST = 126.5
 
 
 @hookimpl
@@ -29,14 +28,7 @@ def neuronsim_graph_passes() -> list[GraphPass]:
 
 @hookimpl
 def neuronsim_lowerings() -> list[Lowering]:
-    return [Lowering(int8_linear, int8_linear_kernel, multiplied={0: None})]
-
-
-def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Levels and scales of an [inputs, outputs] weight, such that it is close to `levels * scales`."""
-    weight = weight.float()
-    scales = (weight.abs().amax(0) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny).bfloat16()
-    return (weight / scales).round().to(torch.int8).contiguous(), scales
+    return [product_lowering(torch.ops.neuronsim_int8.linear.default, int8_linear_kernel)]
 
 
 def quantize_weights(module: GraphModule, context: Context) -> None:
@@ -55,4 +47,5 @@ def _is_worth_it(weight: Node) -> bool:
 
 
 def _quantized_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return int8_linear(x, *quantize(weight), bias)
+    product = int8_linear(x, *quantize(weight))
+    return product if bias is None else product + bias

@@ -9,15 +9,20 @@ from torch import nn
     ("rows", "inputs", "outputs", "bias", "dtype"),
     [
         (1, 64, 48, (48,), torch.float32),
-        (130, 300, 700, None, torch.bfloat16),
+        (130, 300, 700, (), torch.bfloat16),
         (9, 129, 1, (9, 1), torch.float32),
+        (3, 1100, 1700, (1700,), torch.float32),
         (5, 40, 513, (5, 513), torch.float16),
     ],
 )
-def test_the_kernel_equals_the_op(neuronsim, target, rows, inputs, outputs, bias, dtype):
+def test_the_kernel_equals_the_op_and_takes_what_follows(
+    neuronsim, target, rows, inputs, outputs, bias, dtype
+):
     x, weight = torch.randn(rows, inputs, dtype=dtype), torch.randn(inputs, outputs) / inputs
-    model = neuronsim.compile(lambda *args: int8_linear(*args), plugins=["int8"], target=target)
-    model.assert_equals_eager(x, *quantize(weight), bias and torch.randn(bias, dtype=dtype))
+    model = neuronsim.compile(
+        lambda bias, *args: (int8_linear(*args) + bias).relu(), plugins=["int8"], target=target
+    )
+    model.assert_equals_eager(torch.randn(bias, dtype=dtype), x, *quantize(weight))
     model.assert_no_host_ops()
     model.assert_max_kernels(1)
 
@@ -35,7 +40,7 @@ def test_a_layer_reads_a_quarter_of_the_bytes(neuronsim, auto_cast):
     model = neuronsim.compile(layer, plugins=["int8"], auto_cast=auto_cast)
     for _ in range(2):
         torch.testing.assert_close(
-            model(x), int8_linear(x, *quantize(layer.weight.t()), layer.bias), rtol=0, atol=1e-4
+            model(x), int8_linear(x, *quantize(layer.weight.t())) + layer.bias, rtol=0, atol=1e-4
         )
         layer.weight.data.mul_(-2)
     model.assert_no_host_ops()
