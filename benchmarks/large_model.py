@@ -3,15 +3,11 @@
 Each is measured in a process of its own, with an empty cache.
 """
 
-import os
-import resource
-import subprocess
 import sys
-import tempfile
-import time
 
 import torch
 import transformers
+from cost import in_new_process, print_cost
 
 import torch_neuronsim
 
@@ -37,18 +33,7 @@ def measure(work):
             transformers.LlamaForCausalLM(CONFIG).bfloat16().eval(),
             torch.zeros(1, 2048, dtype=torch.long),
         )
-    start = time.process_time()
-    work(model, ids)
-    print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-
-
-def in_new_process(name):
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {"NEURONSIM_CACHE_DIR": empty}
-        done = subprocess.run(
-            [sys.executable, __file__, name], env=environment, check=True, stdout=subprocess.PIPE
-        )
-    return map(float, done.stdout.split())
+    print_cost(work, model, ids)
 
 
 if __name__ == "__main__":

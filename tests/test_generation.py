@@ -58,7 +58,7 @@ def target(folder, reference):
 
 
 @pytest.fixture(scope="module")
-def draft(folder, reference, tmp_path_factory):
+def draft(folder, target, tmp_path_factory):
     """It is right often, and not always."""
     close = transformers.AutoModelForCausalLM.from_pretrained(folder)
     close.model.layers[1].mlp.down_proj.weight.data *= 0.5
@@ -138,6 +138,9 @@ def test_a_compiled_folder_is_enough_to_load(served, folder, reference):
     assert (folder / "compiled/weights/tp2_sharded_checkpoint.safetensors").exists()
     with pytest.raises(ValueError, match="compiled with batch_size=3, and this model has 1"):
         unloaded(folder).load(folder / "compiled")
+    stale = generation.LlamaInferenceConfig.load(folder / "compiled", rms_norm_eps=0.5)
+    with pytest.raises(ValueError, match="compiled with rms_norm_eps"):
+        generation.NeuronLlamaForCausalLM(folder, stale).load(folder / "compiled")
 
 
 @pytest.mark.parametrize(

@@ -39,26 +39,24 @@ def _generate(arguments: argparse.Namespace) -> None:
     from .workloads import hub
 
     config = hub.load_config(arguments.model)
-    described = generation.LlamaInferenceConfig(
-        generation.NeuronConfig(), generation.load_pretrained_config(hf_config=config)
-    )
+
+    def model_for(length: int) -> generation.NeuronBaseForCausalLM:
+        serving = generation.NeuronConfig(
+            max_context_length=_rounded_up(length),
+            seq_len=_rounded_up(length + arguments.new_tokens),
+            torch_dtype=hub.dtype_for(config, arguments.dtype),
+            tp_degree=arguments.tp or 1,
+            target=arguments.target,
+            logical_nc_config=arguments.lnc,
+        )
+        described = generation.InferenceConfig(serving, generation.load_pretrained_config(hf_config=config))
+        return generation.NeuronBaseForCausalLM(arguments.model, described)
+
+    # A model that cannot serve even the shortest prompt is refused before more of it is fetched.
+    model_for(1).check_fit()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    if arguments.chat:
-        turns = [{"role": "user", "content": arguments.prompt}]
-        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-    else:
-        prompt = tokenizer(arguments.prompt, return_tensors="pt")
-    if not (length := prompt.input_ids.shape[1]):
-        raise ValueError("The prompt has no tokens; give some text.")
-    serving = generation.NeuronConfig(
-        max_context_length=_rounded_up(length),
-        seq_len=_rounded_up(length + arguments.new_tokens),
-        torch_dtype=hub.dtype_for(config, arguments.dtype),
-        tp_degree=arguments.tp or 1,
-        target=arguments.target,
-        logical_nc_config=arguments.lnc,
-    )
-    model = generation.NeuronBaseForCausalLM(arguments.model, described, serving)
+    prompt = _tokenized(tokenizer, arguments.prompt, arguments.chat)
+    model = model_for(prompt.input_ids.shape[1])
     with console.working(f"Compiling {arguments.model}"), tempfile.TemporaryDirectory() as folder:
         model.compile(folder)
         model.load(folder)
@@ -72,6 +70,16 @@ def _generate(arguments: argparse.Namespace) -> None:
             **{"temperature": arguments.temperature} if arguments.temperature else {},
         )
     print(_rate([call.latency_s for call in calls]))
+
+
+def _tokenized(tokenizer: Any, text: str, is_chat: bool) -> Any:
+    if is_chat:
+        turns = [{"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer(text, return_tensors="pt")
+    if not prompt.input_ids.numel():
+        raise ValueError("The prompt has no tokens; give some text, and a model that has a tokenizer.")
+    return prompt
 
 
 def _rounded_up(length: int) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,64 +55,87 @@ class HuggingFaceGenerationAdapter(PreTrainedModel, GenerationMixin):
             # The library gives a loop of ours no tokenizer.
             criteria = [*(kwargs.get("stopping_criteria") or ()), StopStringCriteria(tokenizer, strings)]
             kwargs |= {"stop_strings": None, "stopping_criteria": criteria}
+        if (mask := kwargs.get("attention_mask")) is not None:
+            # The library would warn of padding on the right, which does no harm here.
+            kwargs["attention_mask"] = torch.ones_like(mask)
         has_limit = bool(setting("max_new_tokens") or setting("max_length"))
-        request = functools.partial(_generate, assistant_model, streamer, sampling_params, has_limit)
-        return super().generate(inputs, generation_config, custom_generate=request, **kwargs)
+        request = _Request(mask, assistant_model, streamer, sampling_params, has_limit)
+        return super().generate(inputs, generation_config, custom_generate=request.answer, **kwargs)
 
 
-def _generate(
-    assistant: Any,
-    streamer: Any,
-    params: Tensor | None,
-    has_limit: bool,
-    adapter: HuggingFaceGenerationAdapter,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    **model_kwargs: Any,
-) -> Any:
-    model, config, width = adapter.neuron_model, generation_config, input_ids.shape[1]
-    input_ids, mask = input_ids.long(), model_kwargs.get("attention_mask")
-    mask = torch.ones_like(input_ids) if mask is None else mask
-    sampling = model.neuron_config.on_device_sampling_config
-    if params is None and sampling and sampling.dynamic:
-        settings = (config.top_k or -1, config.top_p, config.temperature) if config.do_sample else (1, 1, 1)
-        params = prepare_sampling_params(len(input_ids), *settings)
-    session, new_tokens = Session(model.dispatcher, input_ids, mask, params), config.max_length - width
-    # A limit that the caller did not set yields to the cache's.
-    new_tokens = new_tokens if has_limit else max(1, min(new_tokens, session.room))
-    session.check_room(new_tokens)
-    guesser, most_guesses = _guesser(model, assistant, config, input_ids, mask)
+class _Request(NamedTuple):
+    """The arguments of `generate` that the library does not pass on to a loop of ours."""
 
-    def choose(sequences: Tensor, results: Results) -> tuple[Tensor, Tensor | None]:
-        if "tokens" in results:
-            return results["tokens"], results.get("logits")
-        scores = logits_processor(sequences, results["logits"].clone())
-        return scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1), scores
+    mask: Tensor | None
+    assistant: Any
+    streamer: Any
+    params: Tensor | None
+    has_limit: bool
 
-    ends = config.eos_token_id
-    pad = None if ends is None else next(x for x in (config.pad_token_id, ends) if x is not None)
-    pad = None if pad is None else int(torch.as_tensor(pad).flatten()[0])
-    kept: dict[str, list[Tensor]] = {
-        name: [] for name in ("scores", "logits") if getattr(config, f"output_{name}")
-    }
-    sequences = input_ids
-    if streamer is not None:
-        streamer.put(input_ids)
-    for step in decode(
-        session, input_ids, width + new_tokens, choose, stopping_criteria, pad, guesser, most_guesses
-    ):
-        sequences = step.sequences
-        for name, values in kept.items():
-            values.append(getattr(step, name))
-        if streamer is not None:
-            streamer.put(sequences[:, -1])
-    if streamer is not None:
-        streamer.end()
-    if not config.return_dict_in_generate:
-        return sequences
-    return GenerateDecoderOnlyOutput(sequences=sequences, **{name: tuple(x) for name, x in kept.items()})
+    def answer(
+        self,
+        adapter: HuggingFaceGenerationAdapter,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        model, config, sequences = adapter.neuron_model, generation_config, input_ids.long()
+        mask = self._mask(sequences, model_kwargs.get("attention_mask"))
+        session = Session(model.dispatcher, sequences, mask, self._params(model, config, len(sequences)))
+        count = config.max_length - sequences.shape[1]
+        # A limit that the caller did not set yields to the cache's.
+        session.check_room(count := count if self.has_limit else max(1, min(count, session.room)))
+        guessing = _guesser(model, self.assistant, config, sequences, mask)
+        choose = functools.partial(_choose, logits_processor, config.do_sample)
+        kept = {name: list[Tensor]() for name in ("scores", "logits") if getattr(config, f"output_{name}")}
+        self._stream(sequences)
+        for step in decode(session, sequences, count, choose, stopping_criteria, _pad(config), *guessing):
+            sequences = step.sequences
+            self._stream(sequences[:, -1])
+            for name, values in kept.items():
+                values.append(getattr(step, name))
+        if self.streamer is not None:
+            self.streamer.end()
+        if not config.return_dict_in_generate:
+            return sequences
+        return GenerateDecoderOnlyOutput(sequences=sequences, **{name: tuple(x) for name, x in kept.items()})
+
+    def _mask(self, ids: Tensor, inferred: Tensor | None) -> Tensor:
+        if self.mask is None:
+            return torch.ones_like(ids) if inferred is None else inferred
+        if self.mask.shape[1:] != ids.shape[1:] or len(ids) % len(self.mask):
+            raise ValueError(f"attention_mask has shape {list(self.mask.shape)}. Give it that of input_ids.")
+        return self.mask.repeat_interleave(len(ids) // len(self.mask), 0)
+
+    def _params(self, model: NeuronBaseForCausalLM, config: Any, rows: int) -> Tensor | None:
+        sampling = model.neuron_config.on_device_sampling_config
+        if self.params is not None or not (sampling and sampling.dynamic):
+            return self.params
+        settings = (config.top_k or -1, config.top_p, config.temperature) if config.do_sample else ()
+        return prepare_sampling_params(rows, *settings)
+
+    def _stream(self, tokens: Tensor) -> None:
+        if self.streamer is not None:
+            self.streamer.put(tokens)
+
+
+def _choose(
+    process: Any, do_sample: bool, sequences: Tensor, results: Results
+) -> tuple[Tensor, Tensor | None]:
+    if "tokens" in results:
+        return results["tokens"], results.get("logits")
+    scores = process(sequences, results["logits"].clone())
+    return scores.softmax(-1).multinomial(1)[:, 0] if do_sample else scores.argmax(-1), scores
+
+
+def _pad(config: Any) -> int | None:
+    """What follows the end of a sequence, if there is a token to end one."""
+    if config.eos_token_id is None:
+        return None
+    given = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
+    return int(torch.as_tensor(given).flatten()[0])
 
 
 def _guesser(

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ..parallel import NxDParallelState, shard_checkpoint
-from ..plugins import Toolchain
 from ..serving import ModelBuilder, NxDModel
-from ..tracing.flags import options_for
 from . import checkpoints
 from .config import (
     CONFIG_FILE,
@@ -44,6 +42,18 @@ _HOST_OPTIONS = (
     "save_sharded_checkpoint",
     "skip_warmup",
 )
+# What the graphs hold of a model that the shapes of its weights would not betray.
+_BAKED_ATTRIBUTES = (
+    "hidden_act",
+    "layer_types",
+    "model_type",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "rms_norm_eps",
+    "rope_parameters",
+    "sliding_window",
+    "tie_word_embeddings",
+)
 
 
 @dataclass
@@ -65,13 +75,14 @@ class NeuronBaseForCausalLM(nn.Module):
     ) -> None:
         """Without a `config`, `model_path` is a compiled model, or a checkpoint that has a `neuron_config`."""
         super().__init__()
-        self.model_path = model_path
-        if config is None and neuron_config and not Path(model_path, CONFIG_FILE).exists():
+        is_compiled = Path(model_path, CONFIG_FILE).exists()
+        if config is None and neuron_config and not is_compiled:
             config = self._config_cls(neuron_config, load_pretrained_config(model_path))
         elif config is None:
             config = self._config_cls.load(model_path)
-            if not Path(model_path, "config.json").exists():
-                self.model_path = vars(config).get("_name_or_path") or model_path
+        self.model_path = model_path
+        if is_compiled and not Path(model_path, "config.json").exists():
+            self.model_path = vars(config).get("_name_or_path") or model_path
         if neuron_config:
             config = copy.copy(config)
             config.neuron_config = neuron_config
@@ -117,20 +128,20 @@ class NeuronBaseForCausalLM(nn.Module):
             raise RuntimeError("The model is not loaded. Call compile(path), then load(path).")
         return self._dispatcher
 
+    def check_fit(self) -> None:
+        """Raise `DoesNotFitError` if the weights and the cache exceed a rank's HBM."""
+        check_fit(self.hf_config, self.neuron_config)
+
     def compile(self, compiled_model_path: Folder, debug: bool = False) -> None:  # type: ignore[override]
         """With `debug`, the compiler's work folder is kept in `compiled_model_path`."""
         config, folder = self.neuron_config, Path(compiled_model_path).absolute()
-        flags = ["--auto-cast=none", f"--lnc={config.logical_nc_config}"]
-        flags += [f"--target={config.target}"] if config.target else []
-        check_fit(self.hf_config, config, Toolchain.of(options_for(flags)).target)
+        self.check_fit()
         with self._as_rank(), tempfile.TemporaryDirectory() as scratch:
             builder = ModelBuilder(Decoder(self.hf_config, config))
             for family in families(config).values():
                 for bucket in family.buckets:
                     builder.trace(kwargs=family.blank_inputs(bucket, config), tag=family.key(bucket))
-            graphs = builder.compile(
-                compiler_workdir=folder / "debug" if debug else scratch, compiler_args=flags
-            )
+            graphs = builder.compile(None, folder / "debug" if debug else scratch, config.compiler_args())
         folder.mkdir(parents=True, exist_ok=True)
         if config.save_sharded_checkpoint:
             self._sharded(folder / "weights")
@@ -196,11 +207,10 @@ class NeuronBaseForCausalLM(nn.Module):
         return checkpoints.read_checkpoint(checkpoints.model_folder(self.model_path))
 
     def _weights(self, folder: Path) -> list[dict[str, Tensor]]:
+        if not InferenceConfig.load(folder).neuron_config.save_sharded_checkpoint:
+            return self._sharded()
         names = (f"tp{rank}_sharded_checkpoint.safetensors" for rank in range(self.neuron_config.tp_degree))
-        files = [folder / "weights" / name for name in names]
-        if self.neuron_config.save_sharded_checkpoint and files[0].exists():
-            return list(map(checkpoints.read_checkpoint, files))
-        return self._sharded()
+        return [checkpoints.read_checkpoint(folder / "weights" / name) for name in names]
 
     def _sharded(self, save_to: Path | None = None) -> list[dict[str, Tensor]]:
         config = self.neuron_config
@@ -214,11 +224,15 @@ class NeuronBaseForCausalLM(nn.Module):
                 checkpoints.by_decoder_names(whole, decoder), decoder, serialize_path=save_to
             )
 
+    def _graph_settings(self) -> dict[str, Any]:
+        options = json.loads(self.config.to_json_string())["neuron_config"]
+        of_model = {name: getattr(self.hf_config, name, None) for name in _BAKED_ATTRIBUTES}
+        return {name: value for name, value in options.items() if name not in _HOST_OPTIONS} | of_model
+
     def _check_compiled_alike(self, folder: Path) -> None:
-        configs = (self._config_cls.load(folder), self.config)
-        then, now = (json.loads(each.to_json_string())["neuron_config"] for each in configs)
-        for name, value in then.items():
-            if now.get(name) != value and name not in _HOST_OPTIONS:
+        now = self._graph_settings()
+        for name, value in NeuronBaseForCausalLM(folder)._graph_settings().items():
+            if now.get(name) != value:
                 raise ValueError(
                     f"{folder} was compiled with {name}={value}, and this model has {now.get(name)}. Compile "
                     f"it again, or take its own config: {type(self).__name__}({str(folder)!r})."

@@ -21,7 +21,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 def read_checkpoint(path: Folder) -> dict[str, Tensor]:
     """From one file, or from a folder of whole or indexed weights."""
     path = Path(path)
-    if path.is_file():
+    if not path.is_dir():
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)

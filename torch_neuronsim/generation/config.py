@@ -102,6 +102,10 @@ class NeuronConfig:
             _log.warning("NeuronConfig ignores these unknown options: %s", ", ".join(kwargs))
         self._check()
 
+    def compiler_args(self) -> list[str]:
+        target = [f"--target={self.target}"] if self.target else []
+        return ["--auto-cast=none", f"--lnc={self.logical_nc_config}", *target]
+
     def _check(self) -> None:
         for name in _COUNTS:
             if type(count := getattr(self, name)) is not int or count < 1:

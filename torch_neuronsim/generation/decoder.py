@@ -42,9 +42,8 @@ class Step(NamedTuple):
         ranks = groups_of(None)
         if not self.splits_sequence:
             return mappings.reduce(part(x), ranks)
-        return mappings.scatter(
-            part(padded_to(x, 1, self.length + -self.length % ranks.size)), 1, ranks, sums=True
-        )
+        x = padded_to(x, 1, self.length + -self.length % ranks.size)
+        return mappings.scatter(part(x), 1, ranks, sums=True)
 
 
 class Norm(nn.Module):
@@ -170,9 +169,8 @@ class Decoder(nn.Module):
             x = layer(x, step)
         if key_positions is None:
             x = step.whole(x)[torch.arange(len(seq_ids))[:, None], position_ids[:, -1:]]
-        logits = mappings.gather(self.lm_head(self.norm(x)), -1, groups_of(None))[
-            ..., : self.vocab_size
-        ].float()
+        padded = mappings.gather(self.lm_head(self.norm(x)), -1, groups_of(None))
+        logits = padded[..., : self.vocab_size].float()
         if (sampling := self.config.on_device_sampling_config) is None:
             return {"logits": logits}
         if sampling_params is None or draws is None:

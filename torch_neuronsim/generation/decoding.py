@@ -87,7 +87,7 @@ class Chosen(NamedTuple):
 def decode(
     session: Session,
     sequences: Tensor,
-    max_length: int,
+    new_tokens: int,
     choose: Callable[[Tensor, Results], tuple[Tensor, Tensor | None]],
     is_finished: Callable[[Tensor, Tensor | None], Tensor],
     pad: int | None,
@@ -99,6 +99,7 @@ def decode(
     So greedy output is the target's own, and sampled output has its distribution.
     """
     finished, width = torch.zeros(len(sequences), dtype=torch.bool), sequences.shape[1]
+    max_length = width + new_tokens
     while sequences.shape[1] < max_length:
         count = min(most_guesses, max_length - sequences.shape[1] - 1) if sequences.shape[1] > width else 0
         guesses = guesser(sequences, count) if guesser and count else sequences[:, :0]

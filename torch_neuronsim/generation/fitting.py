@@ -4,8 +4,9 @@ import copy
 from typing import Any
 
 from ..aot.executable import DoesNotFitError
-from ..machine.targets import Target
 from ..parallel import NxDParallelState
+from ..plugins import Toolchain
+from ..tracing.flags import options_for
 from .config import NeuronConfig
 from .decoder import Decoder
 
@@ -13,7 +14,8 @@ from .decoder import Decoder
 _SUGGESTED_SHARE = 0.9
 
 
-def check_fit(model: Any, config: NeuronConfig, target: Target) -> None:
+def check_fit(model: Any, config: NeuronConfig) -> None:
+    target = Toolchain.of(options_for(config.compiler_args())).target
     weights, cache = _bytes_of_a_rank(model, config, config.tp_degree)
     if weights + cache <= target.rank_hbm_bytes:
         return
