@@ -99,7 +99,7 @@ def test_no_prediction_beats_the_roofline(seed):
     assert time > (a.nbytes + b.nbytes + batch * rows * columns * dtype.itemsize) / bandwidth
 
 
-@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (3001, 4099, 4001)])
+@pytest.mark.parametrize("shape", [(2048, 2048, 2048), (4096, 4096, 4096), (3001, 4099, 4001)])
 def test_a_large_linear_layer_is_predicted_near_the_arrays_peak(shape):
     summary = linear(*shape, "trn1")
     assert summary["matmul_flops"] == 2 * shape[0] * shape[1] * shape[2]

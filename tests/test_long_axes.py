@@ -1,4 +1,4 @@
-"""Very many rows share their blocks, and one very long row is spread over the lanes."""
+"""Very many rows, which share their blocks, and very long ones, which are spread over the lanes."""
 
 import pytest
 import torch
@@ -43,3 +43,7 @@ def test_such_a_length_takes_little_longer_than_a_round_one(fold, shape):
         return torch_neuronsim.estimate(lambda x: fold(x.t()), (x,)).summary()["device_time_s"]
 
     assert seconds(*shape) < 2 * seconds(128 * 1640)
+
+
+def test_a_tall_product():
+    check(torch.mm, torch.randn(1300, 700), torch.randn(700, 1100), rtol=1e-4, atol=1e-3, target="trn1")

@@ -26,6 +26,7 @@ PANEL = nl.tile_size.gemm_moving_fmax
 _CHUNK = 8 * LANES
 # The other banks serve transposes, and the next tiles' sums.
 _OPEN_SUMS = 4
+_TALL_BAND = 8 * LANES
 _MOST_ROW_TILES = 16
 _MATMULS_PER_STEP = 2048
 # Each step transposes its band anew.
@@ -138,15 +139,21 @@ def _multiply(
         return functools.cache(load) if stays else load
 
     stationary = loader(left, blocking.left_stays)
+    groups = first_groups = pieces(band, LANES * (1 if blocking.right_stays else _OPEN_SUMS))
+    chunks = pieces(depth, _CHUNK)
+    if len(band) > _TALL_BAND and blocking.left_stays and blocking.right_stays:
+        # The array is busy from the start if several sums share the first chunks, and those are shallow.
+        first_groups = [band[: _OPEN_SUMS * LANES], *groups[_OPEN_SUMS:]]
+        chunks = pieces(depth, _CHUNK // 2)
     for panels in pieces(stripe, blocking.abreast * PANEL):
         moving = loader(right, blocking.right_stays)
-        for group in pieces(band, LANES * (1 if blocking.right_stays else _OPEN_SUMS)):
+        for group in first_groups if panels.start == stripe.start else groups:
             sums = {
                 (lanes, panel): nl.ndarray((len(lanes), len(panel)), nl.float32, nl.psum)
                 for lanes in pieces(group, LANES)
                 for panel in pieces(panels, PANEL)
             }
-            for chunk in pieces(depth, _CHUNK):
+            for chunk in chunks:
                 loaded = moving(chunk, panels)
                 for (lanes, panel), total in sums.items():
                     chunk_of_panel = loaded[:, :, nl.ds(panel.start - panels.start, len(panel))]

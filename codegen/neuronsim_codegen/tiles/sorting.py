@@ -92,7 +92,7 @@ def _on_chip(out: View, keys: View, network: Sequence[_Exchange], descending: bo
         for low, high in (pair for step in network for pair in _pairs(tile, step)):
             kept = exact(first, low, high)
             nisa.gpsimd_function(high, second, low, high)
-            nisa.tensor_copy(*(x.expand_dim(3).view(nl.int32) for x in (low, kept)))
+            nisa.tensor_copy(low.expand_dim(3).view(nl.int32), kept.expand_dim(3).view(nl.int32))
         result.store(out, tile)
 
 
