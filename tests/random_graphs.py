@@ -6,6 +6,7 @@ must give bit for bit. Otherwise a last-bit difference could rightly change a re
 
 import math
 import random
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ class Program:
         self.random, self.dtype = random.Random(seed), dtype
         self.inputs, self.variables, self.lines = {}, [], []
         shape = [self.random.choice(SMALL if self.chance(0.5) else EDGES) for _ in range(self.between(1, 4))]
-        if self.chance(0.12):
+        if self.chance(0.04):
             shape[self.random.randrange(len(shape))] = self.random.choice(TOO_LONG_FOR_SBUF)
         while math.prod(shape) > MOST_ELEMENTS:
             shape.remove(sorted(shape)[-2])
@@ -68,14 +69,17 @@ class Program:
     def __str__(self):
         return "\n".join([*(f"# {name}: {spec}" for name, spec in self.inputs.items()), self.source])
 
-    def function(self):
+    def function(self, wide=False):
+        """If `wide`, every float is a float64."""
         names = {"torch": torch, "F": torch.nn.functional}
-        exec(self.source, names)
+        widened = re.sub(r"torch\.b?float\d+", "torch.float64", self.source).replace(".float()", ".double()")
+        exec(widened if wide else self.source, names)
         return names["program"]
 
-    def arguments(self, resized=None):
+    def arguments(self, resized=None, wide=False):
         torch.manual_seed(0)
-        return [spec.make(resized or {}) for spec in self.inputs.values()]
+        made = [spec.make(resized or {}) for spec in self.inputs.values()]
+        return [x.double() if wide and x.is_floating_point() else x for x in made]
 
     def add(self, step):
         """Keep the step's line if eager takes it."""

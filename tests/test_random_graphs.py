@@ -46,8 +46,12 @@ def agrees_with_eager(seed):
             results = run(compiled, program.arguments(resized), backward)
         on_host = set(profile.summary()["host_ops"])
         assert on_host <= ({"aten.flip"} if host_ops else set()), on_host
-        for got, want in zip(results, wanted, strict=True):
+        for position, (got, want) in enumerate(zip(results, wanted, strict=True)):
             bound = TOLERANCE[dtype] * max(1, want.abs().max().item()) if want.is_floating_point() else 0
+            if bound and (got.double() - want).abs().max() > bound:
+                # Eager rounds after every op and we once a kernel, so it may be eager that has strayed.
+                exact = run(program.function(wide=True), program.arguments(resized, wide=True), backward)
+                want = exact[position].to(want.dtype)
             torch.testing.assert_close(got, want, rtol=0, atol=bound)
 
 
