@@ -1,6 +1,6 @@
 """Compares a loaded model with its checkpoint, as transformers runs that on the CPU in float32."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -82,7 +82,7 @@ def check_accuracy_logits(
         neuron_model, ids, num_tokens_to_check, None if expected_logits is None else len(expected_logits)
     )
     if expected_logits is None:
-        expected_logits = torch.stack(list(_greedy_logits(_on_cpu(neuron_model), ids, count)))
+        expected_logits = _greedy_logits(_on_cpu(neuron_model), ids, count)
     session = Session(neuron_model.dispatcher, ids, torch.ones_like(ids))
     tolerances = {**_TOLERANCES, **(tol_map or {})}
     results: list[list[dict[str, Any]]] = [[] for _ in ids]
@@ -148,10 +148,7 @@ def _on_cpu(model: NeuronBaseForCausalLM) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(model.model_path, dtype=torch.float32)
 
 
-@torch.no_grad()
-def _greedy_logits(model: Any, ids: Tensor, count: int) -> Iterator[Tensor]:
-    cache = None
-    for _ in range(count):
-        output = model(ids, past_key_values=cache, use_cache=True)
-        cache, ids = output.past_key_values, output.logits[:, -1:].argmax(-1)
-        yield output.logits[:, -1]
+def _greedy_logits(model: Any, ids: Tensor, count: int) -> Tensor:
+    """With none of the checkpoint's own settings, such as a token that ends the text."""
+    model.generation_config = transformers.GenerationConfig(output_logits=True, return_dict_in_generate=True)
+    return torch.stack(model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count).logits)

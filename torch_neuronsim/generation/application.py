@@ -132,7 +132,7 @@ class NeuronBaseForCausalLM(nn.Module):
         """Raise `DoesNotFitError` if the weights and the cache exceed a rank's HBM."""
         check_fit(self.hf_config, self.neuron_config)
 
-    def compile(self, compiled_model_path: Folder, debug: bool = False) -> None:  # type: ignore[override]
+    def compile(self, compiled_model_path: Folder, debug: bool = False) -> None:
         """With `debug`, the compiler's work folder is kept in `compiled_model_path`."""
         config, folder = self.neuron_config, Path(compiled_model_path).absolute()
         self.check_fit()

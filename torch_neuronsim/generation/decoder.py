@@ -84,11 +84,14 @@ class Attention(nn.Module):
         query, key = rotated.split([self.query_heads, self.key_heads], 2)
         key = self._cached(self.keys, key, step)
         value = self._cached(self.values, heads[:, :, -self.key_heads :], step)
-        operands, mask = [each.transpose(1, 2) for each in (query, key, value)], step.masks[self.window]
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        mask = step.masks[self.window]
         if key.dtype is torch.uint8:
-            mixed = attend_to_e4m3(*operands, mask)
+            mixed = attend_to_e4m3(query, key, value, mask)
         else:
-            mixed = F.scaled_dot_product_attention(*operands, mask, is_causal=mask is None, enable_gqa=True)
+            mixed = F.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, enable_gqa=True
+            )
         return self.o_proj.biased(step.summed(self.o_proj, mixed.transpose(1, 2).flatten(2)))
 
     def _cached(self, cache: Tensor, new: Tensor, step: Step) -> Tensor:
