@@ -13,7 +13,7 @@ def telling_strides(x: torch.Tensor) -> list[int | None]:
 
 def memory_order(x: torch.Tensor) -> list[int]:
     """The axes from outermost to innermost."""
-    return sorted(range(x.dim()), key=lambda axis: -(hint_of(x.stride(axis)) or 0))
+    return sorted(range(x.dim()), key=lambda axis: -(hint_of(x.stride()[axis]) or 0))
 
 
 def copy_in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:

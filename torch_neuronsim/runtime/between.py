@@ -61,7 +61,7 @@ def _plan(op: OpOverload, line: str) -> Plan:
 
 def _line_in_compiled_call() -> str | None:
     """The user's line that is running, or None if it is in no function that was compiled with our backend."""
-    lines = []
+    lines: list[str] = []
     for frame, number in traceback.walk_stack(sys._getframe()):
         if backend := backend_called_by(frame):
             is_ours = getattr(backend, "__module__", None) == "torch_neuronsim.backend"

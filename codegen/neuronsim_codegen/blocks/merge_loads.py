@@ -63,7 +63,8 @@ def merge_loads(block: Block, context: BlockContext) -> None:
 
 def _alike(block: Block, target: Target) -> dict[Hashable, list[_Loaded]]:
     """The tiles that small loads fill, by all that is said of those loads but where they start."""
-    uses, found = Uses(block), defaultdict(list)
+    uses = Uses(block)
+    found: dict[Hashable, list[_Loaded]] = defaultdict(list)
     for tile, writers in list(uses.writers.items()):
         loads = [each for each in map(block.instructions.__getitem__, writers) if isinstance(each, DmaCopy)]
         is_only_loaded = len(loads) == len(writers)
