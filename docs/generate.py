@@ -1,5 +1,9 @@
-"""Writes the lists at the end of ops.md from the lowering and decomposition tables."""
+"""Writes the docs that come from the code: the lists of ops.md and instructions.md, and the tutorial's profiles."""
 
+import inspect
+import math
+import re
+import runpy
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,10 +14,16 @@ import torch
 from torch_neuronsim._torch import is_composite, schema
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.files import write_atomically
+from torch_neuronsim.machine import operators
+from torch_neuronsim.machine.instruction import Instruction, roles
+from torch_neuronsim.machine.portable import declarations
+from torch_neuronsim.nki import isa, language
 from torch_neuronsim.options import Options
 from torch_neuronsim.plugins import Toolchain
 
 PATH = Path(__file__).with_name("ops.md")
+INSTRUCTIONS_PATH = PATH.with_name("instructions.md")
+TUTORIAL_PATH = PATH.with_name("nki-tutorial.md")
 _MARK = "<!-- docs/generate.py writes what follows. -->\n"
 _KINDS = {
     Kind.POINTWISE: ("Pointwise", "These fuse with each other, with reductions and after a product."),
@@ -57,5 +67,81 @@ def regenerated(text: str) -> str:
     return text.partition(_MARK)[0] + _MARK + "".join(sections)
 
 
+def _signature(function: Any) -> str:
+    formals = inspect.signature(function).parameters.values()
+    shown = (
+        each.name if each.default is each.empty else f"{each.name}={each.default}"
+        for each in formals
+        if each.name != "name" and each.kind is each.POSITIONAL_OR_KEYWORD
+    )
+    return textwrap.fill(f"{function.__name__}({', '.join(shown)})", 110, subsequent_indent="    ")
+
+
+def _declared(kind: type[Instruction]) -> str:
+    by_memories: dict[tuple[str, ...], list[str]] = {}
+    for role in roles(kind):
+        if role.name != "registers":
+            by_memories.setdefault(role.memories, []).append(f"`{role.name}`")
+    places = (
+        f"{', '.join(names) if len(names) < 9 else 'all'} in {' or '.join(memories).replace('sbuf', 'SBUF')}"
+        for memories, names in by_memories.items()
+    )
+    cost = inspect.getdoc(getattr(kind, "transfer_ns", kind.cycles)) or "See [timing](timing.md)."
+    facts = {
+        "Engine": ", or ".join(kind.engines) + (f"; from v{kind.since} on" if kind.since > 2 else ""),
+        "Operands": "; ".join(places).replace("psum", "PSUM").replace("hbm", "HBM"),
+        "Time" if hasattr(kind, "transfer_ns") else "Cycles": " ".join(cost.split()).removesuffix("."),
+    }
+    return f"{inspect.getdoc(kind)}\n\n" + "".join(f"- {label}: {text}.\n" for label, text in facts.items())
+
+
+def _entry(function: Any, kinds: list[type[Instruction]]) -> str:
+    body = "\n".join(map(_declared, kinds)) or f"{inspect.getdoc(function)}\n"
+    return f"\n### `{function.__name__}`\n\n```\n{_signature(function)}\n```\n\n{body}"
+
+
+def _operator_tables() -> str:
+    limited = {name: each for name, each in operators.ACTIVATIONS.items() if each.most != math.inf}
+    rows = {
+        "Arithmetic on Vector": operators.ARITHMETIC,
+        "Bit operators on Vector": operators.BITWISE,
+        "Arithmetic on GpSimd": operators.GPSIMD_ARITHMETIC,
+        "`tensor_reduce`": operators.FOLDS,
+        "`gpsimd_function`": operators.GPSIMD_FUNCTIONS,
+        "Activations of any input": [name for name in operators.ACTIVATIONS if name not in limited],
+        **{f"Activation valid in {each.valid_range}": [name] for name, each in limited.items()},
+    }
+    listed = (f"| {use} | {', '.join(f'`{name}`' for name in names)} |\n" for use, names in rows.items())
+    return "\n## Operators\n\n| Use | Names |\n|---|---|\n" + "".join(listed)
+
+
+def with_instructions(text: str) -> str:
+    """An entry for each function that emits a declared instruction, or that says which others it is made of."""
+    kinds: dict[str, list[type[Instruction]]] = {}
+    for kind in sorted(declarations(), key=lambda kind: (kind.__module__, inspect.getsourcelines(kind)[1])):
+        if kind.__module__.startswith("torch_neuronsim."):
+            kinds.setdefault(kind.name, []).append(kind)
+    functions = {name: getattr(language, name) for name in kinds if hasattr(language, name)} | {
+        name: function
+        for name, function in vars(isa).items()
+        if inspect.isfunction(function) and function.__module__.startswith(isa.__name__)
+    }
+    entries = [
+        _entry(function, kinds.get(name, []))
+        for name, function in sorted(functions.items())
+        if name in kinds or function.__doc__
+    ]
+    return text.partition(_MARK)[0] + _MARK + _operator_tables() + "\n## Instructions\n" + "".join(entries)
+
+
+def with_profiles(text: str) -> str:
+    """The tutorial, with each step's profile as it is today."""
+    example = runpy.run_path(str(PATH.resolve().parents[1] / "examples" / "nki_matmul.py"))
+    profiles = (example["describe"](example["measure"](*step)) for _, *step in example["STEPS"])
+    return re.sub(r"(?s)(?<=```text\n).*?(?=\n```)", lambda _: next(profiles), text)
+
+
 if __name__ == "__main__":
+    write_atomically(TUTORIAL_PATH, with_profiles(TUTORIAL_PATH.read_text()).encode())
+    write_atomically(INSTRUCTIONS_PATH, with_instructions(INSTRUCTIONS_PATH.read_text()).encode())
     write_atomically(PATH, regenerated(PATH.read_text()).encode())

@@ -3,6 +3,8 @@
 Each kernel computes a.T @ b, for a of [K, M] and b of [K, N]: the array sums over the first axis of both.
 """
 
+import textwrap
+
 import torch
 
 import torch_neuronsim
@@ -83,7 +85,10 @@ def describe(profile):
     ]
     for row in profile.by("kernel_line")[:3]:
         lines.append(f"{row['device_time_s'] * 1e6:8,.0f} us  {row['name'].rpartition('/')[2]}")
-    lines += [f"{each['line'].rpartition('/')[2]}: {each['text']}" for each in profile.advice()]
+    for each in profile.advice():
+        lines.append(
+            textwrap.fill(f"{each['line'].rpartition('/')[2]}: {each['text']}", 110, subsequent_indent="  ")
+        )
     return "\n".join(lines)
 
 

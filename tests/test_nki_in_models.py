@@ -17,6 +17,7 @@ import torch_neuronsim.nki.language as nl
 from kernel_support import stored
 from support import assert_same, on_device
 from torch_neuronsim import OptionError, ProgramError, nki, tracing
+from torch_neuronsim.aot import Executable, capture
 
 pytestmark = pytest.mark.filterwarnings("error::torch_neuronsim.nki.KernelWarning")
 
@@ -154,6 +155,11 @@ LISTING = Path(__file__).with_name("fixtures") / "kernel_listing_v1.json"
 
 def packed(content):
     return base64.b64encode(zlib.compress(json.dumps(content).encode())).decode()
+
+
+def test_a_model_with_edited_kernels_is_not_saved_without_them():
+    with pytest.raises(OptionError, match="Call those kernels from the model"):
+        Executable(capture(torch.tanh, (torch.zeros(2),)), {"kernels": ["edited.py"]}, lazy=True).to_bytes()
 
 
 def test_the_first_format_of_listings_still_runs():

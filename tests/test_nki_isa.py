@@ -464,8 +464,9 @@ def test_every_instruction_operator_and_function_has_a_case():
 
 @pytest.mark.parametrize("name", LEFT_OUT)
 def test_what_is_left_out_says_so(name):
+    function = getattr(nisa, name)
     with pytest.raises(ProgramError, match=rf"test_nki_isa.py:\d+: {name} is not supported.*left out"):
-        on_tiles(lambda: getattr(nisa, name)())
+        on_tiles(lambda: function(*inspect.signature(function).parameters))
 
 
 def column(x):

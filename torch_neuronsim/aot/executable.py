@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from .. import _torch, backend
 from ..compiler.context import Context
 from ..compiler.plan import Fallback
+from ..errors import OptionError
 from ..options import Options
 from ..plugins import Toolchain
 from ..reports.memory import footprint
@@ -114,6 +115,10 @@ class Executable:
             )
 
     def to_bytes(self) -> bytes:
+        if self.options.kernels:
+            raise OptionError(
+                "A saved model cannot hold the files of `kernels`. Call those kernels from the model."
+            )
         options = {name: value for name, value in vars(self.options).items() if name in _SAVED_OPTIONS}
         return archive.pack(
             "executable",

@@ -4,6 +4,7 @@ import bisect
 from collections import defaultdict
 from typing import NamedTuple
 
+from .instruction import Instruction
 from .memory import Argument, Memory, View
 from .program import Block
 
@@ -25,6 +26,18 @@ def address_range(view: View) -> tuple[Memory | int, int, int]:
         return view.buffer.position, start, stop
     assert view.buffer.address is not None
     return view.buffer.memory, view.buffer.address + start, view.buffer.address + stop
+
+
+def overlaps_itself(instruction: Instruction) -> bool:
+    """Whether it may write over an input, other than each element in its own place."""
+    operands = instruction.operands()
+    for written in (view for role, view in operands if role.writes):
+        space, start, stop = address_range(written)
+        for read in (view for role, view in operands if not role.writes and view != written):
+            other, low, high = address_range(read)
+            if other == space and low < stop and start < high:
+                return True
+    return False
 
 
 class _Space:

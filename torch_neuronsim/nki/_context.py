@@ -1,7 +1,6 @@
 """What the language knows outside any one instruction: the target, and what is left out."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..machine import builder
 from ..machine.errors import ProgramError
@@ -21,9 +20,5 @@ def target() -> Target:
     return builder.current().target if builder.is_building() else Toolchain.of(Options.parse()).target
 
 
-def left_out(name: str, reason: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise ProgramError(f"{name} is not supported by the simulator: {reason}")
-
-    refuse.__name__ = refuse.__qualname__ = name
-    return refuse
+def refuse(name: str, reason: str) -> NoReturn:
+    raise ProgramError(f"{name} is not supported by the simulator: {reason}")

@@ -31,7 +31,7 @@ def _dtype(given: Any) -> DType:
     """Ours, for one of NumPy's or torch's or a name."""
     name = given if isinstance(given, str) else getattr(given, "__name__", str(given)).removeprefix("torch.")
     if name.endswith("_x4") or name == float8_e8m0fnu:
-        _context.left_out(name, _context.MX)()
+        _context.refuse(name, _context.MX)
     if (found := dtypes.BY_NAME.get("bool_" if name == "bool" else name)) is None:
         raise ProgramError(f"the chip has no dtype {name}; use one of {list(dtypes.BY_NAME)}")
     return found

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 from ..machine import builder, dtypes
 from ..machine.isa.folding import BN_STATS_LONGEST
@@ -71,9 +71,18 @@ def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
 
 
 affine_range = sequential_range = static_range
-dynamic_range = _context.left_out("dynamic_range", _context.LOOPS)
-fori_loop = _context.left_out("fori_loop", _context.LOOPS)
-while_loop = _context.left_out("while_loop", _context.LOOPS)
+
+
+def dynamic_range(start: Any, stop: Any = None, step: Any = 1) -> NoReturn:
+    _context.refuse("dynamic_range", _context.LOOPS)
+
+
+def fori_loop(lower: Any, upper: Any, body_fun: Any, step: Any = 1) -> NoReturn:
+    _context.refuse("fori_loop", _context.LOOPS)
+
+
+def while_loop(init: Any, body_fun: Any) -> NoReturn:
+    _context.refuse("while_loop", _context.LOOPS)
 
 
 def no_reorder() -> AbstractContextManager[None]:

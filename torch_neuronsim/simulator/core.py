@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..machine.alias import Alias
+from ..machine.dependences import overlaps_itself
 from ..machine.dtypes import DType
 from ..machine.errors import AssertionFault, DivisionFault, IndexFault
 from ..machine.instruction import Generators, Meaning, copy
@@ -130,6 +131,8 @@ class Core:
 
     def _bind_step(self, step: merge.Step) -> tuple[Meaning, list[Any], list[_Reach]]:
         meaning = step.instruction.meaning(self.target, self._generators) if step.instruction else copy
+        if step.instruction and step.instruction.checked and overlaps_itself(step.instruction):
+            meaning = _reading_first(meaning, step.writes)
         operands, reaches = [], []
         for place, view in enumerate(step.views):
             if isinstance(view.buffer, Argument):
@@ -148,6 +151,13 @@ class Core:
 
     def _view_as(self, memory: Memory, dtype: DType) -> torch.Tensor:
         return self._memories[memory].view(dtype.storage)
+
+
+def _reading_first(meaning: Meaning, writes: Sequence[bool]) -> Meaning:
+    """For an instruction whose result lands on its inputs, which generated code never has."""
+    return lambda *given: meaning(
+        *(x if written else x.clone() for x, written in zip(given, writes, strict=True))
+    )
 
 
 def _reinterpreting(meaning: Meaning, place: int, dtype: torch.dtype) -> Meaning:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..machine import patterns
 from ..machine.alias import Alias, same_shape
+from ..machine.dependences import overlaps_itself
 from ..machine.instruction import Instruction
 from ..machine.isa.tensor import NcMatmul
 from ..machine.memory import Argument, Tile, View
@@ -44,7 +45,8 @@ def merged(block: Block, target: Target) -> list[Step]:
     steps = []
     for instruction in block.instructions:
         step, source = _step(instruction), instruction.moved(target)
-        if source and (pair := same_shape(step.views[0], source)):
+        is_plain = not (instruction.checked and overlaps_itself(instruction))
+        if source and is_plain and (pair := same_shape(step.views[0], source)):
             step = Step(None, list(pair), (True, False))
         steps.append(step)
     return _stack(_forward(_stack(steps, matmuls=False)), matmuls=True)

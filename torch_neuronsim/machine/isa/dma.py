@@ -142,7 +142,7 @@ class DmaTranspose(Transfer):
         return copy_ns(self.dst, self.src, target, run_length(self.src)) / efficiency
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        return lambda dst, src: copy_reshaped(dst, src.transpose(0, -1).clone())
+        return lambda dst, src: copy_reshaped(dst, src.transpose(0, -1))
 
 
 MOST_SUMMANDS = 16

@@ -93,7 +93,7 @@ class Activation(Accumulating):
             if not direct:
                 dtypes.narrow(dst, out, kinds["dst"], generators.rounding)
             if "reduce_res" in given:
-                total = shaped(out.flatten(1).sum(1, keepdim=True), given["reduce_res"])
+                total = shaped(out.reshape(len(out), -1).sum(1, keepdim=True), given["reduce_res"])
                 dtypes.narrow(given["reduce_res"], total, kinds["reduce_res"], generators.rounding)
 
         return activate

@@ -131,7 +131,7 @@ class NcMatmul(Instruction):
 
         def multiply(dst: torch.Tensor, stationary: torch.Tensor, moving: torch.Tensor) -> None:
             left, right = stationary.reshape(-1, rows).t(), moving.reshape(-1, columns)
-            if dst.dim() > 2:
+            if dst.dim() != 2:
                 product = torch.mm(left, right).view(dst.shape)
                 dst.add_(product) if accumulate else dst.copy_(product)
             elif accumulate:

@@ -327,7 +327,7 @@ class TensorTensorScan(Instruction):
         neutral, running = _RUNNING.get((self.op0, self.op1), (0.0, None))
 
         def scan(dst: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *column: torch.Tensor) -> None:
-            a, b = a.flatten(1), b.flatten(1)
+            a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
             carried = column[0].flatten() if constant is None else constant.expand(len(a))
             if running and bool((a == neutral).all()):
                 result = running(torch.cat([carried[:, None], b], 1), 1)[:, 1:]

@@ -4,6 +4,7 @@ The signatures are AWS's. An instruction's rules, meaning and cost are in its de
 """
 
 import enum
+from typing import Any, NoReturn
 
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction
@@ -33,13 +34,40 @@ def get_nc_sub_version() -> int:
     return 0
 
 
-nc_matmul_mx = _context.left_out("nc_matmul_mx", _context.MX)
-quantize_mx = _context.left_out("quantize_mx", _context.MX)
-register_alloc = _context.left_out("register_alloc", _context.REGISTERS)
-register_move = _context.left_out("register_move", _context.REGISTERS)
-register_load = _context.left_out("register_load", _context.REGISTERS)
-register_store = _context.left_out("register_store", _context.REGISTERS)
+def nc_matmul_mx(
+    dst: Any,
+    stationary: Any,
+    moving: Any,
+    stationary_scale: Any,
+    moving_scale: Any,
+    tile_position: Any = None,
+    tile_size: Any = None,
+    accumulate: Any = None,
+    name: Any = None,
+) -> NoReturn:
+    _context.refuse("nc_matmul_mx", _context.MX)
+
+
+def quantize_mx(dst: Any, src: Any, dst_scale: Any, name: Any = None) -> NoReturn:
+    _context.refuse("quantize_mx", _context.MX)
+
+
+def register_alloc(x: Any = None, name: Any = None) -> NoReturn:
+    _context.refuse("register_alloc", _context.REGISTERS)
+
+
+def register_move(dst: Any, src: Any, name: Any = None) -> NoReturn:
+    _context.refuse("register_move", _context.REGISTERS)
+
+
+def register_load(dst: Any, src: Any, name: Any = None) -> NoReturn:
+    _context.refuse("register_load", _context.REGISTERS)
+
+
+def register_store(dst: Any, src: Any, name: Any = None) -> NoReturn:
+    _context.refuse("register_store", _context.REGISTERS)
 
 
 class VirtualRegister:
-    __init__ = _context.left_out("VirtualRegister", _context.REGISTERS)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _context.refuse("VirtualRegister", _context.REGISTERS)

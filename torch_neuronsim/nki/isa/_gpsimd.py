@@ -1,7 +1,6 @@
 """The functions of `nki.isa` for GpSimd and for random numbers, and our extensions."""
 
-from typing import Any
-
+from ...machine.fabric import Groups
 from ...machine.instruction import Engine, Instruction
 from ...machine.isa import across, gpsimd, random
 from ...machine.isa import collective as collectives
@@ -96,9 +95,11 @@ def gpsimd_assert(condition: View, message: str = "") -> Instruction:
     return _emit(gpsimd.GpsimdAssert(condition, message))
 
 
-def collective(*args: Any, **kwargs: Any) -> Instruction:
-    return _emit(collectives.Collective(*args, **kwargs))
+def collective(
+    dst: View, src: View, kind: str = "all_reduce", op: _Op = "add", groups: Groups = ((0,),)
+) -> Instruction:
+    return _emit(collectives.Collective(dst, src, kind, _op(op), groups))
 
 
-def rank_id(*args: Any, **kwargs: Any) -> Instruction:
-    return _emit(collectives.RankId(*args, **kwargs))
+def rank_id(dst: View, groups: Groups = ((0,),)) -> Instruction:
+    return _emit(collectives.RankId(dst, groups))
