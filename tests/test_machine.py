@@ -115,7 +115,8 @@ def test_vector_arithmetic_on_integers_goes_through_fp32():
 
 def test_activations_are_invalid_outside_their_range():
     x = torch.tensor([[1.0, 9.0]])
-    inside, outside = (on_tile(nl.sin, x) - x.sin()).abs()[0]
+    with pytest.warns(nki.KernelWarning):
+        inside, outside = (on_tile(nl.sin, x) - x.sin()).abs()[0]
     assert inside < 1e-6 < 0.1 < outside
 
 

@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from . import dtypes
 from .builder import TracedCall
@@ -28,7 +28,7 @@ def encode(calls: Sequence[TracedCall]) -> dict[str, Any]:
         return {"bytes": base64.b64encode(value).decode()} if type(value) is bytes else value
 
     def row(instruction: Instruction) -> tuple[str, dict[str, Any]]:
-        defaults = _defaults(type(instruction))
+        defaults = _defaults(cast(type, type(instruction)))
         given = {name: plain(x) for name, x in vars(instruction).items() if x is not defaults[name]}
         return type(instruction).__name__, given
 
@@ -59,9 +59,9 @@ def decode(content: dict[str, Any], arguments: Sequence[Argument], cores: int) -
         return value
 
     def instruction(kind: str, given: dict[str, Any]) -> Instruction:
-        return kinds[kind](
-            **{name: live(x) for name, x in given.items()} | {"engine": Engine(given["engine"])}
-        )
+        fields = {name: live(x) for name, x in given.items()}
+        fields["engine"] = Engine(fields["engine"])
+        return kinds[kind](**fields)
 
     blocks = [Block(name, [instruction(*row) for row in rows]) for name, rows in content["blocks"]]
     return [
@@ -79,5 +79,5 @@ def declarations(base: type[Instruction] = Instruction) -> Iterator[type[Instruc
 
 
 @functools.cache
-def _defaults(kind: type[Instruction]) -> dict[str, Any]:
+def _defaults(kind: type) -> dict[str, Any]:
     return {field.name: field.default for field in dataclasses.fields(kind)}

@@ -5,7 +5,7 @@ Dynamo traces `flatten` and `unflatten`, so they keep to plain Python.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ def flatten(item: Any, leaves: list[Any]) -> Structure:
         names = (
             tuple(item.__dict__)
             if hasattr(item, "__dict__")
-            else tuple(f.name for f in dataclasses.fields(item))
+            else tuple(f.name for f in dataclasses.fields(cast(Any, item)))
         )
         parts = [getattr(item, name) for name in names]
     else:

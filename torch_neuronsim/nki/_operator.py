@@ -46,7 +46,7 @@ def call(
     structure = flatten((args, kwargs), leaves)
     tensors: list[torch.Tensor] = []
     described = [_described(leaf, tensors) for leaf in leaves]
-    grid = tuple([guard_scalar(size) for size in grid])
+    grid = tuple([int(guard_scalar(size)) for size in grid])
     listing, positions, structure, returned, is_random = _bound(fn, grid, options, structure, *described)
     dense = [x.detach().contiguous() for x in tensors]
     memories = dict(enumerate(dense))

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from ..machine import builder, dtypes
+from ..machine.dtypes import DType as DType
 from ..machine.isa.folding import BN_STATS_LONGEST
 from ..machine.memory import View
 from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
@@ -14,7 +15,7 @@ from ._elementwise import *  # noqa: F403
 from ._reductions import *  # noqa: F403
 from ._tensors import *  # noqa: F403
 
-DType, NkiTensor = dtypes.DType, View
+NkiTensor = View
 float32, tfloat32, bfloat16, float16 = dtypes.float32, dtypes.tfloat32, dtypes.bfloat16, dtypes.float16
 float8_e4m3, float8_e4m3fn, float8_e5m2 = dtypes.float8_e4m3, dtypes.float8_e4m3fn, dtypes.float8_e5m2
 bool_, uint8, uint16, uint32 = dtypes.bool_, dtypes.uint8, dtypes.uint16, dtypes.uint32

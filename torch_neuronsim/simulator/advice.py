@@ -54,7 +54,8 @@ def advise(program: Program, target: Target) -> list[Advice]:
                 min(start, spans.get(launch, (start,))[0]),
                 max(end, spans.get(launch, (end,))[-1]),
             )
-    wasted, counts, loads, texts = Counter[_Waste](), Counter[_Waste](), Counter[Engine | None](), {}
+    wasted, counts, loads = Counter[_Waste](), Counter[_Waste](), Counter[Engine | None]()
+    texts: dict[_Waste, str] = {}
     for take, times in repeats.items():
         for instruction, held, waited in _stretches(take, target):
             loads[instruction.engine] += times * held

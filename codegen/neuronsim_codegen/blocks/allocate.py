@@ -47,7 +47,9 @@ def allocate(block: Block, context: BlockContext) -> None:
         resting = max(2 * peak, zone or limit), max(2 * ahead, zone - 2 * ahead)
         pinned = [(*_extent(tile), *span) for tile, span in tiles.items() if tile.pinned]
         loose = {tile: span for tile, span in tiles.items() if not tile.pinned} if pinned else tiles
-        arena = _Arena(limit, resting, 0 if pinned else zone * block.turn, {taken[:2] for taken in pinned})
+        arena = _Arena(
+            limit, resting, 0 if pinned else zone * block.turn, {(low, high) for low, high, *_ in pinned}
+        )
         if (peak > limit and not pinned) or not (
             arena.place_all(loose, sizes, prefetched) or _place_largest_first(loose, sizes, limit, pinned)
         ):

@@ -106,7 +106,7 @@ class Activation(Accumulating):
         """The function, which for a checked instruction first looks at the range of its input."""
         function = ACTIVATIONS[self.op]
         if not self.checked or function.most == math.inf:
-            return function
+            return function.__call__
 
         def watched(x: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
             if self.site not in generators.warned and (invalid := function.is_invalid(x)).any():

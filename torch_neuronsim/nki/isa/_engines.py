@@ -32,11 +32,11 @@ def nc_matmul(
     *,
     rearranges: bool = False,
 ) -> Instruction:
-    onezero, array_tile = (is_stationary_onezero, is_moving_onezero), (tuple(tile_position), tuple(tile_size))
-    modes = (is_transpose, False if is_transpose else accumulate, *array_tile, perf_mode == "double_row")
-    return _emit(
-        tensor.NcMatmul(dst, stationary, moving, *onezero, *modes, rearranges=rearranges or is_transpose)
-    )
+    matmul = tensor.NcMatmul(dst, stationary, moving, is_stationary_onezero, is_moving_onezero, is_transpose)
+    matmul.accumulate, matmul.rearranges = False if is_transpose else accumulate, rearranges or is_transpose
+    matmul.tile_position, matmul.tile_size = tuple(tile_position), tuple(tile_size)
+    matmul.double_row = perf_mode == "double_row"
+    return _emit(matmul)
 
 
 def nc_transpose(dst: View, data: View, engine: Engine = Engine.unknown, name: _Name = None) -> Instruction:
@@ -284,6 +284,7 @@ def activate2(
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
     name: _Name = None,
 ) -> Instruction:
-    fold = (_op(reduce_op), reduce_res, reduce_cmd, None)
-    stages = (_op(op0) or "bypass", _op(op1) or "bypass", relu_param, reverse0, reverse1)
-    return _emit_folding(scalar.Activate2(dst, _op(op), data, imm1, imm0, *fold, *stages))
+    instruction = scalar.Activate2(dst, _op(op), data, imm1, imm0, _op(reduce_op), reduce_res, reduce_cmd)
+    instruction.op0, instruction.op1 = _op(op0) or "bypass", _op(op1) or "bypass"
+    instruction.relu_param, instruction.reverse0, instruction.reverse1 = relu_param, reverse0, reverse1
+    return _emit_folding(instruction)
