@@ -10,6 +10,7 @@ import torch
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
 from kernel_support import assert_close, floats, on_tiles, stored
+from neuronsim_codegen.tiles.loops import shared
 from torch_neuronsim import ProgramError, nki
 
 pytestmark = pytest.mark.filterwarnings("error::torch_neuronsim.nki.KernelWarning")
@@ -89,6 +90,12 @@ def a_pattern_runs_past_a_tensor(x):
 @trips(r"data is out of bounds.*byte 260, and the tile has 128 of 256 bytes; shorten")
 def a_pattern_runs_past_a_partition(x):
     nl.exp(nl.load(x).ap([[64, 2], [1, 64]], offset=1))  # here
+
+
+@trips(r"spans elements 4097 to 8193 of 'x'")
+def a_block_that_is_called_again_runs_past_a_tensor(x):
+    for _ in shared([0, 4097], lambda start: (0, [(x, start)])):
+        nl.load(x[:64])  # here
 
 
 @trips(r"strides \(64, -1\)")

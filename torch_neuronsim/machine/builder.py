@@ -59,6 +59,11 @@ class Builder:
         self._accumulating: dict[Engine, Any] = {}
         self._sequences = itertools.count()
 
+    @property
+    def given(self) -> list[View]:
+        """The arguments that are the caller's tensors. Scratch follows them."""
+        return self.arguments[: len(self.arguments) - len(self.scratch)]
+
     def trace(self, body: Callable[[], _Result]) -> _Result:
         token = _current.set(self)
         try:

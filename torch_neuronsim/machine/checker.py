@@ -3,7 +3,9 @@
 It needs no values. What depends on them, an activation's range, the instructions watch once they are `checked`.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from .errors import Site
 from .instruction import Engine, Instruction, Role
 from .isa.tensor import NcMatmul
 from .memory import Argument, Tile, View
+from .program import Block
 from .verify import fault, needs_values, verify_instruction
 
 
@@ -29,22 +32,25 @@ class Finding(NamedTuple):
 def check(builder: Builder, results: Sequence[View] = ()) -> list[Finding]:
     """Raise ProgramError at the kernel's first fault. `results` are the tensors that it returns."""
     checker = _Checker(builder)
-    for instruction, operands in accesses(builder):
+    for instruction, operands in accesses(builder, lambda block: _telling(block, builder.given)):
         checker.step(instruction, operands)
     for view in results:
         checker.returned(view)
     return list(dict.fromkeys(checker.findings))
 
 
-def accesses(builder: Builder) -> Iterator[tuple[Instruction, list[tuple[Role, View]]]]:
+def accesses(
+    builder: Builder, repeated: Callable[[Block], list[Instruction]]
+) -> Iterator[tuple[Instruction, list[tuple[Role, View]]]]:
     """The instructions as they run, with their operands at each call's bases.
 
-    Of a block that is called again, only those that touch HBM come again, with those operands alone.
+    Of a block that is called again, only the `repeated` come again, with their operands in HBM alone.
     """
-    in_hbm: dict[object, list[Instruction]] = {}
+    seen: set[Block] = set()
+    repeated = functools.cache(repeated)
     for block, shifts, _ in builder.calls:
-        again = block in in_hbm
-        for instruction in in_hbm[block] if again else block.instructions:
+        again = block in seen
+        for instruction in repeated(block) if again else block.instructions:
             operands = instruction.operands()
             if again or shifts:
                 operands = [
@@ -55,7 +61,26 @@ def accesses(builder: Builder) -> Iterator[tuple[Instruction, list[tuple[Role, V
                     if not again or isinstance(view.buffer, Argument)
                 ]
             yield instruction, operands
-        in_hbm.setdefault(block, [each for each in block.instructions if each.engine is Engine.dma])
+        seen.add(block)
+
+
+def transfers(block: Block) -> list[Instruction]:
+    return [each for each in block.instructions if each.engine is Engine.dma]
+
+
+def _telling(block: Block, given: Sequence[View]) -> list[Instruction]:
+    """The transfers that can show a new fault at other bases. A given tensor is whole, so only its ends matter."""
+    kept: set[Instruction] = set()
+    reaches: dict[Argument, list[tuple[int, int, Instruction]]] = defaultdict(list)
+    for transfer in transfers(block):
+        for _, view in transfer.operands():
+            if isinstance(view.buffer, Argument) and view.buffer.position < len(given):
+                reaches[view.buffer].append((*view.byte_range(), transfer))
+            elif isinstance(view.buffer, Argument):
+                kept.add(transfer)
+    for each in reaches.values():
+        kept |= {min(each, key=lambda reach: reach[0])[2], max(each, key=lambda reach: reach[1])[2]}
+    return [each for each in block.instructions if each in kept]
 
 
 class _Checker:
@@ -63,7 +88,7 @@ class _Checker:
         self.findings: list[Finding] = []
         self._target, self._arguments = builder.target, builder.arguments
         self._written = Coverage(builder.arguments)
-        for given in builder.arguments[: len(builder.arguments) - len(builder.scratch)]:
+        for given in builder.given:
             self._written.fill(given.buffer)
         self._verified: set[Instruction] = set()
         self._last_use = {

@@ -103,7 +103,7 @@ def _given(x: torch.Tensor | np.ndarray, kernel: str, strided: bool) -> _Given:
 def _compile(traced: Traced, toolchain: Toolchain) -> _Compiled:
     builder = traced.builder
     findings = builder.finish(traced.results)
-    given = builder.arguments[: len(builder.arguments) - len(builder.scratch)]
+    given = builder.given
     buffers = [Buffer(view.dtype, patterns.span(view.shape, view.strides)) for view in given]
     inputs, drafted = frozenset(range(len(given))), Trace.of(builder)
     launch = drafted.launch(Origin(builder.name), [(n, 0) for n in range(len(given))], buffers)

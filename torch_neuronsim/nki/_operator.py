@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .._torch.kernels import backend_options
 from ..compiler.primitives import define, draw_seed
 from ..machine import builder, dtypes, patterns, portable
-from ..machine.checker import accesses
+from ..machine.checker import accesses, transfers
 from ..machine.coverage import MOST_FOLLOWED, Coverage
 from ..machine.errors import ProgramError, warn
 from ..machine.isa.dma import DmaCopy
@@ -140,7 +140,7 @@ def _bind(
 def _is_replaced(traced: Traced, position: int) -> bool:
     """Whether the kernel writes all of an argument, and has no use for what it held."""
     whole, written = traced.builder.arguments[position], Coverage(traced.builder.arguments)
-    for _, operands in accesses(traced.builder):
+    for _, operands in accesses(traced.builder, transfers):
         for role, view in operands:
             if view.buffer is whole.buffer:
                 if role.reads or whole.size > MOST_FOLLOWED:
