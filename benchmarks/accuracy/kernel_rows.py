@@ -90,7 +90,8 @@ def _scan_state(delta, u, a, b, c, total):
 
     decay, state = (nl.ndarray(delta.shape, nl.float32) for _ in range(2))
     nisa.activation(decay, nl.exp, delta, scale=nl.load(a))
-    nisa.tensor_tensor_scan(state, decay, nl.multiply(nl.multiply(delta, u), every_channel(b)), 0.0)
+    drive = nl.multiply(nl.multiply(delta, u), every_channel(b))
+    nisa.tensor_tensor_scan(state, decay, drive, 0.0, nl.multiply, nl.add)
     nisa.tensor_tensor(total, total, nl.multiply(state, every_channel(c)), nl.add)
 
 
