@@ -14,9 +14,11 @@ from ..parallel.stepping import step_on_core
 from ..reports.profile import Profile
 from ..runtime import events
 from . import timeline
+from .meter import Reading, storages
 from .model import NxDPPModel
 from .scheduler import Pass
 from .stages import named_tensors
+from .wire import Form
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -59,8 +61,11 @@ def estimate_step(
             ranks.append(_DryRank(NxDPPModel(own, **config), inputs, activation_checkpointing))
     with pose(0, *sizes[:2]), fake, core.using(options), torch.enable_grad(), events.muted():
         _run_passes(ranks)
+        updates: dict[str, tuple[Reading, int]] = {}
         for rank in ranks:
-            rank.close(optimizer)
+            rank.close()
+            if optimizer and any(x.grad is not None for x in rank.model.local_parameters()):
+                rank.update(optimizer, updates)
     ledgers = [rank.meter.ledger() for rank in ranks]
     note = timeline.play(ledgers, ranks[0].meter.target.rank_hbm_bytes)
     slowest = ranks[max(range(len(ranks)), key=lambda place: ledgers[place].busy_s)]
@@ -88,21 +93,35 @@ class _DryRank:
         self.model, self.worker = model, model.prepare(batch, training=True)
         self.meter, self.passes = model.partitioned().meter(), model.training_schedule().passes()
 
-    def close(self, make_optimizer: OptimizerFactory | None) -> None:
+    def close(self) -> None:
         """Fill in the microbatches that repeat, and measure what follows them."""
         measured = self.meter.passes
         self.meter.passes = {
             x: measured[x._replace(mb=min(x.mb, _DISTINCT_MICROBATCHES - 1))] for x in self.passes
         }
         self.meter.measure_closing("reduce gradients", self.model.partitioned().reduce_gradients)
-        if make_optimizer:
-            optimizer = make_optimizer(list(self.model.local_parameters()))
+
+    def update(self, make_optimizer: OptimizerFactory, known: dict[str, tuple[Reading, int]]) -> None:
+        """Measure an optimizer's step and state, unless `known` has those of a rank with like parameters."""
+        parameters = list(self.model.local_parameters())
+        marks = ({name: x for name, x in vars(each).items() if name[0] != "_"} for each in parameters)
+        likeness = repr(
+            [(Form.of(x), x.grad is None, mark) for x, mark in zip(parameters, marks, strict=True)]
+        )
+        if likeness not in known:
+            optimizer = make_optimizer(parameters)
             if type(optimizer).__module__.startswith("torch."):
                 step_on_core(optimizer)
-            # The first step makes the optimizer's state.
+            # The first step makes the state.
             optimizer.step()
-            self.meter.hold(_tensors_in(optimizer))
-            self.meter.measure_closing("optimizer", optimizer.step)
+            state = list(_tensors_in(optimizer))
+            _, reading = self.meter.measure(optimizer.step, state)
+            known[likeness] = (
+                reading,
+                sum(storages([*state, *parameters]).values()) - sum(storages(parameters).values()),
+            )
+        self.meter.closing["optimizer"], state_bytes = known[likeness]
+        self.meter.state_bytes += state_bytes
 
     def heard(self) -> Iterator[events.Event]:
         return (

@@ -1,6 +1,6 @@
 """Reads the cost of each piece of a rank's step off the programs that it ran."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,37 +28,32 @@ class Meter:
 
     def __init__(self, stages: nn.Module, target: Target, route_of: Callable[[Pass], Route]) -> None:
         self._stages, self.target, self._route_of = stages, target, route_of
-        self._others: list[Tensor] = []
-        self._weight_bytes = sum(_storages([*stages.parameters(), *stages.buffers()]).values())
-        self._state_bytes = sum(self._resident().values()) - self._weight_bytes
+        self._weight_bytes = sum(storages([*stages.parameters(), *stages.buffers()]).values())
+        self.state_bytes = sum(self._resident().values()) - self._weight_bytes
         self.passes: dict[Pass, Reading] = {}
         self.closing: dict[str, Reading] = {}
 
-    def hold(self, tensors: Iterable[Tensor]) -> None:
-        """Count these as resident throughout the step."""
-        before = sum(self._resident().values())
-        self._others += tensors
-        self._state_bytes += sum(self._resident().values()) - before
-
     def measure_pass(self, step: Pass, run: Callable[[], Parcel | None]) -> Parcel | None:
-        parcel, (cost, heard) = self._measure(run)
+        parcel, (cost, heard) = self.measure(run)
         if parcel and (route := self._route_of(step)).sender != route.receiver:
             cost = cost._replace(send_s=play(parcel.program(route), self.target).launch_ends_ps[-1] * 1e-12)
         self.passes[step] = Reading(cost, heard)
         return parcel
 
     def measure_closing(self, name: str, run: Callable[[], object]) -> None:
-        _, reading = self._measure(run)
+        _, reading = self.measure(run)
         if reading.cost.busy_s:
             self.closing[name] = reading
 
     def ledger(self) -> Ledger:
         passes = {step: each.cost for step, each in self.passes.items()}
         closing = {name: each.cost for name, each in self.closing.items()}
-        return Ledger(passes, closing, self._weight_bytes, self._state_bytes)
+        return Ledger(passes, closing, self._weight_bytes, self.state_bytes)
 
-    def _measure(self, run: Callable[[], Any]) -> tuple[Any, Reading]:
+    def measure(self, run: Callable[[], Any], state: Sequence[Tensor] = ()) -> tuple[Any, Reading]:
+        """`state` is what else stays in HBM, and so is no working memory."""
         before, heard, saved = self._resident(), list[events.Event](), dict[int, int]()
+        resident = before | storages(state)
 
         def note(tensor: Tensor) -> Tensor:
             storage = _torch.storage_identity(tensor)
@@ -67,7 +62,7 @@ class Meter:
 
         with events.listening(heard.append), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             result = run()
-        runs = [_with_roles(x, before) for x in heard if isinstance(x, events.ProgramRun) and not x.is_load]
+        runs = [_with_roles(x, resident) for x in heard if isinstance(x, events.ProgramRun) and not x.is_load]
         # Inputs and results stay in HBM, so there are no transfers to or from the host.
         busy_s = Profile(runs).summary()["device_time_s"] + len(runs) * self.target.launch_ns * 1e-9
         working = footprint(runs)
@@ -82,10 +77,11 @@ class Meter:
     def _resident(self) -> dict[int, int]:
         parameters = list(self._stages.parameters())
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        return _storages([*parameters, *gradients, *self._stages.buffers(), *self._others])
+        return storages([*parameters, *gradients, *self._stages.buffers()])
 
 
-def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
+def storages(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """The bytes of each allocation under these tensors."""
     return {_torch.storage_identity(x): x.untyped_storage().nbytes() for x in tensors}
 
 
