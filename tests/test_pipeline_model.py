@@ -153,6 +153,21 @@ def test_a_list_of_layers(alone):
     torch.testing.assert_close(layers[0].weight.grad, expected[0].weight.grad)
 
 
+def test_a_checkpointed_layer_with_a_side_effect_stays_on_the_core(alone):
+    whole, calls = tied(1), []
+    expected = in_one_process(whole, tokens())
+    whole.layers[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    model = NxDPPModel(whole, **AUTO)
+    model.checkpoint_layers()
+    with torch_neuronsim.profile() as profile:
+        loss = model.run_train(**tokens())
+    gradients = {name: x.grad for name, x in whole.named_parameters(remove_duplicate=False)}
+    torch.testing.assert_close((loss, gradients), expected)
+    assert len(calls) == 2
+    # For each token, the layer's product runs four times and the head's three.
+    assert profile.summary()["matmul_flops"] >= 2 * 32 * (4 * 8 * 8 + 3 * 8 * 64)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

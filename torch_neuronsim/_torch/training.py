@@ -8,12 +8,13 @@ import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.variables.tensor import all_tensor_attrs
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointWrapper,
     apply_activation_checkpointing,
     checkpoint_wrapper,
 )
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
-__all__ = ["apply_activation_checkpointing", "checkpoint_wrapper"]
+__all__ = ["CheckpointWrapper", "apply_activation_checkpointing", "checkpoint_wrapper"]
 
 # What a compile with `fullgraph` raises, before anything has run, for a function that cannot be one graph.
 CANNOT_COMPILE = (TorchDynamoException, FailOnRecompileLimitHit)
@@ -27,6 +28,10 @@ def is_being_traced() -> bool:
 def plain_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The module's hooks and `forward`, whatever `redirect_calls` has set."""
     return module._call_impl(*args, **kwargs)
+
+
+def redirection(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
 
 
 def redirect_calls(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:

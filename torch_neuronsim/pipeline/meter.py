@@ -62,12 +62,10 @@ class Meter:
 
         with events.listening(heard.append), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             result = run()
-        runs = [_with_roles(x, resident) for x in heard if isinstance(x, events.ProgramRun) and not x.is_load]
-        # Inputs and results stay in HBM, so there are no transfers to or from the host.
-        busy_s = Profile(runs).summary()["device_time_s"] + len(runs) * self.target.launch_ns * 1e-9
-        working = footprint(runs)
+        heard = [_on_device(x, resident) if isinstance(x, events.ProgramRun) else x for x in heard]
+        working = footprint(heard)
         cost = Cost(
-            busy_s,
+            Profile(heard).summary()["latency_s"],
             working_bytes=sum(working.values()) - working[Role.WEIGHT],
             saved_bytes=sum(nbytes for storage, nbytes in saved.items() if storage not in before),
             grown_bytes=sum(self._resident().values()) - sum(before.values()),
@@ -85,10 +83,10 @@ def storages(tensors: Iterable[Tensor]) -> dict[int, int]:
     return {_torch.storage_identity(x): x.untyped_storage().nbytes() for x in tensors}
 
 
-def _with_roles(run: events.ProgramRun, resident: dict[int, int]) -> events.ProgramRun:
-    """A graph cannot know which of its inputs the rank holds in any case."""
+def _on_device(run: events.ProgramRun, resident: dict[int, int]) -> events.ProgramRun:
+    """A graph cannot know that its inputs and results stay in HBM, or which of them the rank holds in any case."""
     inputs = {
         buffer: (Role.WEIGHT if identity[0] in resident else Role.ACTIVATION, identity)  # type: ignore[index]
         for buffer, (_, identity) in run.inputs.items()
     }
-    return run._replace(inputs=inputs)
+    return run if run.is_load else run._replace(inputs=inputs, transferred_bytes=0)

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from .. import _torch
+from .._torch.training import CheckpointWrapper
 from . import splitting
 from .loss import find_loss
 from .tracing import Tracing
@@ -89,6 +91,22 @@ def named_tensors(module: nn.Module, prefix: str = "", recurse: bool = True) -> 
     return [each for listing in listings for each in listing(prefix, recurse, remove_duplicate=False)]
 
 
+class _InPython:
+    """Dynamo traces a checkpoint only if nothing in it has a side effect, which may depend on what is installed.
+
+    So it is left to Python always. The layer inside is then a graph of its own, compiled once for all equal layers.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A graph saves its tensors at its end, so an early stop would skip nothing but its side effects.
+        with set_checkpoint_early_stop(False):
+            return self._module(*args, **kwargs)
+
+
 class Stage(nn.Module):
     """Its direct children are the layers and other parts that it calls. Replacing one takes effect."""
 
@@ -113,6 +131,7 @@ class Stage(nn.Module):
             getattr(self, self._names[x]) if x in self._names else self._partition.fetch(x, self.training)
             for x in held
         ]
+        parts = [_InPython(x) if isinstance(x, CheckpointWrapper) else x for x in parts]
         return code(*parts, *(inputs[name] for name in taken), *received)
 
     def wrap_layers(self, layer_class: Any, wrapper: Callable[[nn.Module], nn.Module]) -> None:

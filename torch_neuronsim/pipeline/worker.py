@@ -1,18 +1,23 @@
 """Runs single passes on one rank's stages. It knows nothing of schedules or of other ranks."""
 
+import functools
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..parallel.core import on_core
+from .._torch import training
+from ..parallel.core import compiled, on_core
 from .loss import checked
 from .scheduler import Pass
 from .stages import Stage
 from .wire import Parcel
+
+_call_on_core = compiled(training.plain_call, dynamic=False, recompile_limit=sys.maxsize)
 
 
 class _Pending(NamedTuple):
@@ -54,7 +59,8 @@ class Worker:
         self._pending: dict[tuple[int, int], _Pending] = {}
 
     def run(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
-        return self._backward(step, parcel) if step.is_backward else self._forward(step, parcel)
+        with _calls_on_core(self._stages[step.stage]):
+            return self._backward(step, parcel) if step.is_backward else self._forward(step, parcel)
 
     def _forward(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
         received, gradients = _attached(parcel) if parcel else ([], [])
@@ -77,6 +83,16 @@ class Worker:
             if live:
                 torch.autograd.backward(*zip(*live, strict=True))
         return Parcel.of(input_gradients) if step.stage else None
+
+
+@contextmanager
+def _calls_on_core(stage: Stage) -> Iterator[None]:
+    """Python runs a checkpoint that Dynamo does not trace, and the modules in it must still use the core."""
+    with ExitStack() as stack:
+        for module in set(stage.modules()) - {stage}:
+            stack.callback(training.redirect_calls, module, training.redirection(module))
+            training.redirect_calls(module, functools.partial(_call_on_core, module))
+        yield
 
 
 def _attached(parcel: Parcel) -> tuple[list[Any], list[Tensor | None]]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .. import messages
+from .. import links, messages
 from ..instruction import HBM, Generators, Meaning, reads, require
 from ..memory import View
 from ..targets import Target
@@ -26,19 +26,15 @@ class Send(Transfer):
     def hbm_bytes(self) -> tuple[int, int]:
         return self.src.size * self.src.dtype.itemsize, 0
 
-    def _leaves_instance(self, target: Target) -> bool:
-        ranks = target.instance_cores // target.cores
-        return self.rank // ranks != self.peer // ranks
+    def _stages(self, target: Target) -> list[links.Stage]:
+        """A gather between two ranks moves half of its result each way."""
+        return links.stages(2 * self.hbm_bytes()[0], (self.rank, self.peer), target)
 
     def transfer_ns(self, target: Target) -> float:
-        """The ranks of an instance send at the same time, and so share its network."""
-        network = target.network_bytes_per_ns / target.instance_cores
-        link = target.link_bytes_per_ns * target.link_efficiency
-        return self.hbm_bytes()[0] / (target.cores * (network if self._leaves_instance(target) else link))
+        return sum(stage.transfer_ns for stage in self._stages(target))
 
     def latency_ns(self, target: Target) -> float:
-        hop_ns = target.network_hop_ns if self._leaves_instance(target) else target.link_hop_ns
-        return super().latency_ns(target) + hop_ns
+        return super().latency_ns(target) + sum(stage.latency_ns for stage in self._stages(target))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         return lambda src: messages.post(src, self.peer, self.channel)
