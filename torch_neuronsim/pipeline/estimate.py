@@ -52,7 +52,7 @@ def estimate_step(
         with pose(0, *sizes[:2]), torch.device("meta"):
             model = model()
     defaults = {"input_names": list(inputs), "auto_partition": "pipeline_cuts" not in pipeline_config}
-    config = defaults | pipeline_config | {"param_init_fn": lambda module: None}
+    config: dict[str, Any] = defaults | pipeline_config | {"param_init_fn": lambda module: None}
     fake = _torch.FakeTensorMode(allow_non_fake_inputs=True)
     ranks = []
     for place in range(pipeline_parallel_size):

@@ -59,7 +59,7 @@ class LocalParts(nn.Module):
     def local_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self._outline().state_dict(*args, **kwargs)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("An NxDPPModel holds only its own stages; use local_state_dict()")
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]

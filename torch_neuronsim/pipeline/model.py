@@ -168,7 +168,7 @@ class NxDPPModel(LocalParts):
     def checkpoint_layers(self, wrapper_fn: Callable[[nn.Module], nn.Module] | None = None) -> None:
         """Recompute each local transformer layer in backward, so that forward keeps only its input."""
         for stage in self.partitioned().stages:
-            stage.wrap_layers(self.transformer_layer_cls or nn.Module, wrapper_fn or checkpoint_wrapper)
+            stage.wrap_layers(self.transformer_layer_cls or nn.Module, wrapper_fn or checkpoint_wrapper)  # type: ignore[operator]
 
     def run_train(self, **kwargs: Tensor) -> Any:
         """Forward and backward over a whole batch. Returns the mean loss on the last rank, and None on others."""

@@ -65,7 +65,7 @@ def piece(stages: list[list[fx.Node]], index: int, results: list[Any], fetch: Ca
     made |= {node: _argument(graph, "received") for node in _crossing(stages, index, results)}
     made |= {node: held[str(node.target)] for node in read if node.op == "get_attr"}
     for node in stages[index]:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)  # type: ignore[misc]
+        args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
         if node.op == "call_module":
             made[node] = graph.call_method("__call__", (held[str(node.target)], *args), kwargs)
         else:
@@ -91,7 +91,7 @@ def _argument(graph: fx.Graph, name: str) -> fx.Node:
 
 def _nodes_in(values: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
-    fx.map_arg(values, found.append)  # type: ignore[arg-type]
+    fx.map_arg(values, found.append)
     return found
 
 

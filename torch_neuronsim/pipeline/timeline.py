@@ -69,7 +69,7 @@ def _passes(ledgers: Sequence[Ledger]) -> list[Span]:
     awaited = {step.following for queue in queues for step, _ in queue}
     arrivals: dict[Pass, float] = {}
     cores, links = [0.0] * len(queues), [0.0] * len(queues)
-    spans = []
+    spans: list[Span] = []
     while any(queues):
         before = len(spans)
         for place, queue in enumerate(queues):

@@ -6,9 +6,7 @@ real shapes, so their code may be anything. That leaves little to trace even in 
 
 import contextlib
 import dataclasses
-import functools
 import inspect
-import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -197,7 +195,7 @@ class _Tracer(fx.Tracer):
         return self._assumed(obj, bool)
 
     def iter(self, obj: fx.Proxy) -> Iterator[fx.Proxy]:
-        return map(functools.partial(operator.getitem, obj), range(self._assumed(obj, len)))
+        return (obj[n] for n in range(self._assumed(obj, len)))  # type: ignore[index]
 
     def _assumed(self, proxy: fx.Proxy, question: Callable[[Any], Any]) -> Any:
         """The answer for a batch of token ids, which each run then checks."""
@@ -225,7 +223,7 @@ def _has_proxy(values: Any) -> bool:
 def _example(node: fx.Node) -> Any:
     if node.op == "placeholder":
         return torch.empty(2, 2, dtype=torch.int64, device="meta")
-    args, kwargs = fx.map_arg((node.args, node.kwargs), _example)  # type: ignore[misc]
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _example)
     if node.op == "call_method":
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     if callable(node.target):
