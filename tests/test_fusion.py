@@ -64,3 +64,12 @@ def test_rows_of_one_element(shape):
         lambda x: (x.softmax(1) + x.sum(1, keepdim=True), x.cumsum(1) * x.amax(0), x @ x.t() + 1),
         torch.randn(shape),
     )
+
+
+def test_a_norm_of_a_symbolic_size_that_is_one():
+    def fn(x, weight):
+        tokens = torch.nn.functional.conv2d(x, weight, stride=8).flatten(2).transpose(1, 2)
+        normed = torch.nn.functional.layer_norm(tokens, (6,))
+        return normed, tokens.softmax(-1), tokens.cumsum(-1), tokens.sum(-1, keepdim=True)
+
+    check(fn, torch.randn(2, 3, 9, 9), torch.randn(6, 3, 8, 8), dynamic=True, rtol=1e-4, atol=1e-4)

@@ -29,6 +29,8 @@ class Frame(NamedTuple):
     shape: tuple[Size, ...]
     order: tuple[int, ...]
     repeat: Size = 1
+    # The axes that lie along a row, for an op that has such.
+    row_axes: tuple[int, ...] = ()
 
     def reading(self, layout: Layout) -> Layout:
         """An input, broadcast to the op's shape, as the walk meets its elements."""
@@ -43,7 +45,11 @@ class Frame(NamedTuple):
 
     def writing(self, layout: Layout, columns: Size | None) -> Layout:
         """A result, as the walk meets its elements."""
-        return self.reading(layout) if layout.shape == self.shape else _lasting(layout, columns)
+        # Unequal shapes prove nothing: a size that is guarded to be 1 may stand as 1 in the result alone.
+        is_per_row = layout.shape != self.shape and (
+            len(layout.shape) != len(self.shape) or all(layout.shape[axis] == 1 for axis in self.row_axes)
+        )
+        return _lasting(layout, columns) if is_per_row else self.reading(layout)
 
 
 def _lasting(layout: Layout, repeat: Size) -> Layout:
@@ -132,7 +138,7 @@ def _fixed_frame(node: Node, context: Context) -> tuple[Frame, Size]:
     shape = graph.layout(graph.first_input(node) if lowering.kind is Kind.REDUCTION else node).shape
     axes = sorted({axis % len(shape) for axis in lowering.axes(node)}) if shape else []
     order = (*(axis for axis in range(len(shape)) if axis not in axes), *axes)
-    return Frame(shape, order), product(shape[axis] for axis in axes)
+    return Frame(shape, order, row_axes=tuple(axes)), product(shape[axis] for axis in axes)
 
 
 def _plain_frames(node: Node, orders: list[tuple[int, ...]], context: Context) -> list[Frame]:
