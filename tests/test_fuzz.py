@@ -4,9 +4,11 @@ import random
 
 import pytest
 import torch
+from torch import nn
 
 from support import assert_same, on_device
 from torch_neuronsim import OptionError, PluginError
+from torch_neuronsim.aot import Executable, FormatError, archive, capture
 from torch_neuronsim.options import Options
 from torch_neuronsim.plugins import Toolchain
 
@@ -116,3 +118,37 @@ def test_options(seeds):
             Toolchain.of(Options.parse(changed))
         except (OptionError, PluginError) as error:
             assert str(error).count(" ") > 3, changed
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        self.total += (y := self.layer(x).softmax(-1)).sum(0)
+        return {"y": y[:, 1:] * 2}
+
+
+@rounds(40, 1500)
+def test_saved_models_that_are_wrong_behind_a_right_checksum(seeds):
+    """What loads may be another model than was saved, so it must run, or say what it was traced for."""
+    model, x = Counting(), torch.randn(5, 4)
+    saved = Executable(capture(model, (x,), dynamic_shapes={"x": {0: torch.export.Dim.AUTO}}), lazy=True)
+    with (
+        archive.unpacked(saved.to_bytes(), "executable", "") as outer,
+        archive.unpacked(outer["graph"], "graph", "") as graph,
+    ):
+        content = outer | {"graph": graph}
+    for seed in seeds:
+        changed = mutated(content, seed)
+        if isinstance(changed.get("graph"), dict):
+            changed["graph"] = archive.pack("graph", changed["graph"])
+        try:
+            loaded = Executable.from_bytes(archive.pack("executable", changed), "a.bin")
+            loaded.captured.unflatten(loaded.run(model.state_dict(), {"total": torch.zeros(3)}, [x]))
+        except FormatError as error:
+            assert str(error).startswith(("a.bin cannot be loaded: ", "The saved model's graph")), seed
+        except RuntimeError as error:
+            assert "trace" in str(error), seed

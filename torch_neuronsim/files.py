@@ -6,6 +6,11 @@ import re
 import uuid
 from pathlib import Path
 
+import psutil
+
+# Of settings, indexes and source. Weights have a limit of their own.
+LARGEST_TEXT = 16 << 20
+
 
 def write_atomically(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -16,7 +21,22 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_text(path: str | os.PathLike[str], largest_bytes: int) -> str:
+def refuse_if_too_large(path: str | os.PathLike[str]) -> None:
+    """For files of weights, which are read whole: the limit is this machine's memory."""
+    size, memory = os.path.getsize(path), psutil.virtual_memory().total
+    if size > memory:
+        raise ValueError(
+            f"{os.fspath(path)} has {size:,} bytes, and this machine {memory:,} of memory. Use a larger "
+            "machine, or estimate the model from its config, which needs no weights."
+        )
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    refuse_if_too_large(path)
+    return Path(path).read_bytes()
+
+
+def read_text(path: str | os.PathLike[str], largest_bytes: int = LARGEST_TEXT) -> str:
     """A file's text in any of the encodings that editors and shells save, with plain newlines and spaces."""
     with Path(path).expanduser().open("rb") as file:
         content = file.read(largest_bytes + 1)

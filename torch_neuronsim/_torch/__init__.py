@@ -14,7 +14,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
 from torch._dynamo.source import GlobalStateSource
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -48,7 +47,6 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
-    "OptimizedModule",
     "PythonPrinter",
     "TracingContext",
     "all_op_names",
@@ -62,7 +60,6 @@ __all__ = [
     "enable_python_dispatcher",
     "fma",
     "get_decompositions",
-    "innermost_backend",
     "is_dense",
     "suggest_memory_format",
     "tracing",

@@ -12,3 +12,11 @@ c10d = torch.ops._c10d_functional
 def ranks_of_group(group: Any) -> list[int]:
     """For a process group, or the name that a graph has for one."""
     return dist.get_process_group_ranks(_resolve_process_group(group) if isinstance(group, str) else group)
+
+
+def pose_as(rank: int, world_size: int) -> None:
+    """Open a process group that has no other process behind it."""
+    # Importing this registers the backend.
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch._dynamo.cache_size import exceeds_recompile_limit
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -108,6 +109,11 @@ def source_of(placeholder: Node) -> str | None:
 
 def is_state(placeholder: Node) -> bool:
     return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
+
+
+def copy_marks(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Those of `mark_dynamic` and its kin."""
+    vars(new).update({name: mark for name, mark in vars(old).items() if "_dynamo_" in name})
 
 
 def copy_sources(old: GraphModule, new: GraphModule, inputs: Iterable[tuple[Node, Node]]) -> None:

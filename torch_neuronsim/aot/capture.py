@@ -11,13 +11,10 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch._dynamo.convert_frame import compile_lock
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
-from torch._export.utils import _compiling_state_context
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from .. import _torch
+from .._torch import capturing, compile_lock
 from ..compiler.sizes import size_of
 from . import listing, ranges, structure
 from .captured import Captured, Spec
@@ -143,24 +140,18 @@ class _Tracer:
 
     def _trace(self, tensors: list[torch.Tensor], stop_at_reads: bool = False) -> GraphModule:
         self._watcher = Watcher(self._holdings.modules, stop_at_reads)
-        with _compiling_state_context():
-            module = make_fx(
-                lambda *given: self._call(given), pre_dispatch=True, _error_on_data_dependent_ops=False
-            )(*tensors)
-        for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
-            module.graph.erase_node(node)
-        return module
+        return capturing.trace(lambda *given: self._call(given), *tensors)
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self._watcher.note_origins()
         held, inputs = tensors[: len(self._held)], tensors[len(self._held) :]
-        versions, storages = [x._version for x in tensors], set(map(_torch.storage_identity, tensors))
+        versions, storages = [_torch.version(x) for x in tensors], set(map(_torch.storage_identity, tensors))
         arguments = list(structure.unflatten(self._arguments, inputs).items())
         # PyTorch's handler keeps sizes symbolic where they serve as indices.
         with (
             self._holdings.replaced(held),
             self._watcher,
-            _NonStrictTorchFunctionHandler() if self.dims else nullcontext(),
+            capturing.SymbolicIndices() if self.dims else nullcontext(),
         ):
             args, kwargs = arguments[: self._positional], arguments[self._positional :]
             outputs, self._outputs = structure.flatten(self._model(*(x for _, x in args), **dict(kwargs)))
@@ -172,7 +163,7 @@ class _Tracer:
         outputs = list(map(apart, outputs))
         for old, new in [(old, apart(new)) for old, new in zip(held, nexts, strict=True) if new is not old]:
             old.copy_(new)
-        self._written = {n for n, x in enumerate(tensors) if x._version != versions[n]}
+        self._written = {n for n, x in enumerate(tensors) if _torch.version(x) != versions[n]}
         return outputs
 
     def _next_value(self, holding: Holding, old: torch.Tensor, outputs: list[torch.Tensor]) -> torch.Tensor:

@@ -101,11 +101,27 @@ class Captured:
     def from_bytes(cls, data: bytes, name: str = "The graph") -> Captured:
         with archive.unpacked(data, "graph", name) as fields:
             for group in ("weights", "state", "inputs"):
-                fields[group] = tuple(Spec(*spec) for spec in fields[group])
+                fields[group] = tuple(map(_spec, fields[group]))
             captured = cls(**fields | {"conditions": tuple(map(ranges.decode, fields["conditions"]))})
             graph = listing.decode(captured.graph).graph
             taken = len(captured.weights + captured.state + captured.inputs)
             if len(graph.find_nodes(op="placeholder")) != taken:
                 raise ValueError("its graph takes other tensors than it lists")
+            if not all(isinstance(x, torch.Tensor) for x in captured.constants.values()):
+                raise ValueError("one of its constants is no tensor")
+            if not set(captured.written_inputs) <= set(range(len(captured.inputs))):
+                raise ValueError("it writes to an input that it does not have")
+            captured.mismatch([spec.shape for spec in captured.inputs])
             captured.unflatten(graph.output_node().args[0])  # type: ignore[arg-type]
             return captured
+
+
+def _spec(fields: Any) -> Spec:
+    match fields:
+        case [str(), tuple(shape), torch.dtype(), tuple(dynamic), tuple(aliases)] if (
+            all(type(size) is int and size >= 0 for size in shape)
+            and set(dynamic) <= set(range(len(shape)))
+            and all(isinstance(name, str) for name in aliases)
+        ):
+            return Spec(*fields)
+    raise ValueError(f"{fields!r} does not describe a tensor")

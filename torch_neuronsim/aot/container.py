@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch.jit._recursive import create_script_module
 
-from ..files import write_atomically
+from .._torch.modules import scripted
+from ..files import refuse_if_too_large, write_atomically
 from .archive import MAGIC, FormatError
 
 
@@ -60,7 +60,6 @@ def script_module(
     saved = {"training": False, "kind": kind, **(attributes or {})}
     plain = type("NeuronModule", (torch.nn.Module,), {"__module__": "torch_neuronsim"})()
     vars(plain).update(saved, handle=_handle(contained))
-    module = create_script_module(plain, lambda _: [], share_types=False)
     common = _SOURCE.format(
         types=", ".join(_TYPES[type(value)] for value in saved.values()),
         attributes=", ".join(f"self.{name}" for name in saved),
@@ -68,10 +67,7 @@ def script_module(
     scope: Any = types.SimpleNamespace(
         **vars(typing) | {"torch": torch, "Tensor": torch.Tensor, **(names or {})}
     )
-    module._c._define(
-        module._concrete_type, common + source, torch._jit_internal.createResolutionCallbackFromEnv(scope)
-    )
-    return module
+    return scripted(plain, common + source, scope)
 
 
 def raising_plainly(module: Any) -> Any:
@@ -113,6 +109,7 @@ def save(module: torch.jit.ScriptModule, path: str | os.PathLike[str]) -> None:
 
 def read_payload(path: str | os.PathLike[str]) -> bytes:
     """The bytes of the object in a saved container. None of the file's code or pickles is run."""
+    refuse_if_too_large(path)
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -9,14 +10,13 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._dynamo.convert_frame import compile_lock
-from torch._guards import tracing
 from torch.fx import GraphModule
 
 from .. import _torch, backend
+from .._torch import compile_lock, tracing
 from ..compiler.context import Context
 from ..compiler.plan import Fallback
-from ..errors import OptionError
+from ..errors import OptionError, PluginError
 from ..options import Options
 from ..plugins import Toolchain
 from ..reports.memory import footprint
@@ -65,6 +65,7 @@ class Executable:
         self.target = self._toolchain.target
         self._specs = (*captured.weights, *captured.state, *captured.inputs)
         self._variants: list[_Variant] = []
+        self._is_loaded = False
         if not lazy:
             self._compiled(captured.dynamic_sizes())
 
@@ -131,12 +132,14 @@ class Executable:
         with archive.unpacked(data, "executable", name) as fields:
             if unknown := fields["options"].keys() - set(_SAVED_OPTIONS):
                 raise ValueError(f"it sets the option {unknown.pop()!r}, which a file may not")
-            return cls(
+            loaded = cls(
                 Captured.from_bytes(fields["graph"], "its graph"),
                 Options(**fields["options"]),
                 lazy=True,
                 shared=fields["shared"],
             )
+        loaded._is_loaded = True
+        return loaded
 
     def _announced(self, fakes: Sequence[torch.Tensor]) -> list[events.Event]:
         call, heard = self._compiled(self.captured.dynamic_sizes()), list[events.Event]()
@@ -155,7 +158,7 @@ class Executable:
             return next((v for v in self._variants if ranges.first_unmet(v.conditions, sizes) is None), None)
 
         if (variant := find()) is None:
-            with compile_lock:
+            with compile_lock, _blaming_the_file() if self._is_loaded else contextlib.nullcontext():
                 if (variant := find()) is None:
                     self._variants.append(variant := self._compile(sizes))
         return variant.call
@@ -197,6 +200,19 @@ def joint_dry_runs(
         keys = [id(weights[spec.name]) if spec.name in weights else spec for spec in executable._specs]
         pairs = zip(keys, executable._specs, strict=True)
         yield executable._announced([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
+
+
+@contextlib.contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    """Loading checks a graph's form. Whether its ops take their arguments shows only when it is traced."""
+    try:
+        yield
+    except (OptionError, PluginError):
+        raise
+    except Exception as error:
+        raise archive.FormatError(
+            f"The saved model's graph cannot be compiled ({error}). Trace and save the model again."
+        ) from error
 
 
 def _fake_mode() -> _torch.FakeTensorMode:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._torch.modules import is_persistent, stores
+
 
 @dataclass(eq=False)
 class Holding:
@@ -43,7 +45,7 @@ class Holdings:
         for path, module in self.modules:
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            for table in _tables(module):
+            for table in stores(module):
                 for key, tensor in table.items():
                     if isinstance(tensor, torch.Tensor):
                         holding = found.setdefault(id(tensor), Holding(tensor))
@@ -51,7 +53,7 @@ class Holdings:
                         holding.places.append((table, key))
                         if table is not vars(module):
                             holding.is_registered = True
-                            is_saved = key not in module._non_persistent_buffers_set
+                            is_saved = is_persistent(module, key)
                             holding.is_in_state_dict |= is_saved and isinstance(owner, nn.Module)
         self.all = list(found.values())
 
@@ -61,7 +63,7 @@ class Holdings:
     @contextlib.contextmanager
     def replaced(self, stand_ins: Sequence[torch.Tensor]) -> Iterator[None]:
         """Afterwards every attribute of every module is as it was, whatever the block assigned."""
-        tables = [table for _, module in self.modules for table in _tables(module) if isinstance(table, dict)]
+        tables = [table for _, module in self.modules for table in stores(module) if isinstance(table, dict)]
         saved = [dict(table) for table in tables]
         try:
             # Fake tensors cannot pass through the methods that scripting made. A module makes them anew.
@@ -76,7 +78,3 @@ class Holdings:
             for table, before in zip(tables, saved, strict=True):
                 table.clear()
                 table.update(before)
-
-
-def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    return module._parameters, module._buffers, vars(module)

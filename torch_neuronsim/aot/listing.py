@@ -2,16 +2,14 @@
 
 import math
 import operator
-import os
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
-from torch._library.simple_registry import singleton as fake_kernels
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
+from .._torch.capturing import enter_autocast, exit_autocast
+from .._torch.operators import is_defined_outside_torch, takes_tensors
 from ..compiler import collectives  # noqa: F401  (defines ops that a saved graph may name)
 from ..nki import _operator  # noqa: F401  (so does this)
 
@@ -27,8 +25,8 @@ _FUNCTIONS: dict[str, Any] = {
     for name in names.split()
 } | {
     "round": round,
-    "autocast.enter": _enter_autocast,
-    "autocast.exit": _exit_autocast,
+    "autocast.enter": enter_autocast,
+    "autocast.exit": exit_autocast,
     "cond": torch.ops.higher_order.cond,
     "while_loop": torch.ops.higher_order.while_loop,
 }
@@ -130,12 +128,6 @@ def _target(name: str) -> Any:
 
 def _is_allowed(op: _torch.OpOverload) -> bool:
     """ATen's tensor ops, and those that this process has defined outside PyTorch."""
-    name = op.name()
-    if name.startswith(_TOUCH_THE_SYSTEM) or not torch._C._dispatch_has_kernel(name):
+    if op.name().startswith(_TOUCH_THE_SYSTEM) or not takes_tensors(op):
         return False
-    if op.namespace in ("aten", "prims", "neuronsim"):
-        return True
-    if name in OPDEFS:
-        return str(OPDEFS[name]._init_fn.__module__).partition(".")[0] != "torch"
-    fake = fake_kernels.find(name).fake_impl.kernel
-    return fake is not None and not fake.source.startswith(torch.__path__[0] + os.sep)
+    return op.namespace in ("aten", "prims", "neuronsim") or is_defined_outside_torch(op)

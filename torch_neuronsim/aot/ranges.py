@@ -8,12 +8,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy import functions
 
 from .. import _torch
+from .._torch.capturing import ConstantSource
+from .._torch.capturing import size_functions as functions
 from . import structure
 
 _FUNCTIONS = {

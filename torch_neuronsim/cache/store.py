@@ -50,7 +50,7 @@ class Store(NamedTuple):
         """The entry's content, or None if it is missing, damaged or of another format."""
         path = self._path(key, variant)
         try:
-            stored = path.read_bytes()
+            stored = path.read_bytes() if path.stat().st_size <= self.cap_bytes else b""
         except OSError:
             return None
         header = len(FORMAT) + hashlib.sha256().digest_size

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from ..compiler.quantization import quantize
-from ..files import write_atomically
+from ..files import read_text, refuse_if_too_large, write_atomically
 from .config import Folder
 from .decoder import Decoder
 from .projection import Projection
@@ -22,6 +22,7 @@ def read_checkpoint(path: Folder) -> dict[str, Tensor]:
     """From one file, or from a folder of whole or indexed weights."""
     path = Path(path)
     if not path.is_dir():
+        refuse_if_too_large(path)
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
@@ -29,7 +30,7 @@ def read_checkpoint(path: Folder) -> dict[str, Tensor]:
         if (path / name).is_file():
             return read_checkpoint(path / name)
         if (index := path / f"{name}.index.json").is_file():
-            files = set(json.loads(index.read_text())["weight_map"].values())
+            files = set(json.loads(read_text(index))["weight_map"].values())
             return {key: x for file in sorted(files) for key, x in read_checkpoint(path / file).items()}
     raise FileNotFoundError(
         f"{path} has no weights: expected {' or '.join(_WEIGHT_FILES)}, or an index of them."

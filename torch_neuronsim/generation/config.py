@@ -12,7 +12,7 @@ import transformers
 
 from ..compiler.quantization import LEVEL_DTYPES
 from ..errors import suggest
-from ..files import write_atomically
+from ..files import read_text, write_atomically
 from .sampling import OnDeviceSamplingConfig
 
 Folder = str | os.PathLike[str]
@@ -182,7 +182,7 @@ class InferenceConfig:
     def load(cls, model_path: Folder, **overrides: Any) -> Self:
         path = Path(model_path, CONFIG_FILE)
         try:
-            fields = json.loads(path.read_text())
+            fields = json.loads(read_text(path))
             version, options = fields.pop("format_version", _FORMAT), dict(fields.pop("neuron_config"))
         except FileNotFoundError:
             raise FileNotFoundError(f"There is no {path}. Give a folder that compile() wrote.") from None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._torch import tree_map_only
-from ..files import write_atomically
+from ..files import read_bytes, write_atomically
 
 VERSION = 1
 
@@ -80,7 +80,7 @@ def _sealed(value: Any) -> bytes:
 
 def _opened(path: Path) -> Any:
     """Also opens what torch.save alone wrote, which has no seal to check."""
-    content = path.read_bytes()
+    content = read_bytes(path)
     if seal := _SEAL.search(content[-128:]):
         if int(seal[1]) > VERSION:
             raise RuntimeError(

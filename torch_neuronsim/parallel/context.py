@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch.distributed as dist
 
+from .._torch.distributed import pose_as
 from .parallel_state import Grid, swap_grid
 
 _posing: list[Grid] = []
@@ -77,14 +78,11 @@ def as_rank(
 
 def _pose() -> None:
     """Make torch.distributed report the innermost block's world, or none."""
-    # Importing this registers the backend.
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
     if dist.is_initialized():
         dist.destroy_process_group()
     if _posing:
         grid, hook = _posing[-1], sys.excepthook
-        dist.init_process_group("fake", rank=grid.rank, world_size=grid.world_size, store=FakeStore())
+        pose_as(grid.rank, grid.world_size)
         # PyTorch would prefix every later traceback with this rank.
         sys.excepthook = hook
         grid.open_process_groups()

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
+from .._torch.compiled import uncompiled
 from ..backend import neuronsim
 from ..compiler.context import AUTO_CAST_TYPES
 from ..machine import dtypes
 from ..options import Options
 from ..runtime import events
 from .accuracy_report import AccuracyReport, ModuleError, NonFinite
-from .compiled import uncompiled
 
 # Values past this are those of masks, which say nothing of the size of the others.
 _MASKED = torch.finfo(torch.float32).max / 2
@@ -55,7 +55,11 @@ def check_accuracy(
 ) -> AccuracyReport:
     """Each module's error on the device against float32 eager. Copies of the model are run, in eval mode."""
     inputs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
-    with uncompiled(model) as (plain, compiled_with, _), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with (
+        uncompiled(model, neuronsim) as (plain, compiled_with, _),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+    ):
         if not isinstance(plain, torch.nn.Module):
             raise ValueError(f"Accuracy is reported by module, and {plain!r} is none. Pass an nn.Module.")
         if any(x.is_meta for x in (*plain.parameters(), *_floats(inputs))):

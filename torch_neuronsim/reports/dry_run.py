@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .._torch import dynamo
+from .._torch.compiled import uncompiled
+from .._torch.modules import stores
 from ..backend import neuronsim
 from ..options import Options
 from ..runtime import between, events
-from .compiled import uncompiled
 from .profile import Profile
 
 StandIn = Callable[[torch.Tensor], torch.Tensor]
@@ -40,7 +42,7 @@ def dry_run(
 ) -> list[events.Event]:
     """What a run would announce. A model whose Python asks for values is run in earnest, on copies."""
     inputs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
-    with uncompiled(model) as (plain, compiled_with, dynamic):
+    with uncompiled(model, neuronsim) as (plain, compiled_with, dynamic):
         options = compiled_with | dict(options or {})
         if isinstance(plain, torch.nn.Module):
             Options.parse(options).check_kept_modules(dict(plain.named_modules()))
@@ -79,9 +81,7 @@ def _run(
                 torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
             )
             made[id(tensor)] = wrap(make(tensor), tensor.requires_grad)
-            vars(made[id(tensor)]).update(
-                {name: mark for name, mark in vars(tensor).items() if "_dynamo_" in name}
-            )
+            dynamo.copy_marks(tensor, made[id(tensor)])
         return made[id(tensor)]
 
     args, kwargs = _torch.tree_map_only(torch.Tensor, stand_in, inputs)
@@ -120,8 +120,7 @@ def _with_stand_ins(model: Callable[..., Any], stand_in: StandIn) -> Iterator[No
         for module in torch.nn.ModuleList(
             each for each in tied if isinstance(each, torch.nn.Module)
         ).modules():
-            stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
-            for held in stores:
+            for held in stores(module):
                 tensors = {name: x for name, x in held.items() if isinstance(x, torch.Tensor)}
                 stack.callback(held.update, tensors)
                 held.update({name: stand_in(x) for name, x in tensors.items()})

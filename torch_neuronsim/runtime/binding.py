@@ -15,7 +15,7 @@ from ..compiler.context import BlockContext
 from ..compiler.pipeline import compile_block
 from ..compiler.plan import Kernel, Region
 from ..compiler.sizes import Bindings
-from ..machine import patterns
+from ..machine import limits, patterns
 from ..machine.builder import Builder, TracedCall
 from ..machine.checker import check
 from ..machine.dtypes import DType
@@ -97,7 +97,10 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
         Buffer(spec.stored_as, patterns.span(sizes.all(spec.layout.shape), sizes.all(spec.layout.strides)))
         for spec in region.tensors
     ]
+    if any(buffer.size > limits.MOST_ELEMENTS for buffer in buffers):
+        raise limits.too_large("a tensor of the model", limits.MOST_ELEMENTS, "elements")
     launches: list[Launch] = []
+    written = calls = 0
     drafts: dict[Block, Draft] = {}
     # A program's own traces are held until it is bound, however few the cache keeps.
     traced = functools.cache(lambda *key: _traces.get((*key, toolchain.tracing_key), lambda: _trace(*key)))
@@ -119,16 +122,26 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
         )
         if trace.calls:
             launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
+            written += sum(len(block.instructions) for block in trace.drafts if block not in drafts)
+            calls += len(trace.calls)
             drafts |= trace.drafts
+        if written > limits.MOST_INSTRUCTIONS:
+            raise limits.too_large(_so_far(spec.origin), limits.MOST_INSTRUCTIONS, "instructions as written")
+        if calls > limits.MOST_CALLS:
+            raise limits.too_large(_so_far(spec.origin), limits.MOST_CALLS, "calls of blocks")
     return finish(
         Program(buffers, launches, frozenset(region.inputs), frozenset(region.outputs)), drafts, toolchain
     )
 
 
+def _so_far(origin: Origin) -> str:
+    return f"the program, as far as {origin.line or origin.kernel},"
+
+
 def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain) -> Program:
     """Keep what can be kept in SBUF, and take each draft through the program passes and the verifier."""
     target = toolchain.target
-    homes, limits = find_homes(program, drafts, target)
+    homes, rooms = find_homes(program, drafts, target)
 
     def compiled(draft: Draft, at_home: dict[int, tuple[Home, int]], limit: int | None, turn: int) -> Block:
         key = (draft, tuple(at_home.items()), limit, turn, toolchain.binding_key)
@@ -139,7 +152,7 @@ def finish(program: Program, drafts: Mapping[Block, Draft], toolchain: Toolchain
         return block
 
     launches, turns = [], itertools.cycle((0, 1))
-    for (origin, calls), limit in zip(program.launches, limits, strict=True):
+    for (origin, calls), limit in zip(program.launches, rooms, strict=True):
         finished = []
         for block, bases, core in calls:
             draft, named = drafts[block], enumerate(bases) if limit else ()

@@ -8,12 +8,12 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..aot import Captured, Executable, Spec, archive
+from ..files import read_bytes
 from .signature import ModelParamInfo, ProvidedArgInfo
 
 
@@ -93,7 +93,7 @@ class CompilationArtifacts:
     _executable: Executable | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def get_neff_bytes(self) -> bytes:
-        return Path(self.neff_filepath).read_bytes()
+        return read_bytes(self.neff_filepath)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_executable": None}

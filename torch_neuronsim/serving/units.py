@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..aot import Executable, archive, capture, structure
+from ..files import read_bytes
 from ..tracing.flags import options_for
 from .artifacts import (
     CompilationArtifacts,
@@ -138,7 +139,7 @@ def compile_layout_transformer(
 def read_layout(transformer: LayoutTransformerArtifacts) -> set[str]:
     """The weights that the priority bucket reads as they are stored."""
     path = Path(transformer.hlo_filepath)
-    with archive.unpacked(path.read_bytes(), "layout", str(path)) as names:
+    with archive.unpacked(read_bytes(path), "layout", str(path)) as names:
         return set(names)
 
 

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..files import write_atomically
+from ..files import read_text, write_atomically
 
 VERSION = 1
 
@@ -89,7 +89,7 @@ def _tags_in(root: Path) -> list[Path]:
 
 def _notes_in(marker: Path) -> dict[str, Any]:
     try:
-        notes = json.loads(marker.read_bytes())
+        notes = json.loads(read_text(marker))
     except ValueError:
         return {}
     if not isinstance(notes, dict):

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-
-from .._torch import OptimizedModule, innermost_backend
-from ..backend import neuronsim
+from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
 
 
 class Uncompiled(NamedTuple):
-    """A model, with the options and the `dynamic` that it was compiled with."""
+    """A model, with the `dynamic` that it was compiled with, and the options if those were our backend's."""
 
     model: Callable[..., Any]
     options: dict[str, Any]
@@ -20,10 +18,10 @@ class Uncompiled(NamedTuple):
 
 
 @contextlib.contextmanager
-def uncompiled(model: Callable[..., Any]) -> Iterator[Uncompiled]:
+def uncompiled(model: Callable[..., Any], ours: Callable[..., Any]) -> Iterator[Uncompiled]:
     """A module that was compiled in place, whole or its `forward` alone, is plain inside the block."""
     if isinstance(model, OptimizedModule):
-        yield _settings(model._orig_mod, model.dynamo_ctx)
+        yield _settings(model._orig_mod, model.dynamo_ctx, ours)
         return
     attributes = vars(model) if isinstance(model, torch.nn.Module) else {}
     name = next((n for n in ("forward", "_compiled_call_impl") if _context(attributes.get(n))), None)
@@ -31,11 +29,11 @@ def uncompiled(model: Callable[..., Any]) -> Iterator[Uncompiled]:
     if not (context := _context(compiled)):
         yield Uncompiled(model, {}, False)
     elif name is None:
-        yield _settings(compiled._torchdynamo_orig_callable, context)
+        yield _settings(compiled._torchdynamo_orig_callable, context, ours)
     else:
         attributes[name] = compiled._torchdynamo_orig_callable if name == "forward" else None
         try:
-            yield _settings(model, context)
+            yield _settings(model, context, ours)
         finally:
             attributes[name] = compiled
 
@@ -48,7 +46,7 @@ def _context(function: Any) -> Any:
     return None
 
 
-def _settings(model: Callable[..., Any], context: Any) -> Uncompiled:
+def _settings(model: Callable[..., Any], context: Any, ours: Callable[..., Any]) -> Uncompiled:
     backend: Any = innermost_backend(context.callback)
-    is_ours = getattr(backend, "compiler_fn", None) is neuronsim
+    is_ours = getattr(backend, "compiler_fn", None) is ours
     return Uncompiled(model, backend.kwargs.get("options", {}) if is_ours else {}, bool(context._dynamic))

@@ -1,0 +1,25 @@
+"""The tracer under `torch.export`, and what a captured graph may name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as SymbolicIndices
+from torch._export.utils import _compiling_state_context
+from torch.amp.autocast_mode import _enter_autocast as enter_autocast
+from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._sympy import functions as size_functions
+
+__all__ = ["ConstantSource", "SymbolicIndices", "enter_autocast", "exit_autocast", "size_functions"]
+
+
+def trace(function: Callable[..., Any], *tensors: torch.Tensor) -> GraphModule:
+    """The ops as the function called them, without its changes of the grad mode."""
+    with _compiling_state_context():
+        module = make_fx(function, pre_dispatch=True, _error_on_data_dependent_ops=False)(*tensors)
+    for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        module.graph.erase_node(node)
+    return module

@@ -1,0 +1,24 @@
+"""Where a module keeps its tensors, and how one becomes TorchScript from source."""
+
+from typing import Any
+
+import torch
+from torch.jit._recursive import create_script_module
+
+
+def stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that hold its parameters, its buffers and its plain attributes."""
+    return module._parameters, module._buffers, vars(module)
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def scripted(plain: torch.nn.Module, methods: str, scope: Any) -> torch.jit.ScriptModule:
+    """A module with the attributes of `plain`, and methods whose source finds its names in `scope`."""
+    module = create_script_module(plain, lambda _: [], share_types=False)
+    module._c._define(
+        module._concrete_type, methods, torch._jit_internal.createResolutionCallbackFromEnv(scope)
+    )
+    return module

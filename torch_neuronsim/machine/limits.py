@@ -1,0 +1,15 @@
+"""The largest programs that are built. They bound the memory that a slip in a size can take."""
+
+from .errors import ProgramError
+
+# A block that is called many times is written once, so a program may execute far more than this.
+MOST_INSTRUCTIONS = 2_000_000
+MOST_CALLS = 2_000_000
+MOST_ELEMENTS = 1 << 41
+
+
+def too_large(subject: str, limit: int, unit: str) -> ProgramError:
+    return ProgramError(
+        f"{subject} has more than {limit:,} {unit}, which is the simulator's limit; use smaller sizes, larger "
+        "tiles or more ranks"
+    )
