@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_neuronsim._torch import is_composite, schema
+from torch_neuronsim._torch import all_op_names, is_composite, schema
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.files import write_atomically
 from torch_neuronsim.machine import operators
@@ -39,9 +39,7 @@ def _reaches_the_backend(op: Any) -> bool:
 
 
 def uncovered_core_ops(toolchain: Toolchain) -> list[Any]:
-    names = (
-        name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if "aten::" in name
-    )
+    names = (name.removeprefix("aten::") for name in all_op_names() if "aten::" in name)
     parts = (name.partition(".") for name in names)
     ops = (getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts)
     covered = toolchain.lowerings.keys() | toolchain.decompositions.keys()

@@ -24,8 +24,8 @@ def test_a_tensor_past_the_limit():
 )
 def test_a_program_past_a_limit_names_the_line(monkeypatch, limit, unit):
     monkeypatch.setattr(limits, limit, 3)
-    with pytest.raises(ProgramError, match=rf"test_limits.py:\d+.* has more than 3 {unit}"):
-        estimate(lambda x: x.exp() * 3, (torch.empty(8192, 4099, device="meta"),))
+    with pytest.raises(ProgramError, match=rf"(?=.*test_limits.py:\d+).* has more than 3 {unit}"):
+        estimate(lambda x: x.exp() * 3, (torch.empty(8192, 4099 + len(unit), device="meta"),))
 
 
 @pytest.mark.parametrize("loop, most", [(nl.affine_range, limits.MOST_INSTRUCTIONS), (range, 100)])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .errors import ProfileError as ProfileError
     from .hookspecs import hookimpl as hookimpl
     from .machine.errors import ProgramError as ProgramError
+    from .machine.errors import RankError as RankError
     from .machine.targets import TARGETS as TARGETS
     from .machine.targets import Target as Target
     from .plugins.discovery import use_plugins as use_plugins
@@ -46,6 +47,7 @@ _HOMES = {
     "ProfileError": "errors",
     "ProgramError": "machine.errors",
     "ProgramPass": "compiler.passes",
+    "RankError": "machine.errors",
     "TARGETS": "machine.targets",
     "Target": "machine.targets",
     "check_accuracy": "reports.accuracy",

@@ -11,7 +11,7 @@ from math import prod
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
-from . import patterns
+from . import limits, patterns
 from .dtypes import DType, float32
 from .errors import ProgramError
 from .instruction import Engine, Instruction
@@ -53,7 +53,7 @@ class Builder:
         self.scratch: list[Buffer] = []
         self.calls: list[TracedCall] = []
         self._open: list[Instruction] = []
-        self._block_count = 0
+        self._block_count = self._written = 0
         self._constants: dict[Hashable, View] = {}
         self._multiplied: set[tuple[Tile | Argument, int]] = set()
         self._accumulating: dict[Engine, Any] = {}
@@ -84,6 +84,9 @@ class Builder:
         return self.argument(dtype, shape, patterns.dense_strides(shape), name)
 
     def emit(self, instruction: Instruction) -> Instruction:
+        self._written += 1
+        if self._written > limits.MOST_INSTRUCTIONS:
+            raise limits.too_large(self.name, limits.MOST_INSTRUCTIONS, "instructions as written")
         if isinstance(instruction, NcMatmul):
             if instruction.accumulate is None:
                 instruction.accumulate = self._holds_a_sum(instruction.dst)

@@ -8,8 +8,12 @@ MOST_CALLS = 2_000_000
 MOST_ELEMENTS = 1 << 41
 
 
-def too_large(subject: str, limit: int, unit: str) -> ProgramError:
-    return ProgramError(
+class LimitError(ProgramError):
+    """A program is past one of these."""
+
+
+def too_large(subject: str, limit: int, unit: str) -> LimitError:
+    return LimitError(
         f"{subject} has more than {limit:,} {unit}, which is the simulator's limit; use smaller sizes, larger "
         "tiles or more ranks"
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-from ..machine import builder, dtypes
+from ..machine import builder, dtypes, limits
 from ..machine.dtypes import DType as DType
 from ..machine.isa.folding import BN_STATS_LONGEST
 from ..machine.memory import View
@@ -68,7 +68,10 @@ def ds(start: int, size: int) -> slice:
 
 def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
     """Every loop is unrolled as it is traced, and the scheduler overlaps what is independent."""
-    return range(0, start, step) if stop is None else range(start, stop, step)
+    turns = range(0, start, step) if stop is None else range(start, stop, step)
+    if turns[limits.MOST_INSTRUCTIONS :]:
+        raise limits.too_large("this loop", limits.MOST_INSTRUCTIONS, "turns")
+    return turns
 
 
 affine_range = sequential_range = static_range

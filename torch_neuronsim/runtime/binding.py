@@ -104,6 +104,7 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
     drafts: dict[Block, Draft] = {}
     # A program's own traces are held until it is bound, however few the cache keeps.
     traced = functools.cache(lambda *key: _traces.get((*key, toolchain.tracing_key), lambda: _trace(*key)))
+    settings = toolchain.target, toolchain.options.check_kernels
     for spec in region.launches:
         # Tensors that are one and the same, as in a write in place, become one argument.
         arguments: dict[tuple[tuple[int, int], Parameter], int] = {}
@@ -112,14 +113,10 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
             parameter = (buffers[buffer].dtype, sizes.all(shape), sizes.all(strides))
             which.append(arguments.setdefault(((buffer, sizes[offset]), parameter), len(arguments)))
         distinct = tuple(parameter for _, parameter in arguments)
-        trace = traced(
-            spec.kernel,
-            distinct,
-            tuple(which),
-            sizes.all(spec.symbols),
-            toolchain.target,
-            toolchain.options.check_kernels,
-        )
+        try:
+            trace = traced(spec.kernel, distinct, tuple(which), sizes.all(spec.symbols), *settings)
+        except limits.LimitError as error:
+            raise limits.LimitError(f"{error} (at {spec.origin.line or spec.origin.module})") from None
         if trace.calls:
             launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
             written += sum(len(block.instructions) for block in trace.drafts if block not in drafts)
