@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from support import assert_same, on_device
-from torch_neuronsim import OptionError, PluginError
+from torch_neuronsim import TARGETS, OptionError, PluginError, load_target
 from torch_neuronsim.aot import Executable, FormatError, archive, capture
 from torch_neuronsim.options import Options
 from torch_neuronsim.plugins import Toolchain
@@ -152,3 +152,19 @@ def test_saved_models_that_are_wrong_behind_a_right_checksum(seeds):
             assert str(error).startswith(("a.bin cannot be loaded: ", "The saved model's graph")), seed
         except RuntimeError as error:
             assert "trace" in str(error), seed
+
+
+@rounds(500, 20_000)
+def test_target_files(seeds, tmp_path):
+    text = b'base = "trn1"\nname = "mine"\nhbm_bytes = 8e9\ndma_issue_ns = 300\n[scale]\ntensor_ghz = 2.5\n'
+    path, plain = tmp_path / "chip.toml", TARGETS[0]
+    for seed in seeds:
+        path.write_bytes(damaged(text, seed))
+        try:
+            chip = load_target(path)
+        except ValueError as error:
+            assert str(path) in str(error), seed
+            continue
+        changed = {key for key, value in vars(chip).items() if value != getattr(plain, key)}
+        assert changed <= {"name", "calibrated", "hbm_bytes", "dma_issue_ns", "tensor_ghz"}, seed
+        assert chip.hbm_bytes > 0 and 0 < chip.tensor_ghz < float("inf"), seed
