@@ -4,7 +4,7 @@ Pointwise ops and reductions join first. A product then takes a purely pointwise
 The other order would let a matmul claim the square at the head of a norm, and store it for nothing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import GraphModule, Node
 
@@ -27,6 +27,7 @@ class _Group:
     nodes: list[Node]
     bit: int
     needs: set[Node]
+    needed_by: set[Node] = field(default_factory=set)
     ancestors: int = 0
 
 
@@ -63,11 +64,11 @@ class _Fuser:
             group = self.groups[node] = _Group([node], 1 << len(self.groups), needs & self.groups.keys())
             for other in map(self.groups.__getitem__, group.needs):
                 group.ancestors |= other.bit | other.ancestors
+                other.needed_by.add(node)
             on_device = context.placements[node].place in (Place.DEVICE, Place.LOAD)
             if on_device and context.lowering(node).kind is not Kind.KERNEL:
                 self.kinds[node] = context.lowering(node).kind
         self.position = {node: index for index, node in enumerate(self.groups)}
-        self.distinct = set(self.groups.values())
 
     def join(self, maker: Node, reader: Node) -> None:
         first, second = self.groups[maker], self.groups[reader]
@@ -81,10 +82,17 @@ class _Fuser:
         first.nodes, first.needs = nodes, first.needs | second.needs
         first.ancestors = (first.ancestors | second.ancestors) & ~both
         self.groups.update(dict.fromkeys(second.nodes, first))
-        self.distinct.remove(second)
-        for group in self.distinct:
-            if group.ancestors & both:
-                group.ancestors |= first.bit | first.ancestors
+        first.needed_by = (first.needed_by | second.needed_by).difference(nodes)
+        self._tell_descendants(first)
+
+    def _tell_descendants(self, joined: _Group) -> None:
+        """A group that waits for all of this already is passed over, since those after it do too."""
+        awaited, pending = joined.bit | joined.ancestors, list(joined.needed_by)
+        while pending:
+            group = self.groups[pending.pop()]
+            if awaited & ~group.ancestors:
+                group.ancestors |= awaited
+                pending += group.needed_by
 
     def _objection(self, first: _Group, second: _Group, nodes: list[Node]) -> str | None:
         kinds = [self.kinds[node] for node in nodes]
