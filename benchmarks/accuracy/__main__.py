@@ -26,9 +26,8 @@ def predict(row):
         return "language models", llm_rows.seconds(row["id"]) / UNITS[row["unit"]]
     if row["kind"] != "model":
         (target,) = (each for each in TARGETS if each.name == row["target"])
-        return GROUPS.get(row["kind"], "instructions and kernels"), REBUILT[row["id"]](target) / UNITS[
-            row["unit"]
-        ]
+        predicted = REBUILT[row["id"]](target) / UNITS[row["unit"]]
+        return GROUPS.get(row["kind"], "instructions and kernels"), predicted
     name, _, batch = row["id"].partition("-")[2].rpartition("-b")
     summary = model_rows.summary(name, int(batch), row["target"])
     time = summary["latency_s" if row["host_overhead"] == "true" else "device_time_s"]
