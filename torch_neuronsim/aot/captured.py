@@ -109,7 +109,8 @@ class Captured:
                 raise ValueError("its graph takes other tensors than it lists")
             if not all(isinstance(x, torch.Tensor) for x in captured.constants.values()):
                 raise ValueError("one of its constants is no tensor")
-            if not set(captured.written_inputs) <= set(range(len(captured.inputs))):
+            written = captured.written_inputs
+            if not isinstance(written, tuple) or not set(written) <= set(range(len(captured.inputs))):
                 raise ValueError("it writes to an input that it does not have")
             captured.mismatch([spec.shape for spec in captured.inputs])
             captured.unflatten(graph.output_node().args[0])  # type: ignore[arg-type]

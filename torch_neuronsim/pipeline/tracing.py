@@ -148,12 +148,12 @@ class _Tracer(fx.Tracer):
         for owner, methods in tracing.methods.items():
             for name in methods:
                 self.patches.enter_context(mock.patch.object(owner, name, self._recorded(owner, name)))
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        apply = vars(torch.autograd.Function)["apply"]
 
         def recorded_apply(function: type, *args: Any) -> Any:
             if _has_proxy(args):
                 return self.create_proxy("call_method", "apply", (function, *args), {})
-            return apply(function, *args)
+            return apply.__get__(None, function)(*args)
 
         self.patches.enter_context(
             mock.patch.object(torch.autograd.Function, "apply", classmethod(recorded_apply))
