@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import suggest
-from .record import Instruction, Ledger, Timeline, Work
+from ..simulator.work import Work
+from .record import Instruction, Ledger, Timeline
 
 START_UP = "(start-up)"
 _TOP_LEVEL, _UNKNOWN = "(top level)", "(unknown)"

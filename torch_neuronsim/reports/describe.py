@@ -11,7 +11,7 @@ from ..machine.isa.tensor import NcMatmul
 from ..machine.program import Launch
 from ..machine.targets import DMA_ENGINES, PARTITIONS, Target
 from ..runtime.events import ProgramRun
-from ..simulator.score import Take, Usage
+from ..simulator.score import Take
 from ..simulator.timeline import Timing, takes
 from . import record
 
@@ -21,17 +21,6 @@ def chip(target: Target) -> record.Chip:
     rate = DMA_ENGINES * target.dma_engine_bytes_per_ns * 1e9
     return record.Chip(
         target.name, target.calibrated, target.cores, target.cores * flops, target.cores * rate
-    )
-
-
-def work(usage: Usage) -> record.Work:
-    return record.Work(
-        usage.instructions,
-        usage.matmul_flops,
-        usage.hbm_read_bytes,
-        usage.hbm_write_bytes,
-        usage.collective_ps,
-        *(usage.active_ps[engine] for engine in record.ENGINES),
     )
 
 
@@ -84,7 +73,7 @@ def program(
 ) -> record.Program:
     ends, launches = [0, *timing.launch_ends_ps], []
     for n, (launch, kernel) in enumerate(zip(run.program.launches, kernels.of(run), strict=True)):
-        origin, done = launch.origin, work(timing.launch_usages[n])
+        origin, done = launch.origin, timing.launch_usages[n].work
         launches.append(
             record.Launch(kernel, origin.module, origin.line, ends[n + 1] - ends[n], done, *levels[n])
         )

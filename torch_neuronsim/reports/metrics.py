@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from .record import ENGINES, Ledger, Timeline, Work
+from ..simulator.work import ENGINES, Work
+from .record import Ledger, Timeline
 
 
 def metrics(ledger: Ledger, timeline: Timeline) -> dict[str, float]:

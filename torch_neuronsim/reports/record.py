@@ -7,10 +7,11 @@ timeline of instructions. Times are whole picoseconds, and one list refers to an
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-ENGINES = ("tensor", "vector", "scalar", "gpsimd", "dma")
+from ..simulator.work import Work
+
 # In the order of `machine.costs.Queue`. The first word is the engine.
 QUEUES = ("tensor", "vector", "scalar", "gpsimd", "dma load", "dma prefetch", "dma store")
 
@@ -36,36 +37,6 @@ class Totals(NamedTuple):
     peak_sbuf_bytes: int
     fits: bool
     host_ops: dict[str, int]
-
-
-class Work(NamedTuple):
-    """What adds up over instructions. Busy times are summed over cores."""
-
-    instructions: int = 0
-    matmul_flops: int = 0
-    hbm_read_bytes: int = 0
-    hbm_write_bytes: int = 0
-    collective_ps: int = 0
-    tensor_ps: int = 0
-    vector_ps: int = 0
-    scalar_ps: int = 0
-    gpsimd_ps: int = 0
-    dma_ps: int = 0
-
-    @classmethod
-    def total(cls, parts: Iterable[Work]) -> Work:
-        return cls(*map(sum, zip(*parts, strict=True)))
-
-    def times(self, factor: int) -> Work:
-        return Work(*(factor * amount for amount in self))
-
-    @property
-    def active_ps(self) -> dict[str, int]:
-        return dict(zip(ENGINES, self[-len(ENGINES) :], strict=True))
-
-    @property
-    def hbm_bytes(self) -> int:
-        return self.hbm_read_bytes + self.hbm_write_bytes
 
 
 class Chip(NamedTuple):

@@ -84,7 +84,7 @@ class Recording:
             sum(x.launch_ps for x in self._runs),
             sum(x.send_ps + x.fetch_ps for x in self._runs),
         )
-        work, cores = describe.work(usage), max((target.cores for target in targets), default=1)
+        work, cores = usage.work, max((target.cores for target in targets), default=1)
         hbm, capacity = self._occupancy.bytes_at_peak(), min((t.rank_hbm_bytes for t in targets), default=0)
         host_ops: Counter[str] = Counter()
         for fallback in self._fallbacks():

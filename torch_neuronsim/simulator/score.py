@@ -9,7 +9,7 @@ import bisect
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..machine.costs import Cost, Queue, Shared, cost, picoseconds
@@ -23,6 +23,7 @@ from ..machine.isa.tensor import NcMatmul
 from ..machine.memory import Memory, Tile
 from ..machine.program import Block
 from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, Target
+from .work import Work
 
 # Between blocks, on-chip memory is tracked in pieces of this size.
 _GRANULE_BYTES = {Memory.SBUF: 2048, Memory.PSUM: PSUM_BANK_BYTES}
@@ -42,22 +43,12 @@ class Resource(NamedTuple):
 class Usage:
     """What a block or a program does, whatever the order."""
 
-    instructions: int = 0
-    matmul_flops: int = 0
-    hbm_read_bytes: int = 0
-    hbm_write_bytes: int = 0
+    work: Work = Work()
     peak_sbuf_bytes: int = 0
-    collective_ps: int = 0
-    active_ps: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: Usage, times: int = 1) -> None:
-        self.instructions += times * other.instructions
-        self.matmul_flops += times * other.matmul_flops
-        self.hbm_read_bytes += times * other.hbm_read_bytes
-        self.hbm_write_bytes += times * other.hbm_write_bytes
-        self.collective_ps += times * other.collective_ps
+        self.work = Work.total((self.work, other.work.times(times)))
         self.peak_sbuf_bytes = max(self.peak_sbuf_bytes, other.peak_sbuf_bytes)
-        self.active_ps.update({engine: times * busy for engine, busy in other.active_ps.items()})
 
 
 class State(NamedTuple):
@@ -124,17 +115,16 @@ def _book(edges: list[int], ready: int, duration: int) -> int:
 class Score:
     def __init__(self, block: Block, target: Target) -> None:
         self.target = target
-        self.usage = Usage(instructions=len(block.instructions))
         self._outcomes: dict[tuple[State, tuple[int, ...]], Outcome] = {}
         self._takes = weakref.WeakValueDictionary[tuple[State, tuple[int, ...]], Take]()
         order = block.issue_order or range(len(block.instructions))
         self._instructions = instructions = [block.instructions[position] for position in order]
-        costs = list(self._costs(instructions))
+        costs, work = _priced(instructions, target)
         waits = _semaphore_waits(block, costs)
         first: dict[Resource, dict[Queue, int]] = {}
         last: dict[Resource, dict[Queue, int]] = {}
         for rank, (instruction, (queue, *_)) in enumerate(zip(instructions, costs, strict=True)):
-            for memory, numbers, writes, inherits in self._touched(instruction):
+            for memory, numbers, writes, inherits in _touched(instruction):
                 for number in numbers:
                     last.setdefault(Resource(memory, number, writes), {})[queue] = rank
                     # Steps of a kernel store to one argument side by side, and need not wait for each other.
@@ -142,7 +132,7 @@ class Score:
                         first.setdefault(Resource(memory, number, by_write), {}).setdefault(queue, rank)
         self.awaited, self.released = list(first), list(last)
         in_sbuf = {resource.number for resource in last if resource.memory is Memory.SBUF}
-        self.usage.peak_sbuf_bytes = len(in_sbuf) * _GRANULE_BYTES[Memory.SBUF] * PARTITIONS
+        self.usage = Usage(work, len(in_sbuf) * _GRANULE_BYTES[Memory.SBUF] * PARTITIONS)
         self._releasers = [tuple(users.values()) for users in last.values()]
         # The times of awaited resources follow the instructions' own in one list, so both are plain waits.
         for slot, users in enumerate(first.values(), len(costs)):
@@ -151,35 +141,6 @@ class Score:
         self._notes = [
             (int(c.queue), c.busy, c.latency, c.ports, tuple(w)) for c, w in zip(costs, waits, strict=True)
         ]
-
-    def _costs(self, instructions: list[Instruction]) -> Iterator[Cost]:
-        usage, tables = self.usage, {"copy"}
-        for instruction in instructions:
-            priced = cost(instruction, self.target)
-            if isinstance(instruction, Transfer):
-                read, written = instruction.hbm_bytes()
-                usage.hbm_read_bytes += read
-                usage.hbm_write_bytes += written
-                if isinstance(instruction, Collective):
-                    usage.collective_ps += priced.busy + priced.latency
-            elif isinstance(instruction, NcMatmul):
-                usage.matmul_flops += instruction.flops
-            elif isinstance(instruction, Activation) and instruction.op not in tables:
-                tables.add(instruction.op)
-                priced = priced._replace(busy=priced.busy + picoseconds(self.target.activation_table_ns))
-            usage.active_ps[str(instruction.engine)] += priced.busy
-            yield priced
-
-    def _touched(self, instruction: Instruction) -> Iterator[tuple[Memory, range, bool, bool]]:
-        """Each operand's granules or argument, whether it is written, and whether an earlier block filled it."""
-        for role, view in instruction.operands():
-            space, start, stop = address_range(view)
-            if isinstance(space, Memory):
-                assert isinstance(view.buffer, Tile)
-                size = _GRANULE_BYTES[space]
-                yield space, range(start // size, (stop - 1) // size + 1), role.writes, view.buffer.resident
-            else:
-                yield Memory.HBM, range(space, space + 1), role.writes, True
 
     def play(self, state: State, available: tuple[int, ...]) -> Outcome:
         """`available` has a time for each awaited resource."""
@@ -236,6 +197,38 @@ class Score:
             done,
             throttled,
         )
+
+
+def _priced(instructions: list[Instruction], target: Target) -> tuple[list[Cost], Work]:
+    costs, counts, tables = [], Counter(instructions=len(instructions)), {"copy"}
+    for instruction in instructions:
+        priced = cost(instruction, target)
+        if isinstance(instruction, Transfer):
+            read, written = instruction.hbm_bytes()
+            counts["hbm_read_bytes"] += read
+            counts["hbm_write_bytes"] += written
+            if isinstance(instruction, Collective):
+                counts["collective_ps"] += priced.busy + priced.latency
+        elif isinstance(instruction, NcMatmul):
+            counts["matmul_flops"] += instruction.flops
+        elif isinstance(instruction, Activation) and instruction.op not in tables:
+            tables.add(instruction.op)
+            priced = priced._replace(busy=priced.busy + picoseconds(target.activation_table_ns))
+        counts[f"{instruction.engine}_ps"] += priced.busy
+        costs.append(priced)
+    return costs, Work(**counts)
+
+
+def _touched(instruction: Instruction) -> Iterator[tuple[Memory, range, bool, bool]]:
+    """Each operand's granules or argument, whether it is written, and whether an earlier block filled it."""
+    for role, view in instruction.operands():
+        space, start, stop = address_range(view)
+        if isinstance(space, Memory):
+            assert isinstance(view.buffer, Tile)
+            size = _GRANULE_BYTES[space]
+            yield space, range(start // size, (stop - 1) // size + 1), role.writes, view.buffer.resident
+        else:
+            yield Memory.HBM, range(space, space + 1), role.writes, True
 
 
 def _semaphore_waits(block: Block, costs: list[Cost]) -> list[list[int]]:

@@ -11,6 +11,7 @@ from ..machine.memory import Memory
 from ..machine.program import Block, Call, Program
 from ..machine.targets import Target
 from .score import Outcome, Resource, Score, State, Take, Usage
+from .work import Work
 
 # How many blocks the queues can hold at once. A bound keeps the state small, so that it repeats.
 _BLOCKS_IN_FLIGHT = 4
@@ -81,7 +82,7 @@ def _played(program: Program, target: Target) -> Iterator[list[_Played]]:
 def play(program: Program, target: Target) -> Timing:
     total, end, ends, usages = Usage(), 0, [], []
     for calls in _played(program, target):
-        usage = Usage(active_ps=Counter(tensor=sum(call.outcome.throttled_ps for call in calls)))
+        usage = Usage(Work(tensor_ps=sum(call.outcome.throttled_ps for call in calls)))
         for score, times in Counter(call.score for call in calls).items():
             usage.add(score.usage, times)
         total.add(usage)

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...simulator.work import Work
 from ..breakdown import bound_by, pattern_of
 from ..formats import count
-from ..record import Chip, Kernel, Launch, Ledger, Work
+from ..record import Chip, Kernel, Launch, Ledger
 
 _COLUMNS = 500
 _MOST_DECADES = 6
