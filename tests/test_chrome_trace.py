@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from profiled import NAMES, busy_profile, meta
-from torch_neuronsim import Profile, ProfileError, estimate
+from torch_neuronsim import ProfileError, estimate
 from torch_neuronsim.reports import chrome_trace
 from torch_neuronsim.reports.record import QUEUES
+from torch_neuronsim.reports.recording import profile_of
 
 FIELDS = {"M": {"args"}, "X": {"ts", "dur", "cat"}, "C": {"ts", "args"}}
 METADATA = {
@@ -96,7 +97,7 @@ def test_slices_need_no_moving_to_stay_apart_and_inside_their_kernel(target):
 
 
 def test_an_empty_trace_is_valid_and_a_vast_one_is_refused(tmp_path, monkeypatch):
-    assert tracks_of(Profile(), tmp_path) == ({}, [])
+    assert tracks_of(profile_of([]), tmp_path) == ({}, [])
     monkeypatch.setattr(chrome_trace, "MOST_SLICES", 10)
     with pytest.raises(ProfileError, match="limit is 10"):
         busy_profile().save_trace(tmp_path / "vast.json")

@@ -16,6 +16,7 @@ from support import on_device
 from torch_neuronsim import Profile, ProfileError, estimate
 from torch_neuronsim.machine.costs import Queue
 from torch_neuronsim.reports import formats, record, recording, storage
+from torch_neuronsim.reports.recording import profile_of
 from torch_neuronsim.runtime import events
 
 FIXTURE = Path(__file__).parent / "fixtures" / "profile_v1.json"
@@ -110,13 +111,13 @@ def test_it_prints_the_verdict_first_with_added_figures(profile):
     text = str(profile)
     assert text.startswith("It fits on trn2") and "linalg_eigh x3" in profile.verdict()
     assert "layers.*.up" in text and "250 ms" in text and "12.5%" in text and "1.00 GiB, 2.00 GiB" in text
-    assert str(Profile()) == "Nothing ran on a device."
+    assert str(profile_of([])) == "Nothing ran on a device."
     assert formats.printable("a\x1b[2J\nb") == r"a\x1b[2J\nb"
 
 
 def test_the_latest_note_wins():
     notes = [events.Note({"fits": False, "steps": 1}), events.Note({"steps": 2})]
-    assert Profile(notes).summary() == Profile().summary() | {"fits": False, "steps": 2}
+    assert profile_of(notes).summary() == profile_of([]).summary() | {"fits": False, "steps": 2}
 
 
 def test_queues_are_named_in_the_machines_order():
@@ -152,7 +153,7 @@ def use(profile, folder):
 def test_a_loaded_profile_does_all_that_the_live_one_does(profile, tmp_path, name):
     profile.save(tmp_path / name)
     assert use(Profile.load(tmp_path / name), tmp_path) == use(profile, tmp_path)
-    assert use(Profile(), tmp_path) == use(Profile.load(tmp_path / "save"), tmp_path)
+    assert use(profile_of([]), tmp_path) == use(Profile.load(tmp_path / "save"), tmp_path)
 
 
 def test_version_1_loads_without_torch():

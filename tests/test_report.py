@@ -14,6 +14,7 @@ from profiled import NAMES, busy_profile, meta
 from torch_neuronsim import Profile, nki
 from torch_neuronsim.reports import formats, page, record
 from torch_neuronsim.reports.dry_run import dry_run
+from torch_neuronsim.reports.recording import profile_of
 
 # Notes what the last frame drew, since a canvas has no elements to look at.
 WATCH_CANVAS = """
@@ -131,7 +132,7 @@ def test_names_stay_text_in_the_page_and_in_a_notebook(show):
 def test_a_model_that_does_not_fit_and_a_profile_of_nothing(show):
     tab = show(torch_neuronsim.estimate(torch.nn.Embedding(2**22, 1024, device="meta"), meta(4).long()))
     assert "does not fit" in tab.inner_text("h1") and "capacity" in tab.text_content("#memory")
-    assert show(Profile()).inner_text("h1") == "Nothing ran on a device."
+    assert show(profile_of([])).inner_text("h1") == "Nothing ran on a device."
 
 
 def test_kernels_of_one_name_keep_their_own_source_and_a_users_kernel_has_its_lines(show):
@@ -151,7 +152,7 @@ def test_kernels_of_one_name_keep_their_own_source_and_a_users_kernel_has_its_li
 
 def test_millions_of_instructions_take_no_more_drawing_than_there_are_pixels(show):
     heard = dry_run(torch.mm, [meta(1024, 1024)] * 2, None, None, False)
-    profile = Profile(heard * 10_000)
+    profile = profile_of(heard * 10_000)
     assert profile.summary()["instructions"] > 1_000_000
     tab = show(profile)
     for _ in range(20):
@@ -174,7 +175,7 @@ def unshared(count):
     program = record.Program(0, [ledger.programs[0].launches[0]._replace(time_ps=now)])
     ledger = ledger._replace(programs=[program], runs=[record.Run(0, 0, 0, 0)], spans=[])
     timeline = record.Timeline([record.Instruction("nc_matmul", 0)], [[0] * 1000], takes, [calls])
-    return Profile._of(record.Record(summary, ledger, timeline))
+    return Profile(record.Record(summary, ledger, timeline))
 
 
 @pytest.mark.parametrize("count", [50_000, pytest.param(1_000_000, marks=pytest.mark.long)])

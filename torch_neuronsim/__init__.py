@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .reports.dry_run import estimate as estimate
     from .reports.explanation import explain as explain
     from .reports.profile import Profile as Profile
-    from .reports.profile import profile as profile
+    from .reports.recording import profile as profile
     from .runtime.counters import stats as stats
     from .target_files import load_target as load_target
 
@@ -56,7 +56,7 @@ _HOMES = {
     "find_weights": "compiler.weights",
     "hookimpl": "hookspecs",
     "load_target": "target_files",
-    "profile": "reports.profile",
+    "profile": "reports.recording",
     "quantize": "compiler.quantization",
     "stats": "runtime.counters",
     "suggest_buckets": "reports.buckets",

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from ..options import Options
+from ..reports.accuracy_report import as_text
 from . import console, flags
 
 
@@ -43,4 +44,4 @@ def _accuracy(arguments: argparse.Namespace) -> None:
     elif arguments.format == "csv":
         console.print_csv(report.summary()["modules"])
     else:
-        print(workload, report.as_text(arguments.all), sep="\n\n")
+        print(workload, as_text(report, report.modules) if arguments.all else report, sep="\n\n")

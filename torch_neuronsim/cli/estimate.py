@@ -46,12 +46,15 @@ def check_flags(arguments: argparse.Namespace) -> None:
 
 def predict(arguments: argparse.Namespace) -> Prediction:
     options = flags.options_of(arguments)
+    from ..reports.recording import profile_of
     from . import workloads
 
     if arguments.generate:
         return _generation(arguments, options)
     workload = workloads.load(arguments)
-    return Prediction(str(workload), workload.settings, Profile(workload.dry_run(options, arguments.train)))
+    return Prediction(
+        str(workload), workload.settings, profile_of(workload.dry_run(options, arguments.train))
+    )
 
 
 def _generation(arguments: argparse.Namespace, options: dict[str, Any]) -> Prediction:
@@ -97,5 +100,5 @@ def _explain(arguments: argparse.Namespace) -> None:
         from . import workloads
 
         workload = workloads.load(arguments)
-        explanation = Explanation.of(workload.dry_run(options, arguments.train))
+        explanation = Explanation(workload.dry_run(options, arguments.train))
     print(workload, explanation, sep="\n\n")

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 
-from ..reports.profile import profile
+from ..reports.recording import profile
 from . import console, outputs
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..reports.profile import profile
+from ..reports.recording import profile
 from ..serving import NxDModel
 from .config import NeuronConfig
 from .families import (

@@ -11,6 +11,7 @@ from ..aot.executable import joint_dry_runs
 from ..machine.targets import PARTITIONS
 from ..parallel import NxDParallelState
 from ..reports.profile import Profile
+from ..reports.recording import profile_of
 from ..runtime import events
 from .config import DecoderInferenceConfig, NeuronConfig, load_pretrained_config
 from .decoder import Decoder
@@ -50,14 +51,14 @@ def estimate_generation(
     )
     model = DecoderInferenceConfig(serving, load_pretrained_config(hf_config=config)).for_transformers()
     (prompt, step), cache_bytes = _dry_runs(model, serving, options)
-    first_s, next_s = (Profile(heard).summary()["latency_s"] for heard in (prompt, step))
+    first_s, next_s = (profile_of(heard).summary()["latency_s"] for heard in (prompt, step))
     figures = {
         "time_to_first_token_s": first_s,
         "time_per_output_token_s": next_s,
         "throughput_tokens_per_s": batch_size * new_tokens / (first_s + (new_tokens - 1) * next_s),
         "kv_cache_bytes": cache_bytes,
     }
-    return Profile([*prompt, *step * (new_tokens - 1), events.Note(figures=figures)])
+    return profile_of([*prompt, *step * (new_tokens - 1), events.Note(figures=figures)])
 
 
 def _dry_runs(

@@ -12,6 +12,7 @@ from .. import _torch
 from ..parallel import as_rank, core
 from ..parallel.stepping import step_on_core
 from ..reports.profile import Profile
+from ..reports.recording import profile_of
 from ..runtime import events
 from . import timeline
 from .meter import Reading, storages
@@ -69,7 +70,7 @@ def estimate_step(
     ledgers = [rank.meter.ledger() for rank in ranks]
     note = timeline.play(ledgers, ranks[0].meter.target.rank_hbm_bytes)
     slowest = ranks[max(range(len(ranks)), key=lambda place: ledgers[place].busy_s)]
-    return Profile([*slowest.heard(), note, events.Note({"latency_s": note.figures["step_time_s"]})])
+    return profile_of([*slowest.heard(), note, events.Note({"latency_s": note.figures["step_time_s"]})])
 
 
 def _meta_copy(model: nn.Module) -> nn.Module:

@@ -10,7 +10,7 @@ from .. import _torch
 from ..compiler.plan import Role
 from ..machine.targets import Target
 from ..reports.memory import footprint
-from ..reports.profile import Profile
+from ..reports.recording import profile_of
 from ..runtime import events
 from ..simulator.timeline import play
 from .scheduler import Pass
@@ -65,7 +65,7 @@ class Meter:
         heard = [_on_device(x, resident) if isinstance(x, events.ProgramRun) else x for x in heard]
         working = footprint(heard)
         cost = Cost(
-            Profile(heard).summary()["latency_s"],
+            profile_of(heard).summary()["latency_s"],
             working_bytes=sum(working.values()) - working[Role.WEIGHT],
             saved_bytes=sum(nbytes for storage, nbytes in saved.items() if storage not in before),
             grown_bytes=sum(self._resident().values()) - sum(before.values()),

@@ -36,12 +36,12 @@ class NonFinite(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class AccuracyReport:
-    """Print it to read it. `largest` is the largest number of the narrowest type in the run."""
+    """Print it to read it. `_largest` is the largest number of the narrowest type in the run."""
 
     modules: list[ModuleError]
     first_non_finite: NonFinite | None
-    setting: str
-    largest: float
+    _setting: str
+    _largest: float
 
     @property
     def output_error(self) -> float:
@@ -59,7 +59,7 @@ class AccuracyReport:
             return None if isinstance(figure, float) and not math.isfinite(figure) else figure
 
         return {
-            "setting": self.setting,
+            "setting": self._setting,
             "output_error": plain(self.output_error),
             "worst_module": next((each.module for each in self.worst), None),
             "first_non_finite": self.first_non_finite and self.first_non_finite._asdict(),
@@ -69,7 +69,7 @@ class AccuracyReport:
     def verdict(self) -> str:
         error = self.output_error
         told = "is not finite" if math.isinf(error) else f"has a relative error of {_figure(error)}"
-        sentences = [f"With {self.setting}, the output {told}."]
+        sentences = [f"With {self._setting}, the output {told}."]
         culprit = self.first_non_finite or next(iter(self.worst), None)
         for row in (each for each in self.modules if culprit and each.module == culprit.module):
             named = f"{_name(row)} ({row.kind})"
@@ -77,28 +77,29 @@ class AccuracyReport:
                 sentences.append(f"The first {self.first_non_finite.value} comes from {named}.")
             else:
                 sentences.append(f"The most error, {_figure(row.own_error)}, is added by {named}.")
-            if row.own_error > _RUINOUS and row.peak**2 > self.largest:
-                what = "Its values" if row.peak > self.largest else "Its values' squares"
-                reach = row.peak if row.peak > self.largest else row.peak**2
+            if row.own_error > _RUINOUS and row.peak**2 > self._largest:
+                what = "Its values" if row.peak > self._largest else "Its values' squares"
+                reach = row.peak if row.peak > self._largest else row.peak**2
                 sentences.append(
-                    f"{what} reach {reach:,.0f}, and the type overflows past {self.largest:,.0f}."
+                    f"{what} reach {reach:,.0f}, and the type overflows past {self._largest:,.0f}."
                 )
         if len(ruined := [each.kind for each in self.modules if each.own_error > _RUINOUS]) > 1:
             kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(ruined).most_common())
             sentences.append(f"These add an error of more than {_RUINOUS:.0%} each: {kinds}.")
         return "\n".join(map(printable, sentences))
 
-    def as_text(self, every_module: bool = False) -> str:
-        """The verdict, then the modules that add most error, or else all in the order in which they return."""
-        rows = [
-            (_figure(each.own_error), _figure(each.error), f"{each.peak:,.1f}", each.kind, _name(each))
-            for each in (self.modules if every_module else self.worst[:_SHOWN])
-        ]
-        header = "own error", "error", "peak", "class", "module"
-        return self.verdict() + (f"\n\n{table(header, rows, left=header[3:])}" if rows else "")
-
     def __repr__(self) -> str:
-        return self.as_text()
+        return as_text(self, self.worst[:_SHOWN])
+
+
+def as_text(report: AccuracyReport, shown: list[ModuleError]) -> str:
+    """The verdict, then a table of these modules."""
+    rows = [
+        (_figure(each.own_error), _figure(each.error), f"{each.peak:,.1f}", each.kind, _name(each))
+        for each in shown
+    ]
+    header = "own error", "error", "peak", "class", "module"
+    return report.verdict() + (f"\n\n{table(header, rows, left=header[3:])}" if rows else "")
 
 
 def _name(row: ModuleError) -> str:

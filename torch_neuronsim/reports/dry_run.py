@@ -17,6 +17,7 @@ from ..backend import neuronsim
 from ..options import Options
 from ..runtime import between, events
 from .profile import Profile
+from .recording import profile_of
 
 StandIn = Callable[[torch.Tensor], torch.Tensor]
 
@@ -30,7 +31,7 @@ def estimate(
     train: bool = False,
 ) -> Profile:
     """The profile that a run would give, with no values computed. Weights may be on the meta device."""
-    return Profile(dry_run(model, args, kwargs, options, train))
+    return profile_of(dry_run(model, args, kwargs, options, train))
 
 
 def dry_run(

@@ -3,30 +3,24 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from ..compiler.guards import Guard
-from ..compiler.plan import Fallback, Plan, Region
+from ..compiler.plan import Fallback, Region
 from ..runtime import between, events, recompiles
 from .dry_run import dry_run
 
 _RECOMPILE = "recompiled when this failed: {guard}, added by {added_by}: {reason}"
 
 
-@dataclass
 class Explanation:
     """Print it to read it."""
 
-    _plans: list[Plan]
-    _histories: list[recompiles.History]
-
-    @classmethod
-    def of(cls, heard: Iterable[events.Event]) -> Self:
-        plans = list(dict.fromkeys(event.plan for event in heard if isinstance(event, events.PlanRun)))
-        return cls(plans, recompiles.histories(plans))
+    def __init__(self, heard: Iterable[events.Event]) -> None:
+        self._plans = list(dict.fromkeys(each.plan for each in heard if isinstance(each, events.PlanRun)))
+        self._histories = recompiles.histories(self._plans)
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -84,4 +78,4 @@ def explain(
 
     A model that is compiled already is explained under the options that it was compiled with.
     """
-    return Explanation.of(dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train))
+    return Explanation(dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train))

@@ -1,12 +1,10 @@
-"""Profiles: the time, traffic and memory of the programs that ran inside a block."""
+"""The time, traffic and memory of the programs that ran. Reading a saved profile does not import torch."""
 
 from __future__ import annotations
 
 import copy
 import gzip
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,33 +14,21 @@ from .metrics import metrics
 from .record import Record
 
 if TYPE_CHECKING:
-    from ..runtime.events import Event
     from .recording import Recording
 
 _Path = str | os.PathLike[str]
 
 
 class Profile:
-    """What ran, live or loaded from a file. Each level of detail is worked out when it is first asked for."""
+    """What `profile`, `estimate` and `Profile.load` give. Each level of detail is worked out when it is asked for."""
 
-    def __init__(self, heard: Iterable[Event] = ()) -> None:
-        # Imported late, so that reading a saved profile does not import torch.
-        from .recording import Recording
-
-        self._record: Recording | Record = Recording()
-        for event in heard:
-            self._record.hear(event)
-
-    @classmethod
-    def _of(cls, record: Recording | Record) -> Profile:
-        made = cls.__new__(cls)
-        made._record = record
-        return made
+    def __init__(self, _record: Recording | Record, /) -> None:
+        self._record = _record
 
     @classmethod
     def load(cls, path: _Path) -> Profile:
         """What `save` wrote. Any other file raises ProfileError."""
-        return cls._of(storage.read(Path(path)))
+        return cls(storage.read(Path(path)))
 
     def summary(self) -> dict[str, Any]:
         """The figures, as a dict that `json.dumps` accepts. docs/profiles.md says what each means."""
@@ -101,14 +87,3 @@ def _write(path: _Path, content: bytes) -> None:
     """A name that ends in .gz asks for compression."""
     path = Path(path)
     write_atomically(path, gzip.compress(content, 6, mtime=0) if path.suffix == ".gz" else content)
-
-
-@contextmanager
-def profile() -> Iterator[Profile]:
-    """Record every simulated run inside the block."""
-    from ..runtime import between, events
-    from .recording import Recording
-
-    recording = Recording()
-    with events.listening(recording.hear), between.watching():
-        yield Profile._of(recording)

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,15 +11,31 @@ from ..compiler.plan import Plan
 from ..machine.costs import picoseconds
 from ..machine.program import Program
 from ..machine.targets import Target
-from ..runtime import events, recompiles
+from ..runtime import between, events, recompiles
 from ..simulator.advice import advise
 from ..simulator.score import Usage
 from ..simulator.timeline import Timing, play
 from . import describe, record
 from .breakdown import bound_by, figures
 from .memory import Occupancy
+from .profile import Profile
 
 _timings: weakref.WeakKeyDictionary[Program, Timing] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Record every simulated run inside the block."""
+    recording = Recording()
+    with events.listening(recording.hear), between.watching():
+        yield Profile(recording)
+
+
+def profile_of(heard: Iterable[events.Event]) -> Profile:
+    recording = Recording()
+    for event in heard:
+        recording.hear(event)
+    return Profile(recording)
 
 
 def _timing(run: events.ProgramRun) -> Timing:

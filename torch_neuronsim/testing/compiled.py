@@ -8,7 +8,8 @@ import torch
 
 from .._torch import tree_leaves
 from ..backend import neuronsim
-from ..reports.profile import Profile, profile
+from ..reports.profile import Profile
+from ..reports.recording import profile
 from ..runtime.counters import stats
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import suggest
-from ..reports import profile as profiles
+from ..reports import recording
+from ..reports.profile import Profile
 
 _TYPES = ("operator", "trace")
 
@@ -37,7 +38,7 @@ class profile:
             auto_start,
         )
         self._open: contextlib.ExitStack | None = None
-        self.recorded: profiles.Profile | None = None
+        self.recorded: Profile | None = None
         self.folder: Path | None = None
 
     def __enter__(self) -> Self:
@@ -52,7 +53,7 @@ class profile:
         if self._open is None:
             raise RuntimeError("The profiler can start only inside its `with` block.")
         if self.recorded is None:
-            self.recorded = self._open.enter_context(profiles.profile())
+            self.recorded = self._open.enter_context(recording.profile())
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         assert self._open is not None
