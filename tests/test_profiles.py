@@ -15,7 +15,7 @@ from profiled import NAMES, busy_profile, meta
 from support import on_device
 from torch_neuronsim import Profile, ProfileError, estimate
 from torch_neuronsim.machine.costs import Queue
-from torch_neuronsim.reports import formats, record, recording, storage
+from torch_neuronsim.reports import formats, record, recording, storage, tables
 from torch_neuronsim.reports.recording import profile_of
 from torch_neuronsim.runtime import events
 
@@ -130,7 +130,7 @@ def test_names_stay_text_in_csv(profile, tmp_path):
         rows = named(csv.DictReader(file))
     assert all(any(name in each for each in rows) for name in NAMES)
     assert "'=1+1" in rows and float(rows["'=1+1"]["engine_active_s.tensor"]) > 0
-    assert formats.to_csv([{"@a": " -1", "b": -1}]) == "'@a,b\r\n' -1,-1\r\n"
+    assert tables.to_csv([{"@a": " -1", "b": -1}]) == "'@a,b\r\n' -1,-1\r\n"
 
 
 def use(profile, folder):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import FallbackError, PluginError, outside_line
-from ..reports.formats import to_csv
+from ..reports.tables import to_csv
 
 # Errors whose text is written for users. Any other is told with its type and its line.
 _SELF_EXPLAINING = (ValueError, OSError, FallbackError, PluginError)

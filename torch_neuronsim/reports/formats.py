@@ -1,12 +1,7 @@
-"""Figures as people read them, and rows as CSV."""
+"""Figures as people read them."""
 
-import csv
-import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-# A spreadsheet takes a cell that begins with one of these for a formula.
-_FORMULA_MARKS = ("=", "+", "-", "@")
 
 
 def _scaled(value: float, units: Sequence[str], step: int) -> str:
@@ -55,25 +50,3 @@ def figure(name: str, value: Any) -> tuple[str, str]:
 def printable(text: str) -> str:
     """A user's text on one line, with nothing that a terminal would obey."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def to_csv(rows: Iterable[Mapping[str, Any]]) -> str:
-    """A dict within a row gives columns such as `engine_active_s.dma`. No text can pass for a formula."""
-    flat = [dict(_cells(row)) for row in rows]
-    columns = list(dict.fromkeys(column for row in flat for column in row))
-    text = io.StringIO()
-    table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in flat)]
-    csv.writer(text).writerows(map(_defused, line) for line in table)
-    return text.getvalue()
-
-
-def _cells(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in row.items():
-        if isinstance(value, Mapping):
-            yield from _cells(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
-def _defused(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_MARKS) else cell

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..files import write_atomically
-from . import breakdown, chrome_trace, formats, page, storage, wording
+from . import breakdown, chrome_trace, page, storage, tables, wording
 from .metrics import metrics
 from .record import Record
 
@@ -59,7 +59,7 @@ class Profile:
         _write(path, storage.to_bytes(self._whole()))
 
     def save_csv(self, path: _Path, by: str = "module") -> None:
-        _write(path, formats.to_csv(self.by(by)).encode(errors="backslashreplace"))
+        _write(path, tables.to_csv(self.by(by)).encode(errors="backslashreplace"))
 
     def save_trace(self, path: _Path) -> None:
         """Write a Chrome trace, which Perfetto opens."""

@@ -1,0 +1,76 @@
+"""`neuronsim ls`: the devices of a simulated instance, and the targets that there are."""
+
+import argparse
+from typing import Any
+
+from ..machine.targets import DMA_ENGINES, PARTITIONS, TARGETS, Target
+from ..reports.formats import size
+from ..reports.tables import table
+from . import console, flags
+
+_TORUS_SIDE = 4
+
+
+def add_to(subcommands: Any) -> None:
+    parser = flags.add_command(subcommands, "ls", "list a simulated instance's devices, and the targets", _ls)
+    flags.add_settings(parser, "target", "lnc")
+    flags.add_formats(parser, "json")
+    parser.add_argument(
+        "-j", "--json-output", dest="format", action="store_const", const="json", help="as --json"
+    )
+
+
+def _ls(arguments: argparse.Namespace) -> None:
+    toolchain = flags.toolchain_of(flags.options_of(arguments))
+    target, devices = toolchain.target, _devices(toolchain.target)
+    if arguments.format == "json":
+        console.print_json(devices)
+        return
+    print(f"instance-type: {target.name} (simulated)\nlogical-neuroncore-config: {target.cores}\n")
+    header = "NEURON DEVICE", "NEURON CORES", "NEURON MEMORY", "CONNECTED DEVICES"
+    rows = [
+        (each["neuron_device"], each["nc_count"], size(each["memory_size"]), str(each["connected_to"])[1:-1])
+        for each in devices
+    ]
+    print(table(header, rows, left=header[3:]), end="\n\n")
+    chips = [*TARGETS, *(chip for each in toolchain.vendors for chip in each.targets.values())]
+    columns = "TARGET", "HBM A CORE", "SBUF", "TENSOR ENGINE", "DMA", "TIMING"
+    print(table(columns, map(_figures_of, chips), left=("TARGET", "TIMING")))
+
+
+def _devices(target: Target) -> list[dict[str, Any]]:
+    """The chips of the largest instance, with the keys of `neuron-ls --json-output`."""
+    cores = 2 if target.generation < 3 else 8
+    count = max(1, target.instance_cores // cores)
+    return [
+        {
+            "neuron_device": number,
+            "bdf": None,
+            "connected_to": sorted(_linked(target, number, count) - {number}),
+            "nc_count": cores // target.cores,
+            "logical_neuroncore_config": target.cores,
+            "memory_size": cores * target.hbm_bytes,
+            "neuron_processes": [],
+        }
+        for number in range(count)
+    ]
+
+
+def _linked(target: Target, number: int, count: int) -> set[int]:
+    """trn3 has a switch, trn1 and trn2 a torus, and inf2 a ring."""
+    if target.generation > 3:
+        return set(range(count))
+    side = _TORUS_SIDE if count == _TORUS_SIDE**2 else count
+    along = {number - number % side + (number + step) % side for step in (-1, 1)}
+    return along | {(number + step) % count for step in (-side, side)}
+
+
+def _figures_of(chip: Target) -> tuple[str, ...]:
+    return (
+        chip.name,
+        size(chip.hbm_bytes),
+        size(PARTITIONS * chip.sbuf_partition_bytes),
+        f"{chip.tensor_ghz:g} GHz",
+        f"{DMA_ENGINES * chip.dma_engine_bytes_per_ns:.0f} GB/s",
+        "calibrated" if chip.calibrated else "uncalibrated",
+    )
