@@ -272,6 +272,8 @@ def test_a_file_that_is_not_as_saved_is_refused_by_name(damage, message, make, t
 
 
 def test_a_file_of_format_1_still_opens():
-    model = NxDModel.load(Path(__file__).parent / "fixtures" / "nxd_model_v1.pt")
+    path = Path(__file__).parent / "fixtures" / "nxd_model_v1.pt"
+    model = NxDModel.load(path)
     assert_close(model([ONES, ONES], [ONES, ONES], forward_mode="ranked"), [[ONES * 4, ONES * 5]])
     assert_close(model(ONES), ONES * 4)
+    assert_close(torch.jit.load(path)([ONES, ONES]), ONES * 4)

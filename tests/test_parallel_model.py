@@ -1,6 +1,7 @@
 """parallel_model_trace, parallel_model_save and parallel_model_load."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -137,3 +138,10 @@ def test_spmd_mode_traces_one_rank_and_shards_the_checkpoint(tmp_path):
     model = parallel_model_trace(factory, ids, tp_degree=4, serialization_path=tmp_path, **options)
     assert len(built) == 1
     assert_close((model(ids), parallel_model_load(tmp_path)(ids)), (reference(ids),) * 2)
+
+
+def test_a_folder_of_format_1_still_opens():
+    """Rank r adds `x * (r + 1)` to its total, in buckets of 2 and 4, and the first output sums the ranks' totals."""
+    model = parallel_model_load(Path(__file__).parent / "fixtures" / "parallel_model_v1")
+    assert model(torch.ones(2))[0].tolist() == [3, 3]
+    assert model(torch.ones(3))[0].tolist() == [6, 6, 3, 0]
