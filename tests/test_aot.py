@@ -12,8 +12,10 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 from torch_neuronsim import tracing
-from torch_neuronsim.aot import Captured, Executable, FormatError, archive, capture, container
-from torch_neuronsim.aot.executable import joint_footprint
+from torch_neuronsim.aot import FormatError, archive, container
+from torch_neuronsim.aot.capture import capture
+from torch_neuronsim.aot.captured import Captured
+from torch_neuronsim.aot.executable import Executable, joint_footprint
 from torch_neuronsim.aot.structure import flatten
 from torch_neuronsim.compiler.collectives import group_rank
 from torch_neuronsim.runtime.ranks import run_ranks

@@ -8,7 +8,9 @@ from torch import nn
 
 from support import assert_same, on_device
 from torch_neuronsim import TARGETS, OptionError, PluginError, load_target
-from torch_neuronsim.aot import Executable, FormatError, archive, capture
+from torch_neuronsim.aot import FormatError, archive
+from torch_neuronsim.aot.capture import capture
+from torch_neuronsim.aot.executable import Executable
 from torch_neuronsim.options import Options
 from torch_neuronsim.plugins import Toolchain
 

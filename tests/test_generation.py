@@ -8,7 +8,7 @@ import transformers
 import torch_neuronsim
 from language_models import checkpoint, generate, loaded, prompt, unloaded
 from torch_neuronsim import generation
-from torch_neuronsim.aot.executable import DoesNotFitError
+from torch_neuronsim.aot import DoesNotFitError
 from torch_neuronsim.generation.heads import Heads
 
 WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}

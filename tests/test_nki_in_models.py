@@ -17,7 +17,8 @@ import torch_neuronsim.nki.language as nl
 from kernel_support import stored
 from support import assert_same, on_device
 from torch_neuronsim import OptionError, ProgramError, nki, tracing
-from torch_neuronsim.aot import Executable, capture
+from torch_neuronsim.aot.capture import capture
+from torch_neuronsim.aot.executable import Executable
 
 pytestmark = pytest.mark.filterwarnings("error::torch_neuronsim.nki.KernelWarning")
 

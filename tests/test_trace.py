@@ -17,7 +17,8 @@ from torch.testing import assert_close
 
 import torch_neuronsim
 from torch_neuronsim import compat
-from torch_neuronsim.aot import Executable, FrozenValueWarning
+from torch_neuronsim.aot import FrozenValueWarning
+from torch_neuronsim.aot.executable import Executable
 from torch_neuronsim.tracing import cores_of
 from torch_neuronsim.tracing.flags import options_for
 

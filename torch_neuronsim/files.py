@@ -5,11 +5,14 @@ import os
 import re
 import uuid
 from pathlib import Path
+from typing import TypeAlias
 
 import psutil
 
 # Of settings, indexes and source. Weights have a limit of their own.
 LARGEST_TEXT = 16 << 20
+
+Folder: TypeAlias = str | os.PathLike[str] | None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

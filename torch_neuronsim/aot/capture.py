@@ -17,8 +17,9 @@ from .. import _torch
 from .._torch import capturing, compile_lock
 from ..compiler.sizes import size_of
 from . import listing, ranges, structure
-from .captured import Captured, Spec
+from .captured import Captured
 from .holdings import Holding, Holdings
+from .specs import Spec
 from .watcher import NeedsValues, Watcher
 
 aten = torch.ops.aten

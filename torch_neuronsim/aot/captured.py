@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import sympy
 import torch
 
+from ..compiler import collectives
+from ..machine import fabric
 from . import archive, listing, ranges
+from .specs import Spec, Tensors, check_checkpoints, copy_as
 from .structure import Structure, unflatten
 
 
-class Spec(NamedTuple):
-    """A tensor that the graph takes. Along `dynamic` axes, `shape` is only an example."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    dynamic: tuple[int, ...] = ()
-    # The other names of a tied weight.
-    aliases: tuple[str, ...] = ()
-
-    def shape_with(self, sizes: Iterator[Any]) -> tuple[Any, ...]:
-        return tuple(next(sizes) if axis in self.dynamic else n for axis, n in enumerate(self.shape))
-
-    def find(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
-        return next((tensors[name] for name in (self.name, *self.aliases) if name in tensors), None)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Captured:
     """The graph takes the weights, the state and the inputs, in that order, and writes the state in place."""
 
@@ -39,7 +26,7 @@ class Captured:
     state: tuple[Spec, ...]
     inputs: tuple[Spec, ...]
     # The values of the weights that no state dict holds, such as buffers that are not persistent.
-    constants: dict[str, torch.Tensor]
+    constants: Tensors
     # The positions of the inputs that the graph writes to.
     written_inputs: tuple[int, ...]
     # A dict from the name of each argument that was given to its tensors.
@@ -50,6 +37,17 @@ class Captured:
     def __repr__(self) -> str:
         shapes = ", ".join(f"{spec.name}: {list(spec.shape)}" for spec in self.inputs)
         return f"Captured({shapes}; {len(self.graph)} nodes)"
+
+    @property
+    def output_count(self) -> int:
+        return len(listing.results(self.graph))
+
+    @functools.cached_property
+    def groups(self) -> set[tuple[int, ...]]:
+        """The groups of ranks that meet at its collectives."""
+        calls = listing.calls(self.graph).values()
+        meetings = (call.args[-2:] for call in calls if call.target in collectives.EXCHANGES)
+        return {group for ranks, size in meetings for group in fabric.groups_of(ranks, size)}
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return unflatten(self.outputs, outputs)
@@ -64,12 +62,8 @@ class Captured:
         if len(shapes) != len(self.inputs):
             return f"The model was traced with {len(self.inputs)} input tensors, and got {len(shapes)}."
         for spec, shape in zip(self.inputs, shapes, strict=True):
-            fixed = ["*" if axis in spec.dynamic else n for axis, n in enumerate(spec.shape)]
-            if len(shape) != len(fixed) or any(a not in ("*", b) for a, b in zip(fixed, shape, strict=True)):
-                traced = ", ".join(map(str, fixed))
-                return (
-                    f"Input {spec.name!r} has shape {list(shape)}, and the model was traced for [{traced}]."
-                )
+            if not spec.admits(shape):
+                return f"Input {spec.name!r} has shape {list(shape)}, and was traced for {spec.pattern()}."
         unmet = ranges.first_unmet(self.conditions, self.dynamic_sizes(shapes))
         if unmet is None:
             return None
@@ -77,31 +71,20 @@ class Captured:
         needed = unmet.xreplace(ranges.bound(names))
         return f"The inputs have shapes {list(map(list, shapes))}, and the trace holds only where {needed}."
 
-    def weights_from(self, checkpoint: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def weights_from(self, checkpoint: Mapping[str, torch.Tensor]) -> Tensors:
         """Copies of the weights, in the traced dtypes. One error lists all that are missing or misshapen."""
-        found, faults = {}, []
-        for spec in self.weights:
-            given = spec.find(checkpoint)
-            if given is None:
-                faults += [] if spec.name in self.constants else [f"{spec.name} is missing"]
-            elif not isinstance(given, torch.Tensor) or given.is_meta:
-                faults.append(f"{spec.name} has no values")
-            elif given.shape != spec.shape:
-                faults.append(f"{spec.name} has shape {list(given.shape)}, not {list(spec.shape)}")
-            else:
-                found[spec] = given.detach()
-        if faults:
-            raise ValueError("The weights do not match the traced model:\n  " + "\n  ".join(faults))
-        return {s.name: torch.empty(s.shape, dtype=s.dtype, device="cpu").copy_(x) for s, x in found.items()}
+        check_checkpoints([checkpoint], self.weights, optional=self.constants)
+        return {s.name: copy_as(x, s.dtype) for s in self.weights if (x := s.find(checkpoint)) is not None}
 
     def to_bytes(self) -> bytes:
-        return archive.pack("graph", vars(self) | {"conditions": list(map(ranges.encode, self.conditions))})
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return archive.pack("graph", fields | {"conditions": list(map(ranges.encode, self.conditions))})
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "The graph") -> Captured:
         with archive.unpacked(data, "graph", name) as fields:
             for group in ("weights", "state", "inputs"):
-                fields[group] = tuple(map(_spec, fields[group]))
+                fields[group] = tuple(map(Spec.decode, fields[group]))
             captured = cls(**fields | {"conditions": tuple(map(ranges.decode, fields["conditions"]))})
             graph = listing.decode(captured.graph).graph
             taken = len(captured.weights + captured.state + captured.inputs)
@@ -113,16 +96,5 @@ class Captured:
             if not isinstance(written, tuple) or not set(written) <= set(range(len(captured.inputs))):
                 raise ValueError("it writes to an input that it does not have")
             captured.mismatch([spec.shape for spec in captured.inputs])
-            captured.unflatten(graph.output_node().args[0])  # type: ignore[arg-type]
+            captured.unflatten(listing.results(captured.graph))
             return captured
-
-
-def _spec(fields: Any) -> Spec:
-    match fields:
-        case [str(), tuple(shape), torch.dtype(), tuple(dynamic), tuple(aliases)] if (
-            all(type(size) is int and size >= 0 for size in shape)
-            and set(dynamic) <= set(range(len(shape)))
-            and all(isinstance(name, str) for name in aliases)
-        ):
-            return Spec(*fields)
-    raise ValueError(f"{fields!r} does not describe a tensor")

@@ -1,7 +1,7 @@
 """TorchScript modules that stand for Python objects, and bring them through `torch.jit.save` and `load`.
 
-A module holds a handle: an empty tensor that the object hangs on. Its methods reach the object through one
-op. Saving asks the object for its bytes, and loading hands those to the reader of their kind.
+A module holds a handle: an empty tensor that the object hangs on. Its methods reach the object's `call`
+through an op. Saving asks the object for its bytes, and loading hands those to the reader of their kind.
 """
 
 import functools
@@ -26,7 +26,7 @@ from .archive import MAGIC, FormatError
 class Contained(Protocol):
     def to_bytes(self) -> bytes: ...
 
-    def call(self, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]: ...
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any: ...
 
 
 # For each kind, what makes the object from its bytes and a name for them. Modules add theirs on import.
@@ -158,6 +158,11 @@ _library = torch.library.Library("neuronsim", "FRAGMENT")
 @_op("container_call(Tensor handle, str method, Tensor[] tensors, str[] texts) -> Tensor[]")
 def _call(handle: Any, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]:
     return handle.contained.call(method, tensors, texts)
+
+
+@_op("container_apply(Tensor handle, str method, Any arguments) -> Any")
+def _apply(handle: Any, method: str, arguments: tuple[Any, ...]) -> Any:
+    return handle.contained.call(method, *arguments)
 
 
 @_op("container_save(Tensor handle) -> Tensor")

@@ -22,7 +22,8 @@ from ..plugins import Toolchain
 from ..reports.memory import footprint
 from ..runtime import events
 from . import archive, listing, ranges
-from .captured import Captured, Spec
+from .captured import Captured
+from .specs import Spec
 
 # The options that travel in a file. None of them names code or a folder.
 _SAVED_OPTIONS = (
@@ -36,10 +37,6 @@ _SAVED_OPTIONS = (
     "fallback",
     "ops_to_partition",
 )
-
-
-class DoesNotFitError(RuntimeError):
-    """A model needs more HBM than a core has."""
 
 
 class _Variant(NamedTuple):
@@ -105,15 +102,6 @@ class Executable:
         return [
             x for event in self.dry_run if isinstance(event, events.PlanRun) for x in event.plan.fallbacks
         ]
-
-    def check_fits(self, footprint: Mapping[str, int] | None = None, subject: str = "The model") -> None:
-        footprint = footprint or self.footprint()
-        if (needed := sum(footprint.values())) > self.target.rank_hbm_bytes:
-            parts = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in footprint.items())
-            raise DoesNotFitError(
-                f"{subject} does not fit: it needs {_size(needed)} of HBM ({parts}), and a {self.target.name} "
-                f"core has {_size(self.target.rank_hbm_bytes)}. Use more ranks, a narrower dtype or smaller inputs."
-            )
 
     def to_bytes(self) -> bytes:
         if self.options.kernels:
@@ -232,7 +220,3 @@ def _held(spec: Spec, named: Mapping[str, torch.Tensor]) -> torch.Tensor:
             f"{spec.name!r} {fault}; the model was traced with one of shape {list(spec.shape)}."
         )
     return found
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 2**30:,.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:,.2f} MiB"

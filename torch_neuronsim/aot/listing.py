@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -34,6 +34,41 @@ _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _TOUCH_THE_SYSTEM = ("aten::from_file", "aten::_print", "neuronsim::container_")
 
 
+class Call(NamedTuple):
+    """A row that calls an op, with the module and the line of the model that made it."""
+
+    op: str
+    args: list[Any]
+    keywords: dict[str, Any]
+    module: str
+    file: str
+    line: int
+
+    @property
+    def target(self) -> Any:
+        return _target(self.op)
+
+    def rows_read(self) -> list[int]:
+        def is_node(item: Any) -> bool:
+            return isinstance(item, dict) and "node" in item
+
+        operands = _torch.tree_leaves((self.args, self.keywords), is_leaf=is_node)
+        return [item["node"] for item in operands if is_node(item)]
+
+    def as_row(self) -> list[Any]:
+        return ["call", *self]
+
+
+def calls(rows: list[Any]) -> dict[int, Call]:
+    """By the number of their row."""
+    return {number: Call(*row[1:]) for number, row in enumerate(rows) if row[0] == "call"}
+
+
+def results(rows: list[Any]) -> list[Any]:
+    [returned] = (row[1] for row in rows if row[0] == "output")
+    return returned
+
+
 def encode(module: GraphModule) -> list[Any]:
     """A row for each node. Among arguments, {"node": n} stands for the result of row n."""
     rows = {node: {"node": number} for number, node in enumerate(module.graph.nodes)}
@@ -51,8 +86,9 @@ def encode(module: GraphModule) -> list[Any]:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(module)
             return ["graph", encode(held)] if isinstance(held, GraphModule) else ["constant", held]
+        origin = node.meta.get("origin", ("", "", 0))
         keywords = {name: plain(given) for name, given in node.kwargs.items()}
-        return ["call", _name(node.target), plain(node.args), keywords, *node.meta.get("origin", ("", "", 0))]
+        return Call(_name(node.target), plain(node.args), keywords, *origin).as_row()
 
     return [row(node) for node in rows]
 

@@ -15,6 +15,7 @@ from .. import _torch
 from .._torch.capturing import ConstantSource
 from .._torch.capturing import size_functions as functions
 from . import structure
+from .specs import Spec
 
 _FUNCTIONS = {
     function.__name__: function
@@ -119,8 +120,7 @@ class Symbols:
         guards = (guard.expr for guard in self._env.guards if guard.expr.free_symbols <= axes.keys())
         return [guard.xreplace(axes) for guard in guards]
 
-    def fakes(self, specs: Iterable[Any]) -> list[torch.Tensor]:
-        """A contiguous tensor for each `Spec`."""
+    def fakes(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
         sizes = iter(self.sizes)
         with self.mode:
             return [torch.empty(spec.shape_with(sizes), dtype=spec.dtype, device="cpu") for spec in specs]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..aot import Executable, capture
-from ..aot.executable import joint_dry_runs
+from ..aot.capture import capture
+from ..aot.executable import Executable, joint_dry_runs
 from ..machine.targets import PARTITIONS
 from ..parallel import NxDParallelState
 from ..reports.profile import Profile

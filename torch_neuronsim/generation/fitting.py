@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ..aot.executable import DoesNotFitError
+from ..aot import DoesNotFitError
 from ..parallel import NxDParallelState
 from ..plugins import Toolchain
 from ..tracing.flags import options_for

@@ -12,7 +12,10 @@ from typing import Any
 
 import torch
 
-from ..aot import Captured, Executable, Spec, archive
+from ..aot import archive
+from ..aot.captured import Captured
+from ..aot.executable import Executable
+from ..aot.specs import Spec
 from ..files import read_bytes
 from .signature import ModelParamInfo, ProvidedArgInfo
 

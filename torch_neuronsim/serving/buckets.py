@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..aot import Captured, Executable, listing
-from ..compiler import collectives
-from ..machine import fabric
+from ..aot.captured import Captured
+from ..aot.executable import Executable
 from .artifacts import Hlo, Metaneff
 
 
@@ -35,37 +32,18 @@ class Bucket:
 
     def remote_ranks(self, local: range, world_size: int) -> list[int]:
         """The ranks of other processes that a local one meets at a collective."""
-        traced = {rank for group in self._groups for rank in group}
+        traced = {rank for group in self.graph.groups for rank in group}
         if traced and traced != set(range(world_size)):
             raise RuntimeError(
                 f"The model was traced for {len(traced)} ranks, and has a world_size of {world_size}. "
                 "Make the ModelBuilder inside NxDParallelState, or give NxDModel that world size."
             )
-        needed = {rank for group in self._groups if not set(group).isdisjoint(local) for rank in group}
+        needed = {rank for group in self.graph.groups if not set(group).isdisjoint(local) for rank in group}
         return sorted(needed.difference(local))
 
-    @functools.cached_property
-    def output_count(self) -> int:
-        return len(listing.decode(self.graph.graph).graph.output_node().args[0])  # type: ignore[arg-type]
-
-    @functools.cached_property
-    def _groups(self) -> set[tuple[int, ...]]:
-        return groups_in(self.graph)
-
     def __str__(self) -> str:
-        shapes = (
-            f"{spec.name}: [{', '.join('*' if a in spec.dynamic else str(n) for a, n in enumerate(spec.shape))}]"
-            for spec in self.graph.inputs
-        )
-        reason = " for sizes in the traced range" if self.graph.conditions else ""
-        return ", ".join(shapes) + reason
-
-
-def groups_in(graph: Captured) -> set[tuple[int, ...]]:
-    """The groups of ranks that meet at a graph's collectives."""
-    nodes = listing.decode(graph.graph).graph.nodes
-    meetings: list[Any] = [node.args[-2:] for node in nodes if node.target in collectives.EXCHANGES]
-    return {group for ranks, size in meetings for group in fabric.groups_of(ranks, size)}
+        shapes = ", ".join(f"{spec.name}: {spec.pattern()}" for spec in self.graph.inputs)
+        return shapes + (" for sizes in the traced range" if self.graph.conditions else "")
 
 
 def route(buckets: Mapping[str, Bucket], inputs: Mapping[str, torch.Tensor], name: str | None) -> str:

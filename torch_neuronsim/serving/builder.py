@@ -9,10 +9,10 @@ import torch
 import torch.distributed
 
 from ..errors import suggest
+from ..files import Folder
 from . import units
 from .artifacts import CompilationArtifacts, ModelBuilderConstants, TraceArtifacts
 from .model import NxDModel
-from .workdir import Folder
 
 
 class ModelBuilder:

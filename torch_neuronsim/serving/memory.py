@@ -1,15 +1,12 @@
 """The weights and state of each rank. All are copies, which nothing outside the model can reach."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from ..aot import Spec
+from ..aot.specs import Checkpoints, Spec, Tensors, check_checkpoints, copy_as, has_values
 from .buckets import Bucket
-
-Tensors = dict[str, torch.Tensor]
-Checkpoints = Sequence[Mapping[str, torch.Tensor]]
 
 
 class StateInitializer(torch.nn.Module):
@@ -81,7 +78,7 @@ class Inventory:
     def copy_weights(self, checkpoints: Checkpoints, also_state: Collection[str] = ()) -> list[Tensors]:
         """Ranks that are given one tensor share its copy, so a weight is replaced and never written to."""
         specs = self.from_checkpoints()
-        _check(checkpoints, specs, {*self.constants, *also_state}, "The weights do not match the model")
+        check_checkpoints(checkpoints, specs, optional={*self.constants, *also_state})
         known = {name for spec in specs for name in (spec.name, *spec.aliases)}
         copies: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -93,7 +90,7 @@ class Inventory:
         def weights_of(given: Mapping[str, torch.Tensor]) -> Tensors:
             used = {s.name: copy(x, s.dtype) for s in specs if (x := s.find(given)) is not None}
             # A bucket that is added later may need these.
-            others = {name: x for name, x in given.items() if name not in known and _has_values(x)}
+            others = {name: x for name, x in given.items() if name not in known and has_values(x)}
             return used | {name: copy(x, x.dtype) for name, x in others.items()}
 
         return list(map(weights_of, checkpoints))
@@ -105,7 +102,7 @@ class Inventory:
                 f"The state initializer gives {len(initial)} dicts for {len(weights)} local ranks."
             )
         specs = self.weights | self.state
-        _check(initial, specs.values(), specs, "The state initializer does not match the model")
+        check_checkpoints(initial, specs.values(), specs, "The state initializer does not match the model")
         states = []
         for given, own in zip(initial, weights, strict=True):
             values = {self.own_name(name): x for name, x in given.items()}
@@ -117,38 +114,6 @@ class Inventory:
             absent = (spec for name, spec in self.state.items() if name not in state)
             states.append(state | {spec.name: torch.zeros(spec.shape, dtype=spec.dtype) for spec in absent})
         return states
-
-
-def copy_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor.detach())
-
-
-def _check(ranks: Checkpoints, specs: Collection[Spec], optional: Collection[str], subject: str) -> None:
-    faults: dict[str, list[int]] = {}
-    for rank, tensors in enumerate(ranks):
-        for fault in _faults(tensors, specs, optional):
-            faults.setdefault(fault, []).append(rank)
-    if faults:
-        lines = (text if len(at) == len(ranks) else f"{text} (ranks {at})" for text, at in faults.items())
-        raise ValueError("\n  ".join([f"{subject}:", *lines]))
-
-
-def _faults(
-    tensors: Mapping[str, torch.Tensor], specs: Iterable[Spec], optional: Collection[str]
-) -> Iterable[str]:
-    for spec in specs:
-        given = spec.find(tensors)
-        if given is None:
-            yield from () if spec.name in optional else [f"{spec.name} is missing"]
-        elif not _has_values(given):
-            yield f"{spec.name} has no values"
-        elif given.shape != spec.shape:
-            yield f"{spec.name} has shape {list(given.shape)}, not {list(spec.shape)}"
-
-
-def _has_values(item: object) -> bool:
-    return isinstance(item, torch.Tensor) and not item.is_meta
 
 
 def _described(spec: Spec) -> str:

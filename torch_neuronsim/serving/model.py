@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ..aot import Executable, container
+from ..aot import container
+from ..aot.executable import Executable
+from ..aot.specs import Checkpoints, Tensors, copy_as
 from ..errors import suggest
 from ..machine import processes
 from ..runtime.ranks import run_ranks
 from . import saved, script, sharing
 from .artifacts import CompilationArtifacts, Hlo, LayoutTransformerArtifacts, Metaneff, TraceArtifacts
 from .buckets import Bucket, route
-from .memory import Checkpoints, FixedState, Inventory, StateInitializer, Tensors, copy_as
+from .memory import FixedState, Inventory, StateInitializer
 from .pending import CallQueue, PendingTensor
 from .signature import ModelParamInfo, by_name
 from .units import read_layout
@@ -266,9 +268,9 @@ class NxDModel(BaseNxDModel):
     def _executables(self) -> dict[str, Executable]:
         as_stored = self._as_stored | self._inventory.state.keys()
         executables = {
-            key: sharing.sharing(each.executable, as_stored) for key, each in self._buckets.items()
+            key: sharing.reading_as_stored(each.executable, as_stored) for key, each in self._buckets.items()
         }
-        sharing.check_fit(list(executables.values()), self._inventory.state.values())
+        sharing.check_buckets_fit(list(executables.values()), self._inventory.state.values())
         return executables
 
     def _find(self, key: str, rank: int) -> tuple[Tensors, str, torch.Tensor]:
@@ -321,7 +323,7 @@ class NxDModel(BaseNxDModel):
         # The caller may write to its inputs before the call has run.
         copies = [[x.detach().clone() for x in own] for own in inputs]
         call = self._queue.submit(lambda: self._run(key, copies))
-        count = self._buckets[key].output_count
+        count = self._buckets[key].graph.output_count
         return [[PendingTensor.of(call, n, rank) for rank in range(len(copies))] for n in range(count)]
 
 

@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 
-from ..aot import Captured, Executable, FormatError, container
+from ..aot import FormatError, container
+from ..aot.captured import Captured
+from ..aot.executable import Executable
 from ..aot.holdings import Holdings
+from ..aot.specs import Tensors, copy_as
+from ..files import Folder
 from ..parallel import as_rank, init_on_device, shard_checkpoint
 from ..runtime.ranks import run_ranks
 from ..tracing.buckets import BucketModelConfig, bucketed_model, script_with_kernel
+from ..tracing.compiling import compiled, values_of
 from ..tracing.flags import Flags
 from ..tracing.model import Bucket, TracedModel, models_in
 from ..tracing.script import script
-from ..tracing.whole import compiled, values_of
-from .buckets import groups_in
-from .memory import Tensors, copy_as
-from .workdir import Folder
 
 _ONE_BUCKET = BucketModelConfig(lambda: None)
 
@@ -109,7 +110,7 @@ def parallel_model_load(model_dir: Folder = None, *, load_dir: Folder = None) ->
     paths = _rank_files(Path(given))
     ranks = {n: TracedModel.from_bytes(container.read_payload(path), str(path)) for n, path in paths.items()}
     graphs = [bucket.executable.captured for first in list(ranks.values())[:1] for bucket in first.buckets]
-    met = {rank for graph in graphs for group in groups_in(graph) for rank in group}
+    met = {rank for graph in graphs for group in graph.groups for rank in group}
     if absent := [f"tp_{rank}.pt" for rank in range(max({0, *paths, *met}) + 1) if rank not in paths]:
         raise FormatError(f"{given} lacks {', '.join(absent)}. Copy or save the whole folder again.")
     modules = [

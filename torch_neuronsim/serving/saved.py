@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..aot import Executable, archive
+from ..aot import archive
+from ..aot.executable import Executable
+from ..aot.specs import Checkpoints
 from .artifacts import Hlo, Metaneff
 from .buckets import Bucket
-from .memory import Checkpoints
 from .signature import ModelParamInfo
 
 KIND = "NxDModel"

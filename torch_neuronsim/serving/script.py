@@ -56,10 +56,7 @@ class Handle:
     def to_bytes(self) -> bytes:
         return self._model._contents(self._with_weights).to_bytes()
 
-    def call(self, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]:
-        return self.apply(method, (*tensors, *texts))
-
-    def apply(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def call(self, method: str, *arguments: Any) -> Any:
         if method == "forward":
             args, kwargs, name, mode = arguments
             is_unset = name in ("", "default") and name not in self._model.get_available_keys()
@@ -82,13 +79,3 @@ def _scriptable(item: Any) -> Any:
     if isinstance(item, tuple) or not all(isinstance(part, torch.Tensor) for part in parts):
         return tuple(map(_scriptable, parts))
     return dict(item) if isinstance(item, Mapping) else parts
-
-
-_library = torch.library.Library("neuronsim", "FRAGMENT")
-_library.impl(
-    _library.define(
-        "container_apply(Tensor handle, str method, Any arguments) -> Any", alias_analysis="CONSERVATIVE"
-    ),
-    lambda handle, method, arguments: handle.contained.apply(method, arguments),
-    "CompositeImplicitAutograd",
-)

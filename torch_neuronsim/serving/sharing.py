@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from ..aot import Executable, Spec
-from ..aot.executable import joint_footprint
+from ..aot.executable import Executable, joint_footprint
+from ..aot.fitting import check_fits
+from ..aot.specs import Spec
 from ..compiler.context import Place
 from ..runtime import events
 
@@ -23,15 +24,15 @@ def weights_read_as_stored(executable: Executable) -> set[str]:
     return {spec.name for spec in executable.captured.weights} - rearranged_weights(executable)
 
 
-def sharing(executable: Executable, as_stored: Collection[str]) -> Executable:
+def reading_as_stored(executable: Executable, as_stored: Collection[str]) -> Executable:
     """The executable, compiled again if it would keep a copy of its own of one of these tensors."""
     if not as_stored or rearranged_weights(executable).isdisjoint(as_stored):
         return executable
     return Executable(executable.captured, executable.options, shared={*executable.shared, *as_stored})
 
 
-def check_fit(executables: Sequence[Executable], state: Iterable[Spec]) -> None:
+def check_buckets_fit(executables: Sequence[Executable], state: Iterable[Spec]) -> None:
     """All weights and state stay loaded, and one bucket runs at a time."""
     together = joint_footprint([(executable, {}) for executable in executables])
     together["state"] = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in state)
-    min(executables, key=lambda executable: executable.target.rank_hbm_bytes).check_fits(together)
+    check_fits(together, min((each.target for each in executables), key=lambda target: target.rank_hbm_bytes))

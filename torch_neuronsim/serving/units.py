@@ -1,16 +1,19 @@
 """The steps that `ModelBuilder` takes, for scripts that take them one by one."""
 
+import re
 import shlex
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..aot import Executable, archive, capture, structure
-from ..files import read_bytes
-from ..tracing.flags import options_for
+from ..aot import archive, structure
+from ..aot.capture import capture
+from ..aot.executable import Executable
+from ..files import Folder, read_bytes
+from ..tracing.flags import Flags, options_for
 from .artifacts import (
     CompilationArtifacts,
     Hlo,
@@ -22,7 +25,9 @@ from .artifacts import (
 from .artifacts import ModelBuilderConstants as Names
 from .sharing import weights_read_as_stored
 from .signature import match_examples
-from .workdir import Folder, new_folder, with_default_flags, write_files
+from .workdir import new_folder, write_files
+
+_DEFAULT_FLAGS = "--enable-saturate-infinity --auto-cast=none --model-type=transformer -O1"
 
 
 def trace(
@@ -72,7 +77,7 @@ def compile(
     hlo_module: Hlo,
     metaneff: Metaneff,
     compiler_workdir: Folder = None,
-    compiler_args: str | Sequence[str] | None = None,
+    compiler_args: Flags = None,
     key: str | None = None,
 ) -> CompilationArtifacts:
     if hlo_module is None or metaneff is None:
@@ -82,7 +87,7 @@ def compile(
         if not isinstance(hlo_module, Hlo) or not isinstance(metaneff, Metaneff):
             raise TypeError("hlo_module and metaneff must be the .hlo and .metaneff of a trace")
         key = hlo_module.default_key if key is None else key
-        flags, folder = with_default_flags(compiler_args), new_folder(compiler_workdir, str(key))
+        flags, folder = _with_default_flags(compiler_args), new_folder(compiler_workdir, str(key))
         graph, neff = folder / "model" / Names.GRAPH_HLO_FILE, folder / Names.NEFF_FILE
         command = ["neuronx-cc", "compile", str(graph), "--framework", "XLA", "--output", str(neff)]
         write_files(
@@ -106,7 +111,7 @@ def compile_wlo(
     hlo_module: Hlo,
     metaneff: Metaneff,
     compiler_workdir: Folder = None,
-    compiler_args: str | Sequence[str] | None = None,
+    compiler_args: Flags = None,
     key: str | None = None,
 ) -> WLOArtifacts:
     """As `compile`, and writes down which weights this graph reads as they are stored."""
@@ -141,6 +146,16 @@ def read_layout(transformer: LayoutTransformerArtifacts) -> set[str]:
     path = Path(transformer.hlo_filepath)
     with archive.unpacked(read_bytes(path), "layout", str(path)) as names:
         return set(names)
+
+
+def _with_default_flags(given: Flags) -> str:
+    flags = (given if isinstance(given, str) else " ".join(given or ())) or _DEFAULT_FLAGS
+    names = [word.partition("=")[0] for word in shlex.split(flags)]
+    if "--auto-cast" not in names:
+        flags += " --auto-cast=none"
+    if not any(re.fullmatch(r"-O\d?|--optlevel", name) for name in names):
+        flags += " -O1"
+    return flags
 
 
 def _tensors_in(inputs: Any) -> list[torch.Tensor]:

@@ -1,31 +1,16 @@
-"""The compiler's work folder, and the flags that are written to it."""
+"""The compiler's work folder."""
 
 import datetime
 import hashlib
-import os
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from ..files import write_atomically
+from ..files import Folder, write_atomically
 from .artifacts import ModelBuilderConstants
 
-_DEFAULT_FLAGS = "--enable-saturate-infinity --auto-cast=none --model-type=transformer -O1"
 _LONGEST_NAME_BYTES = 200
-
-Folder = str | os.PathLike[str] | None
-
-
-def with_default_flags(given: str | Sequence[str] | None) -> str:
-    flags = (given if isinstance(given, str) else " ".join(given or ())) or _DEFAULT_FLAGS
-    names = [word.partition("=")[0] for word in shlex.split(flags)]
-    if "--auto-cast" not in names:
-        flags += " --auto-cast=none"
-    if not any(re.fullmatch(r"-O\d?|--optlevel", name) for name in names):
-        flags += " -O1"
-    return flags
 
 
 def new_folder(root: Folder, key: str) -> Path:

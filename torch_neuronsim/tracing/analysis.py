@@ -3,13 +3,14 @@
 import dataclasses
 import importlib.metadata
 import linecache
-import os
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from .. import _torch
-from ..aot import Captured, Executable
+from ..aot import listing
+from ..aot.captured import Captured
+from ..aot.executable import Executable
+from ..files import Folder
 from ..options import Options
 from .examples import capture_example
 from .flags import options_for
@@ -22,14 +23,18 @@ class Use(NamedTuple):
     """One call of an operator. `row` is its place in the graph, and `refusal` is empty if it is supported."""
 
     row: int
-    name: str
+    call: listing.Call
     refusal: str
+
+    @property
+    def name(self) -> str:
+        return self.call.op.partition(".")[0]
 
 
 def analyze(
     func: Callable[..., Any],
     example_inputs: Any,
-    compiler_workdir: str | os.PathLike[str] | None = None,
+    compiler_workdir: Folder = None,
     additional_ignored_ops: Collection[str] = set(),
     max_workers: int = 4,
     is_hf_transformers: bool = False,
@@ -44,7 +49,7 @@ def analyze(
         "neuronx_cc_version": release(),
         "support_percentage": f"{supported_share(uses):.2%}",
         "supported_operators": dict(Counter(use.name for use in uses if not use.refusal)),
-        "unsupported_operators": [_described(use, captured) for use in uses if use.refusal],
+        "unsupported_operators": [_described(use) for use in uses if use.refusal],
     }
 
 
@@ -58,35 +63,25 @@ def supported_share(uses: Collection[Use]) -> float:
 
 def find_uses(captured: Captured, options: Options) -> list[Use]:
     """Compiles the graph with each row's number for its line, so that a host op names the call it came from."""
-    rows: list[Any] = [
-        [*row[:5], "row", n] if row[0] == "call" else row for n, row in enumerate(captured.graph)
-    ]
+    rows, calls = list(captured.graph), listing.calls(captured.graph)
+    for number, call in calls.items():
+        rows[number] = call._replace(file="row", line=number).as_row()
     options = dataclasses.replace(options, fallback="allow", ops_to_partition=())
     fallbacks = Executable(dataclasses.replace(captured, graph=rows), options).fallbacks()
     refusals = {fallback.line: fallback.reason for fallback in reversed(fallbacks)}
+    uses = (Use(number, call, refusals.get(f"row:{number}", "")) for number, call in calls.items())
     return [
-        Use(n, row[1].partition(".")[0], refusals.get(f"row:{n}", ""))
-        for n, row in enumerate(rows)
-        if row[0] == "call"
-        and (f"row:{n}" in refusals or ("::" in row[1] and not row[1].startswith(_BOOKKEEPING)))
+        use for use in uses if use.refusal or ("::" in use.name and not use.name.startswith(_BOOKKEEPING))
     ]
 
 
-def rows_read(row: list[Any]) -> list[int]:
-    def is_node(item: Any) -> bool:
-        return isinstance(item, dict) and "node" in item
-
-    operands = _torch.tree_leaves(row[2:4], is_leaf=is_node) if row[0] == "call" else []
-    return [item["node"] for item in operands if is_node(item)]
-
-
-def _described(use: Use, captured: Captured) -> dict[str, str]:
-    row = captured.graph[use.row]
-    _, overload, _, _, path, file, line = row
-    operands = ", ".join(f"%{number}" for number in rows_read(row))
+def _described(use: Use) -> dict[str, str]:
+    call = use.call
+    operands = ", ".join(f"%{number}" for number in call.rows_read())
+    source = linecache.getline(call.file, call.line).strip()
     return {
         "kind": use.name,
         "failureAt": "Lowering to HLO" if "no lowering" in use.refusal else "neuronx-cc",
-        "call": f"{file}({line}): {path or 'forward'}\n    {linecache.getline(file, line).strip()}\n",
-        "opGraph": f"graph({operands}):\n  return {overload}({operands})  # {use.refusal}\n",
+        "call": f"{call.file}({call.line}): {call.module or 'forward'}\n    {source}\n",
+        "opGraph": f"graph({operands}):\n  return {call.op}({operands})  # {use.refusal}\n",
     }

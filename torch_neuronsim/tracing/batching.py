@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..aot import Captured
+from ..aot.captured import Captured
 
 Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
-from ..aot import Captured
+from ..aot.captured import Captured
+from ..aot.fitting import check_fits
 from ..aot.holdings import Holdings
+from ..aot.specs import Tensors, copy_as
+from ..files import Folder
+from .compiling import compiled, values_of
 from .examples import capture_example
 from .flags import Flags
 from .model import Bucket, Settings, TracedModel
 from .script import script
-from .whole import Folder, compiled, values_of
 
 
 class BucketModelConfig:
@@ -35,16 +38,6 @@ class BucketModelConfig:
         self.shared_state_buffer_preprocessor = shared_state_buffer_preprocessor
         self.func_kwargs = func_kwargs
 
-    def kwargs_by_bucket(self, count: int) -> list[Mapping[str, Any]]:
-        given = {} if self.func_kwargs is None else self.func_kwargs
-        if isinstance(given, Mapping):
-            return [given] * count
-        if len(given) != count:
-            raise ValueError(
-                f"func_kwargs has {len(given)} dicts for {count} buckets. Give one for each, or one dict."
-            )
-        return list(given)
-
 
 def bucket_model_trace(
     func: Callable[..., Any],
@@ -55,10 +48,10 @@ def bucket_model_trace(
 ) -> torch.jit.ScriptModule:
     """`func` is a factory of `(model, input_output_aliases)`, and `example_inputs` has an entry for each bucket."""
 
-    def make(index: int, module: Any, captured: Captured) -> tuple[Bucket, dict[str, torch.Tensor]]:
+    def make(index: int, module: Any, captured: Captured) -> tuple[Bucket, Tensors]:
         folder = None if compiler_workdir is None else Path(compiler_workdir, f"bucket_{index}")
         executable = compiled(captured, compiler_args, folder)
-        executable.check_fits()
+        check_fits(executable.footprint(), executable.target)
         weights, state = values_of(module, captured)
         return Bucket(executable, weights), state
 
@@ -72,15 +65,15 @@ def bucketed_model(
     func: Callable[..., Any],
     example_inputs: Sequence[Any],
     bucket_config: BucketModelConfig,
-    make: Callable[[int, Any, Captured], tuple[Bucket, dict[str, torch.Tensor]]],
+    make: Callable[[int, Any, Captured], tuple[Bucket, Tensors]],
 ) -> TracedModel:
     """`make` turns a bucket's index, module and graph into the bucket and the first values of its state."""
     if not isinstance(example_inputs, list | tuple) or not example_inputs:
         raise ValueError(
             "example_inputs must be a list with one tensor, or one tuple of them, for each bucket."
         )
-    keywords = bucket_config.kwargs_by_bucket(len(example_inputs))
-    buckets, state, aliased = list[Bucket](), dict[str, torch.Tensor](), list[tuple[str, ...]]()
+    keywords = _kwargs_by_bucket(bucket_config, len(example_inputs))
+    buckets, state, aliased = list[Bucket](), Tensors(), list[tuple[str, ...]]()
     for index, (example, kwargs) in enumerate(zip(example_inputs, keywords, strict=True)):
         made = func(**kwargs)
         if not isinstance(made, tuple | list) or len(made) != 2:
@@ -102,9 +95,7 @@ def bucketed_model(
             raise ValueError(
                 f"shared_state_buffer has {len(shared)} tensors, and the model aliases {len(aliased[0])}."
             )
-        state |= {
-            n: x.detach().to(state[n].dtype, copy=True) for n, x in zip(aliased[0], shared, strict=True)
-        }
+        state |= {name: copy_as(x, state[name].dtype) for name, x in zip(aliased[0], shared, strict=True)}
     _check_state(buckets, state, sliced=aliased[0] if bucket_config.shared_state_buffer_preprocessor else ())
     return TracedModel(
         buckets, state, Settings(inline_weights=False, shared_state=aliased[0], is_bucketed=True)
@@ -114,6 +105,17 @@ def bucketed_model(
 def script_with_kernel(model: TracedModel, config: BucketModelConfig) -> torch.jit.ScriptModule:
     factory = config.shared_state_buffer_preprocessor if model.settings.shared_state else None
     return script(model, torch.jit.script(config.bucket_kernel()), factory and torch.jit.script(factory()))
+
+
+def _kwargs_by_bucket(config: BucketModelConfig, count: int) -> list[Mapping[str, Any]]:
+    given = {} if config.func_kwargs is None else config.func_kwargs
+    if isinstance(given, Mapping):
+        return [given] * count
+    if len(given) != count:
+        raise ValueError(
+            f"func_kwargs has {len(given)} dicts for {count} buckets. Give one for each, or one dict."
+        )
+    return list(given)
 
 
 def _check_state(buckets: Sequence[Bucket], state: Mapping[str, torch.Tensor], sliced: Sequence[str]) -> None:

@@ -7,11 +7,11 @@ import re
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from ..aot import Executable
+from ..aot.fitting import Footprint, check_fits, side_by_side
 from ..machine.targets import Target
 
 
@@ -24,7 +24,7 @@ class Request(NamedTuple):
 
 class _Tenancy(NamedTuple):
     cores: tuple[int, ...]
-    footprint: Mapping[str, int]
+    footprint: Footprint
 
 
 # What the enclosing block asks for the models that `torch.jit.load` reads.
@@ -78,26 +78,21 @@ def checked(cores: Iterable[int], target: Target) -> tuple[int, ...]:
     return cores
 
 
-def _combined(footprints: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """Models on one core keep their weights and state there, and take turns with the rest."""
-    each = list(footprints)
-    busiest = max(each, key=lambda footprint: footprint["activations"] + footprint["scratch"])
-    return dict(busiest) | {role: sum(footprint[role] for footprint in each) for role in ("weights", "state")}
-
-
-def occupy(owner: object, cores: tuple[int, ...], footprint: Mapping[str, int], judge: Executable) -> None:
+def occupy(owner: object, cores: tuple[int, ...], footprint: Footprint, target: Target) -> None:
     """Move the owner to the cores, until it is collected. If one lacks room, it stays where it was."""
 
-    def fullest() -> dict[str, int]:
+    def fullest() -> Footprint:
         others = [tenancy for tenant, tenancy in _tenants.items() if tenant is not owner]
-        loads = (_combined([footprint, *(t.footprint for t in others if core in t.cores)]) for core in cores)
+        loads = (
+            side_by_side([footprint, *(t.footprint for t in others if core in t.cores)]) for core in cores
+        )
         return max(loads, key=lambda load: sum(load.values()))
 
-    judge.check_fits(footprint)
+    check_fits(footprint, target)
     with _lock:
-        if sum(fullest().values()) > judge.target.rank_hbm_bytes:
+        if sum(fullest().values()) > target.rank_hbm_bytes:
             gc.collect()
-            judge.check_fits(fullest(), "The model, with those on its core already,")
+            check_fits(fullest(), target, "The model, with those on its core already,")
         _tenants[owner] = _Tenancy(cores, footprint)
 
 

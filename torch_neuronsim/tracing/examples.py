@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from ..aot import Captured, capture
+from ..aot.capture import capture
+from ..aot.captured import Captured
 
 
 def capture_example(func: Callable[..., Any], example_inputs: Any, **keywords: Any) -> Captured:

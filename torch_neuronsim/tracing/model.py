@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..aot import Executable, archive, container
-from ..aot.executable import joint_footprint
+from ..aot import archive, container
+from ..aot.executable import Executable, joint_footprint
+from ..aot.specs import Tensors
 from ..runtime import events
 from . import cores
 from .batching import run_in_pieces
@@ -26,7 +27,7 @@ batching_override: contextvars.ContextVar[bool | None] = contextvars.ContextVar(
 
 class Bucket(NamedTuple):
     executable: Executable
-    weights: dict[str, torch.Tensor]
+    weights: Tensors
 
 
 @dataclasses.dataclass
@@ -43,7 +44,7 @@ class Settings:
 
 
 class TracedModel:
-    def __init__(self, buckets: Sequence[Bucket], state: dict[str, torch.Tensor], settings: Settings) -> None:
+    def __init__(self, buckets: Sequence[Bucket], state: Tensors, settings: Settings) -> None:
         self.buckets, self.state, self.settings = _sharing_weights(buckets), state, settings
         self.target = buckets[0].executable.target
         self.weights_on_device = settings.inline_weights or settings.is_bucketed
@@ -62,7 +63,7 @@ class TracedModel:
         with self._lock:
             if chosen or not cores.occupied_by(self):
                 chosen = chosen or cores.choose(self._request, self.target)
-                cores.occupy(self, chosen, self._footprint(), self.buckets[0].executable)
+                cores.occupy(self, chosen, self._footprint(), self.target)
 
     def placed_on(self) -> tuple[int, ...]:
         if self._loading:
@@ -162,7 +163,7 @@ def required_in(module: object, caller: str) -> list[TracedModel]:
 
 def _sharing_weights(buckets: Sequence[Bucket]) -> list[Bucket]:
     """Buckets hold one copy of each weight on which they agree."""
-    first: dict[str, torch.Tensor] = {}
+    first: Tensors = {}
 
     def shared(name: str, weight: torch.Tensor) -> torch.Tensor:
         known = first.setdefault(name, weight)

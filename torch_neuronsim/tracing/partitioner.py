@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..aot import Captured
+from ..aot import listing
+from ..aot.captured import Captured
 from ..compiler.limits import check_limits, first_stage
 from ..errors import OptionError, suggest
 from ..options import Options
-from .analysis import Use, find_uses, rows_read, supported_share
+from .analysis import Use, find_uses, supported_share
 
 logger = logging.getLogger("Neuron")
 
@@ -46,27 +47,26 @@ class PartitionerConfig:
         # The backend has options of the same names and ranges.
         Options(**{name: value for name, value in vars(self).items() if name not in _KEYS})
 
-    def check(self, captured: Captured, options: Options) -> None:
-        parameters = self.analyze_parameters or {}
-        uses = find_uses(captured, dataclasses.replace(options, dump_dir=parameters.get("compiler_workdir")))
-        ignored = parameters.get("additional_ignored_ops") or ()
-        share = supported_share([use for use in uses if use.name not in ignored])
-        parts = _partitions(captured, uses, options)
-        logger.info("%.2f%% of the operators are supported, and make %d partitions", 100 * share, len(parts))
-        for number, (stage, names) in enumerate(parts.items(), 1):
-            logger.info(
-                "Partition %d runs on %s: %s", number, "CPU" if stage % 2 else "Neuron", ", ".join(names)
-            )
-        check_limits(self, parts, share)
+
+def check_partitions(config: PartitionerConfig, captured: Captured, options: Options) -> None:
+    parameters = config.analyze_parameters or {}
+    uses = find_uses(captured, dataclasses.replace(options, dump_dir=parameters.get("compiler_workdir")))
+    ignored = parameters.get("additional_ignored_ops") or ()
+    share = supported_share([use for use in uses if use.name not in ignored])
+    parts = _partitions(captured, uses, options)
+    logger.info("%.2f%% of the operators are supported, and make %d partitions", 100 * share, len(parts))
+    for number, (stage, names) in enumerate(parts.items(), 1):
+        logger.info("Partition %d runs on %s: %s", number, "CPU" if stage % 2 else "Neuron", ", ".join(names))
+    check_limits(config, parts, share)
 
 
 def _partitions(captured: Captured, uses: Sequence[Use], options: Options) -> dict[int, list[str]]:
     """The operators of each stage, as the model called them and before any is decomposed."""
-    by_row, stages, parts = {use.row: use for use in uses}, list[int](), defaultdict(list)
-    for number, row in enumerate(captured.graph):
-        stage = max((stages[source] for source in rows_read(row)), default=0)
+    by_row, stages, parts = {use.row: use for use in uses}, dict[int, int](), defaultdict(list)
+    for number, call in listing.calls(captured.graph).items():
+        stage = max((stages.get(source, 0) for source in call.rows_read()), default=0)
         if use := by_row.get(number):
             stage = first_stage(stage, on_host=bool(use.refusal or options.sends_to_host(use.name)))
             parts[stage].append(use.name)
-        stages.append(stage)
+        stages[number] = stage
     return dict(sorted(parts.items()))

@@ -2,25 +2,21 @@
 
 import functools
 import inspect
-import os
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ..aot import Captured, Executable
-from ..aot.holdings import Holdings
-from ..errors import FallbackError
-from ..files import write_atomically
+from ..aot.fitting import check_fits
+from ..files import Folder
+from .compiling import compiled, values_of
 from .examples import capture_example
-from .flags import Flags, options_for
+from .flags import Flags
 from .model import Bucket, Settings, TracedModel
 from .partitioner import PartitionerConfig
 from .script import script
 
-Folder = str | os.PathLike[str] | None
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -75,7 +71,8 @@ def trace(
         needs_target=cpu_backend,
     )
     if not cpu_backend:
-        executable.check_fits()
+        # Before the weights are asked for, so that those on the meta device are enough to find out.
+        check_fits(executable.footprint(), executable.target)
     weights, state = values_of(func, captured)
     settings = Settings(inline_weights=bool(overrides.get("inline_weights_to_neff", inline_weights_to_neff)))
     model = TracedModel([Bucket(executable, weights)], state, settings)
@@ -83,43 +80,3 @@ def trace(
     if not cpu_backend:
         model.load()
     return module
-
-
-def compiled(
-    captured: Captured,
-    flags: Flags,
-    folder: Folder,
-    partitioner: PartitionerConfig | None = None,
-    *,
-    needs_target: bool = False,
-) -> Executable:
-    forced = partitioner and partitioner.ops_to_partition
-    options = options_for(
-        flags, needs_target=needs_target, dump_dir=folder, fallback="allow", ops_to_partition=forced
-    )
-    if partitioner:
-        partitioner.check(captured, options)
-    executable = Executable(captured, options)
-    if not partitioner and (fallbacks := executable.fallbacks()):
-        listed = "\n".join(
-            dict.fromkeys(f"  {each.op}: {each.reason} (at {each.line})" for each in fallbacks)
-        )
-        raise FallbackError(
-            f"The model has operators that the device does not support:\n{listed}\n"
-            "Rewrite those lines, or pass partitioner_config=PartitionerConfig() to run them on the CPU."
-        )
-    if folder is not None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(folder, "graph.neff"), executable.to_bytes())
-    return executable
-
-
-def values_of(
-    func: Callable[..., Any], captured: Captured
-) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-    """Copies of the weights and the state, so that the model and its trace cannot change each other."""
-    held = {name: x for name, x in Holdings(func).by_name().items() if name not in captured.constants}
-    if empty := [spec.name for spec in captured.state if held[spec.name].is_meta]:
-        raise ValueError(f"The state {', '.join(empty)} is on the meta device. Give it its first values.")
-    state = {spec.name: held[spec.name].detach().clone() for spec in captured.state}
-    return captured.weights_from(held), state
