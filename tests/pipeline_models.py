@@ -42,7 +42,7 @@ def shard_llama(model):
                 shard = RowParallelLinear(*sizes, bias=False, input_is_parallel=True)
             else:
                 shard = ColumnParallelLinear(*sizes, bias=False, gather_output=False)
-            shard.fill("weight", linear.weight)
+            shard._fill("weight", linear.weight)
             model.model.layers.set_submodule(name, shard)
     return model
 

@@ -31,10 +31,8 @@ def test_orders():
 def test_equal_stages_give_the_published_bubble(ranks, rounds, chunks):
     """Narayanan et al., Efficient Large-Scale Language Model Training on GPU Clusters, section 2.2."""
     count = ranks * rounds
-    schedules = [scheduler.training_schedule(count, chunks, ranks, rank) for rank in range(ranks)]
-    ledgers = [
-        timeline.Ledger({x: timeline.Cost(1.0 + x.is_backward) for x in each.passes()}) for each in schedules
-    ]
+    schedules = [scheduler.training_passes(count, chunks, ranks, rank) for rank in range(ranks)]
+    ledgers = [timeline.Ledger({x: timeline.Cost(1.0 + x.is_backward) for x in each}) for each in schedules]
     bubble = timeline.play(ledgers, 0).figures["pipeline_bubble_fraction"]
     assert bubble == pytest.approx((ranks - 1) / (chunks * count + ranks - 1))
 

@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ..compiler.quantization import attend_to_e4m3, to_e4m3
 from ..parallel import ParallelEmbedding, mappings
 from ..parallel.base import padded_to
-from ..parallel.parallel_state import groups_of
+from ..parallel.grid import groups_of
 from .config import NeuronConfig
 from .families import cache_shape
 from .heads import Heads, features

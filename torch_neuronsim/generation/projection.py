@@ -38,16 +38,16 @@ class Projection(ParallelLayer):
         kept = config.modules_to_not_convert or ()
         exact = exact or not config.quantized or any(f".{k}." in f".{s.path}." for k in kept for s in sources)
         sizes = tuple((s.inputs, s.outputs)[cut] if s.order is None else len(s.order) for s in sources)
-        split = Split(cut, self.rank_groups, sizes, tuple(n + -n % self.rank_groups.size for n in sizes))
+        split = Split(cut, self._rank_groups, sizes, tuple(n + -n % self._rank_groups.size for n in sizes))
         shape = split.shape((sources[0].inputs, sources[0].outputs), sum(split.local_sizes))
         stored = self.dtype if exact else torch.uint8
-        self.set_shard("weight", torch.empty(shape, dtype=stored, device="meta"), split)
+        self._set_shard("weight", torch.empty(shape, dtype=stored, device="meta"), split)
         by_output = Split(0, split.groups, sizes, split.padded) if cut else Split.of(0, UNSHARDED, shape[1])
-        self.add_bias(bias, by_output)
+        self._add_bias(bias, by_output)
         if exact:
             self.register_parameter("scale", None)
         else:
-            self.set_shard("scale", torch.empty(shape[1], device="meta"), by_output)
+            self._set_shard("scale", torch.empty(shape[1], device="meta"), by_output)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
@@ -59,7 +59,7 @@ class Projection(ParallelLayer):
     def biased(self, x: Tensor) -> Tensor:
         return x if self.bias is None else x + self.bias
 
-    def adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
+    def _adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
         for name, held in self.named_parameters():
             parts = [self._take(checkpoint, source, name, held) for source in self.sources]
             checkpoint[prefix + name] = torch.cat(parts, -1) if len(parts) > 1 else parts[0]

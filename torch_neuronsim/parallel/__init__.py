@@ -30,6 +30,7 @@ __all__ = [
     "as_rank",
     "clip_grad_norm",
     "get_xla_rng_tracker",
+    "grads",
     "init_on_device",
     "load",
     "mappings",
@@ -47,12 +48,11 @@ def _named(*objects: object) -> dict[str, object]:
     return {each.__name__: each for each in objects}  # type: ignore[attr-defined]
 
 
-def _containing(module: ModuleType, word: str) -> dict[str, object]:
-    return {name: value for name, value in vars(module).items() if word in name}
+def _public(module: ModuleType) -> dict[str, object]:
+    return {name: getattr(module, name) for name in module.__all__}
 
 
-_STATE = _containing(parallel_state, "_parallel") | _named(parallel_state.rmsg)
-_MAPPINGS = _containing(mappings, "_parallel_region")
+_STATE, _MAPPINGS = _public(parallel_state), _public(mappings)
 _LAYERS = _named(ColumnParallelLinear, RowParallelLinear, ParallelEmbedding)
 _RANDOM = _named(get_xla_rng_tracker, model_parallel_xla_manual_seed)
 _UTILS = _named(
@@ -72,12 +72,7 @@ AWS_MODULES: dict[str, dict[str, object]] = {
         ),
     },
     "neuronx_distributed.parallel_layers.checkpointing": _named(load, save),
-    "neuronx_distributed.parallel_layers.grads": _named(
-        clip_grad_norm,
-        grads.get_grad_norm,
-        grads.bucket_allreduce_gradients,
-        grads.allreduce_sequence_parallel_gradients,
-    ),
+    "neuronx_distributed.parallel_layers.grads": _public(grads),
     "neuronx_distributed.parallel_layers.layer_norm": _named(LayerNorm),
     "neuronx_distributed.parallel_layers.loss_functions": _named(parallel_cross_entropy),
     "neuronx_distributed.parallel_layers.layers": {

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import parallel_state
 from .core import host_device
+from .grid import grid_for_layer, groups_of
 from .groups import Groups
 from .utils import divide, set_tensor_model_parallel_attributes
 
@@ -82,15 +82,15 @@ def sequence_axis(enabled: bool, dimension: int | None) -> int:
 class Marking(nn.Module):
     """Puts back the attributes of its parameters, which a deep copy or `to_empty` drops, and norms depend on."""
 
-    def mark_parameters(self) -> None:
+    def _mark_parameters(self) -> None:
         raise NotImplementedError
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.mark_parameters()
+        self._mark_parameters()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs).mark_parameters()
+        super()._apply(*args, **kwargs)._mark_parameters()
         return self
 
 
@@ -109,51 +109,51 @@ class ParallelLayer(Marking):
         process_group: Any = None,
     ) -> None:
         super().__init__()
-        grid = parallel_state.grid_for_layer()
-        self.rank_groups = parallel_state.groups_of(process_group)
-        self.tensor_model_parallel_size = self.rank_groups.size
+        grid = grid_for_layer()
+        self._rank_groups = groups_of(process_group)
+        self.tensor_model_parallel_size = self._rank_groups.size
         self.dtype, self.device = dtype, host_device(device)
         self.arg_init_method, self.keep_master_weight = init_method, keep_master_weight
         self.master_weight: Tensor | None = None
-        self.splits: dict[str, Split] = {}
-        self.global_rank, self._initializes_weights = grid.rank, grid.initializes_weights
+        self._splits: dict[str, Split] = {}
+        self._global_rank, self._initializes_weights = grid.rank, grid.initializes_weights
 
-    def add_shard(self, name: str, whole_shape: tuple[int, ...], split: Split) -> None:
+    def _add_shard(self, name: str, whole_shape: tuple[int, ...], split: Split) -> None:
         shape = split.shape(whole_shape, sum(split.local_sizes))
-        self.set_shard(name, torch.empty(shape, dtype=self.dtype, device=self.device), split)
+        self._set_shard(name, torch.empty(shape, dtype=self.dtype, device=self.device), split)
 
-    def set_shard(self, name: str, values: Tensor, split: Split) -> None:
-        self.splits[name] = split
+    def _set_shard(self, name: str, values: Tensor, split: Split) -> None:
+        self._splits[name] = split
         self.register_parameter(name, nn.Parameter(values, requires_grad=values.is_floating_point()))
-        self.mark_parameters()
+        self._mark_parameters()
 
-    def mark_parameters(self) -> None:
-        for name, split in self.splits.items():
+    def _mark_parameters(self) -> None:
+        for name, split in self._splits.items():
             if split.groups != UNSHARDED and (shard := getattr(self, name)) is not None:
                 stride = len(split.sizes) if len(set(split.sizes)) == 1 else 1
                 set_tensor_model_parallel_attributes(shard, True, split.dim, stride, split.groups.size)
 
-    def add_bias(self, wanted: bool, split: Split, name: str = "bias") -> None:
+    def _add_bias(self, wanted: bool, split: Split, name: str = "bias") -> None:
         if wanted:
-            self.add_shard(name, (sum(split.sizes),), split)
+            self._add_shard(name, (sum(split.sizes),), split)
         else:
             self.register_parameter(name, None)
 
-    def initialize(self) -> None:
+    def _initialize(self) -> None:
         if self._initializes_weights and not any(parameter.is_meta for parameter in self.parameters()):
             self.init_weight_cpu()
 
     def init_weight_cpu(self) -> None:
         """Draw the whole weight and bias and keep this rank's shards, so that no value depends on the degree."""
-        split = self.splits["weight"]
-        weight, bias = self.draw(split.shape(self.weight.shape, sum(split.sizes)), self.bias is not None)
+        split = self._splits["weight"]
+        weight, bias = self._draw(split.shape(self.weight.shape, sum(split.sizes)), self.bias is not None)
         self.master_weight = weight if self.keep_master_weight else None
-        self.fill("weight", weight)
+        self._fill("weight", weight)
         if bias is not None:
-            self.fill("bias", bias)
+            self._fill("bias", bias)
 
     @torch.no_grad()
-    def draw(self, shape: tuple[int, ...], with_bias: bool) -> tuple[Tensor, Tensor | None]:
+    def _draw(self, shape: tuple[int, ...], with_bias: bool) -> tuple[Tensor, Tensor | None]:
         """A whole weight and bias, by the scheme and in the order of nn.Linear."""
         weight = torch.empty(shape, dtype=torch.promote_types(self.dtype, torch.float32), device="cpu")
         if self.arg_init_method is None:
@@ -165,12 +165,12 @@ class ParallelLayer(Marking):
         return weight.to(self.dtype), bias
 
     @torch.no_grad()
-    def fill(self, name: str, whole: Tensor) -> None:
-        getattr(self, name).copy_(self.splits[name].shard(whole, self.global_rank))
+    def _fill(self, name: str, whole: Tensor) -> None:
+        getattr(self, name).copy_(self._splits[name].shard(whole, self._global_rank))
 
-    def adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
+    def _adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
         """Bring this layer's entries of a whole checkpoint into the form that its splits expect."""
 
     def extra_repr(self) -> str:
         shapes = [f"{name}={list(shard.shape)}" for name, shard in self.named_parameters(recurse=False)]
-        return ", ".join([*shapes, f"ranks={self.rank_groups.size}"])
+        return ", ".join([*shapes, f"ranks={self._rank_groups.size}"])

@@ -12,18 +12,16 @@ from torch import Tensor, nn
 
 from .._torch import tree_map_only
 from ..errors import suggest
-from . import checkpoint_files, parallel_state
+from . import checkpoint_files
+from .grid import grid
 from .sharding import rewritten, shards_of
 from .utils import also_named
 
 
 def _own_file(folder: str | os.PathLike[str], master_dp_only: bool) -> Path:
-    tp, pp = (
-        parallel_state.get_tensor_model_parallel_rank(),
-        parallel_state.get_pipeline_model_parallel_rank(),
-    )
-    dp = "" if master_dp_only else f"_dp_rank_{parallel_state.get_data_parallel_rank():02d}"
-    return Path(folder, f"tp_rank_{tp:02d}_pp_rank_{pp:02d}{dp}", "checkpoint.pt")
+    tensor, pipeline, data = map(grid().place, ("tensor", "pipeline", "data"))
+    replica = "" if master_dp_only else f"_dp_rank_{data:02d}"
+    return Path(folder, f"tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}{replica}", "checkpoint.pt")
 
 
 @also_named(state_dict="checkpoint", save_dir="output_dir")
@@ -41,7 +39,7 @@ def save(
         return x.detach().bfloat16() if down_cast_bf16 and x.dtype is torch.float32 else x.detach()
 
     path = _own_file(output_dir, master_dp_only)
-    if not master_dp_only or parallel_state.get_data_parallel_rank() == 0:
+    if not master_dp_only or grid().place("data") == 0:
         checkpoint_files.write(path, tree_map_only(Tensor, stored, checkpoint), save_xser)
     if dist.is_initialized():
         dist.barrier()
@@ -79,7 +77,7 @@ def load(
         )
     state, rest = (checkpoint, {}) if model_key is None else (checkpoint.pop(model_key), checkpoint)
     if not sharded:
-        [state] = shards_of(rewritten(state, target), target, [parallel_state.grid().rank], strict)
+        [state] = shards_of(rewritten(state, target), target, [grid().rank], strict)
     if isinstance(target, nn.Module):
         load_all_or_nothing(target, target.state_dict(), state, strict)
     else:

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from .._torch.distributed import pose_as
-from .parallel_state import Grid, swap_grid
+from .grid import Grid, swap_grid
 
 _posing: list[Grid] = []
 
@@ -33,16 +34,13 @@ class NxDParallelState:
         self._entered: list[AbstractContextManager[None]] = []
 
     def __enter__(self) -> "NxDParallelState":
-        block = as_rank(
-            self.world_size,
-            self.rank,
+        sizes = (
             self.tensor_model_parallel_size,
             self.pipeline_model_parallel_size,
             self.context_parallel_size,
             self.expert_model_parallel_size,
-            lnc_size=self.lnc_size or 1,
-            initializes_weights=False,
         )
+        block = _posing_in(replace(Grid.of(self.world_size, self.rank, *sizes), initializes_weights=False))
         block.__enter__()
         self._entered.append(block)
         return self
@@ -51,19 +49,19 @@ class NxDParallelState:
         self._entered.pop().__exit__(None, None, None)
 
 
-@contextmanager
 def as_rank(
-    world_size: int, rank: int, *sizes: int, lnc_size: int = 1, initializes_weights: bool = True
-) -> Iterator[None]:
-    """`sizes` are those of tensor, pipeline, context and expert parallelism. Blocks may nest."""
-    if not 0 <= rank < world_size:
-        raise ValueError(f"A world of {world_size} has no rank {rank}; pass 0 <= rank < world_size")
-    grid = Grid.of(world_size, rank, *sizes)
-    grid.lnc_size, grid.initializes_weights = lnc_size, initializes_weights
+    world_size: int, rank: int, tensor_parallel_size: int = 1, pipeline_parallel_size: int = 1
+) -> AbstractContextManager[None]:
+    """As NxDParallelState, with layers that are initialised."""
+    return _posing_in(Grid.of(world_size, rank, tensor_parallel_size, pipeline_parallel_size))
+
+
+@contextmanager
+def _posing_in(grid: Grid) -> Iterator[None]:
     if dist.is_initialized() and not _posing:
         raise RuntimeError(
-            "torch.distributed is already initialized, and NxDParallelState is for a process without a group. "
-            "Call initialize_model_parallel() instead, or destroy_process_group() first."
+            "torch.distributed is already initialized, and NxDParallelState, as_rank and estimate_step are for "
+            "a process without a group. Call initialize_model_parallel() instead, or destroy_process_group() first."
         )
     outer = swap_grid(grid)
     _posing.append(grid)

@@ -84,16 +84,16 @@ class OutputChannelParallelConv2d(_ParallelConv2d):
         super().__init__(dtype or torch.get_default_dtype(), device, init_method, keep_master_weight)
         self._set_window(kernel_size, stride, padding, dilation, groups, padding_mode)
         self.in_channels, self.out_channels, self.gather_output = in_channels, out_channels, gather_output
-        split = Split.of(0, self.rank_groups, out_channels)
-        self.add_shard("weight", (out_channels, in_channels, *self.kernel_size), split)
-        self.add_bias(bias, Split.of(0, UNSHARDED, out_channels) if gather_output else split)
-        self.initialize()
+        split = Split.of(0, self._rank_groups, out_channels)
+        self._add_shard("weight", (out_channels, in_channels, *self.kernel_size), split)
+        self._add_bias(bias, Split.of(0, UNSHARDED, out_channels) if gather_output else split)
+        self._initialize()
 
     def forward(self, input: Tensor) -> Tensor:
-        x = mappings.copy(input, self.rank_groups)
+        x = mappings.copy(input, self._rank_groups)
         if not self.gather_output:
             return self._convolve(x, self.bias)
-        return self._biased(mappings.gather(self._convolve(x), _CHANNELS, self.rank_groups))
+        return self._biased(mappings.gather(self._convolve(x), _CHANNELS, self._rank_groups))
 
 
 class InputChannelParallelConv2d(_ParallelConv2d):
@@ -123,11 +123,11 @@ class InputChannelParallelConv2d(_ParallelConv2d):
             out_channels,
             input_is_parallel,
         )
-        split = Split.of(1, self.rank_groups, in_channels)
-        self.add_shard("weight", (out_channels, in_channels, *self.kernel_size), split)
-        self.add_bias(bias, Split.of(0, UNSHARDED, out_channels))
-        self.initialize()
+        split = Split.of(1, self._rank_groups, in_channels)
+        self._add_shard("weight", (out_channels, in_channels, *self.kernel_size), split)
+        self._add_bias(bias, Split.of(0, UNSHARDED, out_channels))
+        self._initialize()
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input if self.input_is_parallel else mappings.scatter(input, _CHANNELS, self.rank_groups)
-        return self._biased(mappings.reduce(self._convolve(x), self.rank_groups))
+        x = input if self.input_is_parallel else mappings.scatter(input, _CHANNELS, self._rank_groups)
+        return self._biased(mappings.reduce(self._convolve(x), self._rank_groups))

@@ -20,8 +20,8 @@ class SPMDRank(ParallelLayer):
     def __init__(self, world_size: int) -> None:
         super().__init__(torch.int32, None, process_group=Groups.strided(world_size, world_size))
         self.world_size = world_size
-        own = torch.tensor([self.rank_groups.place(self.global_rank)], dtype=torch.int32)
-        self.set_shard("rank", own, Split.of(0, self.rank_groups, world_size))
+        own = torch.tensor([self._rank_groups.place(self._global_rank)], dtype=torch.int32)
+        self._set_shard("rank", own, Split.of(0, self._rank_groups, world_size))
 
     def get_rank(self) -> Tensor:
         return self.rank
@@ -30,9 +30,9 @@ class SPMDRank(ParallelLayer):
         return self.rank
 
     def init_weight_cpu(self) -> None:
-        self.fill("rank", torch.arange(self.world_size))
+        self._fill("rank", torch.arange(self.world_size))
 
-    def adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
+    def _adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
         checkpoint.setdefault(f"{prefix}rank", torch.arange(self.world_size, dtype=torch.int32, device="cpu"))
 
 
@@ -64,7 +64,7 @@ class ParallelEmbedding(ParallelLayer):
         super().__init__(dtype, device, init_method, process_group=tensor_model_parallel_group)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise AssertionError(f"padding_idx {padding_idx} is outside a vocabulary of {num_embeddings}")
-        if max_norm is not None and shard_across_embedding and self.rank_groups.size > 1:
+        if max_norm is not None and shard_across_embedding and self._rank_groups.size > 1:
             raise NotImplementedError("max_norm needs whole rows, so pass shard_across_embedding=False")
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
@@ -77,23 +77,23 @@ class ParallelEmbedding(ParallelLayer):
         )
         shape, dim = (num_embeddings, embedding_dim), int(shard_across_embedding)
         split = Split.of(
-            dim, self.rank_groups.reordered(rank_ordering), shape[dim], pad_to=1 if pad else None
+            dim, self._rank_groups.reordered(rank_ordering), shape[dim], pad_to=1 if pad else None
         )
         self.pad, self.pad_size = pad, split.padding
-        self.add_shard("weight", shape, split)
+        self._add_shard("weight", shape, split)
         self.num_embeddings_per_partition, self.embedding_dim_per_partition = self.weight.shape
         # The lookup does not need this; it is here for the scripts and checkpoints that name it.
-        self.rank_util = SPMDRank(self.rank_groups.size) if use_spmd_rank else None
-        self.initialize()
+        self.rank_util = SPMDRank(self._rank_groups.size) if use_spmd_rank else None
+        self._initialize()
 
     def init_weight_cpu(self) -> None:
-        weight, _ = self.draw((self.num_embeddings, self.embedding_dim), with_bias=False)
+        weight, _ = self._draw((self.num_embeddings, self.embedding_dim), with_bias=False)
         if self.padding_idx is not None:
             weight[self.padding_idx] = 0
-        self.fill("weight", weight)
+        self._fill("weight", weight)
 
     def forward(self, input_: Tensor) -> Tensor:
-        owners = self.splits["weight"].groups
+        owners = self._splits["weight"].groups
         has_all_ids = self.shard_across_embedding or owners.size == 1
         rows = self._look_up(input_, self.weight, self.padding_idx) if has_all_ids else self._own_rows(input_)
         if not self.collect_output:
@@ -102,10 +102,10 @@ class ParallelEmbedding(ParallelLayer):
             rows = mappings.gather(rows, -1, owners)
             rows = rows[..., : self.embedding_dim].contiguous() if self.pad_size else rows
         if not self.sequence_parallel_enabled:
-            return rows if has_all_ids else mappings.reduce(rows, self.rank_groups)
+            return rows if has_all_ids else mappings.reduce(rows, self._rank_groups)
         if self.sequence_dimension is None and not self.shard_across_embedding:
             rows = rows.transpose(0, 1).contiguous()
-        return mappings.scatter(rows, self.sequence_dimension or 0, self.rank_groups, sums=not has_all_ids)
+        return mappings.scatter(rows, self.sequence_dimension or 0, self._rank_groups, sums=not has_all_ids)
 
     def _look_up(self, ids: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
         return F.embedding(
@@ -115,7 +115,7 @@ class ParallelEmbedding(ParallelLayer):
     def _own_rows(self, ids: Tensor) -> Tensor:
         """The rows of the ids in this rank's range, and zeros for the others."""
         count = self.weight.shape[0]
-        local = ids - mappings.own_place(self.splits["weight"].groups) * count
+        local = ids - mappings.own_place(self._splits["weight"].groups) * count
         is_own = (local >= 0) & (local < count)
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         # Other ranks' ids read some row too. If uses are counted, it has to be a spare one.

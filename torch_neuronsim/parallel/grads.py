@@ -9,8 +9,15 @@ from torch import Tensor
 
 from . import mappings
 from .core import on_core
+from .grid import grid
 from .groups import Groups
-from .parallel_state import grid
+
+__all__ = [
+    "allreduce_sequence_parallel_gradients",
+    "bucket_allreduce_gradients",
+    "clip_grad_norm",
+    "get_grad_norm",
+]
 
 
 class Share(NamedTuple):

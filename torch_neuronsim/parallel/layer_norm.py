@@ -24,8 +24,8 @@ class LayerNorm(Marking, nn.LayerNorm):
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, bias, host_device(device), dtype)
         self.sequence_parallel_enabled = sequence_parallel_enabled
-        self.mark_parameters()
+        self._mark_parameters()
 
-    def mark_parameters(self) -> None:
+    def _mark_parameters(self) -> None:
         for parameter in self.parameters():
             vars(parameter).update(sequence_parallel_enabled=self.sequence_parallel_enabled)

@@ -43,16 +43,16 @@ class ColumnParallelLinear(ParallelLayer):
         self.pad, self.keep_padded_output = pad, keep_padded_output
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_axis(sequence_parallel_enabled, sequence_dimension)
-        owners = self.rank_groups.reordered(rank_ordering)
+        owners = self._rank_groups.reordered(rank_ordering)
         split = Split.of(0, owners, output_size, stride, pad_alignment_size_per_rank if pad else None)
         if split.padding and stride > 1 and gather_output:
             raise ValueError(_STRIDED_PADDING.format("gather_output=False"))
         self.pad_size, self.output_size = split.padding, sum(split.padded)
         self.output_size_per_partition = sum(split.local_sizes)
-        self.add_shard("weight", (output_size, input_size), split)
+        self._add_shard("weight", (output_size, input_size), split)
         whole = Split(0, UNSHARDED, split.sizes, split.padded if keep_padded_output else split.sizes)
-        self.add_bias(bias, whole if gather_output else split)
-        self.initialize()
+        self._add_bias(bias, whole if gather_output else split)
+        self._initialize()
 
     def forward(self, input: Tensor) -> Any:
         x = enter_columns(self, input)
@@ -60,7 +60,7 @@ class ColumnParallelLinear(ParallelLayer):
             return F.linear(x, self.weight, self.bias)
         output = F.linear(x, self.weight)
         if self.gather_output:
-            output = mappings.gather(output, -1, self.splits["weight"].groups)
+            output = mappings.gather(output, -1, self._splits["weight"].groups)
             if self.pad_size and not self.keep_padded_output:
                 output = output[..., : self.output_size - self.pad_size].contiguous()
         return _biased(output, self.bias, self.skip_bias_add)
@@ -97,17 +97,19 @@ class RowParallelLinear(ParallelLayer):
         self.skip_bias_add, self.reduce_output, self.reduce_dtype = skip_bias_add, reduce_output, reduce_dtype
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_axis(sequence_parallel_enabled, sequence_dimension)
-        split = Split.of(1, self.rank_groups.reordered(rank_ordering), input_size, stride, 1 if pad else None)
+        split = Split.of(
+            1, self._rank_groups.reordered(rank_ordering), input_size, stride, 1 if pad else None
+        )
         if split.padding and stride > 1 and not input_is_parallel:
             raise ValueError(_STRIDED_PADDING.format("input_is_parallel=True"))
         self.pad, self.pad_size, self.input_size = pad, split.padding, sum(split.padded)
         self.input_size_per_partition = sum(split.local_sizes)
-        self.add_shard("weight", (output_size, input_size), split)
-        self.add_bias(bias, Split.of(0, UNSHARDED, output_size))
-        self.initialize()
+        self._add_shard("weight", (output_size, input_size), split)
+        self._add_bias(bias, Split.of(0, UNSHARDED, output_size))
+        self._initialize()
 
-    def mark_parameters(self) -> None:
-        super().mark_parameters()
+    def _mark_parameters(self) -> None:
+        super()._mark_parameters()
         if (bias := getattr(self, "bias", None)) is not None:
             vars(bias).update(sequence_parallel_enabled=self.sequence_parallel_enabled)
 
@@ -115,25 +117,25 @@ class RowParallelLinear(ParallelLayer):
         if not self.input_is_parallel:
             if self.pad_size and input_.shape[-1] == self.input_size - self.pad_size:
                 input_ = padded_to(input_, -1, self.input_size)
-            input_ = mappings.scatter(input_, -1, self.splits["weight"].groups)
+            input_ = mappings.scatter(input_, -1, self._splits["weight"].groups)
         output = F.linear(input_, self.weight)
         if self.reduce_output and self.sequence_parallel_enabled:
             output = mappings.scatter(
-                output, self.sequence_dimension, self.rank_groups, sums=True, sum_dtype=self.reduce_dtype
+                output, self.sequence_dimension, self._rank_groups, sums=True, sum_dtype=self.reduce_dtype
             )
         elif self.reduce_output:
-            output = mappings.reduce(output, self.rank_groups, self.reduce_dtype)
+            output = mappings.reduce(output, self._rank_groups, self.reduce_dtype)
         return _biased(output, self.bias, self.skip_bias_add)
 
 
 def enter_columns(layer: Any, x: Tensor) -> Tensor:
     """The whole input of a layer that is shared out by columns. Its gradient is summed over the ranks."""
     if not layer.sequence_parallel_enabled:
-        return mappings.copy(x, layer.rank_groups, layer.reduce_dtype)
+        return mappings.copy(x, layer._rank_groups, layer.reduce_dtype)
     if layer.gather_output:
         raise AssertionError("With `sequence_parallel_enabled`, pass `gather_output=False`")
     return mappings.gather(
-        x, layer.sequence_dimension, layer.rank_groups, sums_gradient=True, sum_dtype=layer.reduce_dtype
+        x, layer.sequence_dimension, layer._rank_groups, sums_gradient=True, sum_dtype=layer.reduce_dtype
     )
 
 

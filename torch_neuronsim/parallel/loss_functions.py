@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import mappings
 from .core import compiled
+from .grid import groups_of
 from .groups import Groups
-from .parallel_state import groups_of
 from .utils import also_named
 
 

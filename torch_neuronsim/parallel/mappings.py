@@ -9,8 +9,18 @@ import torch
 from torch import Tensor
 
 from ..compiler import collectives
+from .grid import groups_of
 from .groups import Groups
-from .parallel_state import groups_of
+
+__all__ = [
+    "copy_to_tensor_model_parallel_region",
+    "gather_from_sequence_parallel_region",
+    "gather_from_tensor_model_parallel_region",
+    "reduce_from_tensor_model_parallel_region",
+    "reduce_scatter_to_sequence_parallel_region",
+    "scatter_to_sequence_parallel_region",
+    "scatter_to_tensor_model_parallel_region",
+]
 
 
 def own_place(groups: Groups) -> Tensor:

@@ -51,26 +51,26 @@ def pad_model(
 
 def _widen(layer: nn.Module, ratio: Fraction) -> None:
     if isinstance(layer, ColumnParallelLinear):
-        _pad_shards(layer, list(layer.splits), ratio)
-        split = layer.splits["weight"]
+        _pad_shards(layer, list(layer._splits), ratio)
+        split = layer._splits["weight"]
         layer.output_size, layer.output_size_per_partition = sum(split.padded), sum(split.local_sizes)
         layer.pad_size, layer.keep_padded_output = split.padding, True
     elif isinstance(layer, RowParallelLinear):
         _pad_shards(layer, ["weight"], ratio)
-        split = layer.splits["weight"]
+        split = layer._splits["weight"]
         layer.input_size, layer.input_size_per_partition = sum(split.padded), sum(split.local_sizes)
         layer.pad_size = split.padding
     elif isinstance(layer, GQAQKVColumnParallelLinear):
-        _pad_shards(layer, list(layer.splits), ratio)
-        share = next(iter(layer.splits.values())).local_sizes[0]
+        _pad_shards(layer, list(layer._splits), ratio)
+        share = next(iter(layer._splits.values())).local_sizes[0]
         layer.q_output_size_per_partition = layer.kv_output_size_per_partition = share
 
 
 def _pad_shards(layer: ParallelLayer, names: Sequence[str], ratio: Fraction) -> None:
-    ranks = layer.rank_groups.size
+    ranks = layer._rank_groups.size
     for name in names:
-        old, shard = layer.splits[name], layer.get_parameter(name)
+        old, shard = layer._splits[name], layer.get_parameter(name)
         new = replace(old, padded=tuple(math.ceil(size * ratio / ranks) * ranks for size in old.sizes))
         matrices = zip(shard.detach().split(old.local_sizes, old.dim), new.local_sizes, strict=True)
-        layer.set_shard(name, torch.cat([padded_to(x, old.dim, size) for x, size in matrices], old.dim), new)
+        layer._set_shard(name, torch.cat([padded_to(x, old.dim, size) for x, size in matrices], old.dim), new)
         layer.get_parameter(name).requires_grad_(shard.requires_grad)

@@ -40,7 +40,7 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
         tensor_model_parallel_group: Any = None,
     ) -> None:
         super().__init__(dtype, device, init_method, keep_master_weight, tensor_model_parallel_group)
-        groups = self.rank_groups
+        groups = self._rank_groups
         if groups.size % kv_size_multiplier:
             raise AssertionError(
                 f"kv_size_multiplier ({kv_size_multiplier}) must divide the tensor-parallel size ({groups.size})"
@@ -56,30 +56,30 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
         matrices = {"qkv": (q, kv, kv)} if fuse_qkv else {"q": (q,), "k": (kv,), "v": (kv,)}
         for name, sizes in matrices.items():
             split = Split(0, groups, sizes, sizes)
-            self.add_shard(f"weight_{name}", (sum(sizes), input_size), split)
-            self.add_bias(bias, split, f"bias_{name}")
-        self.initialize()
+            self._add_shard(f"weight_{name}", (sum(sizes), input_size), split)
+            self._add_bias(bias, split, f"bias_{name}")
+        self._initialize()
 
-    def mark_parameters(self) -> None:
-        super().mark_parameters()
-        for name in self.splits:
+    def _mark_parameters(self) -> None:
+        super()._mark_parameters()
+        for name in self._splits:
             if not name.endswith("_q"):
                 first = self.q_output_size_per_partition if self.fuse_qkv else 0
                 vars(getattr(self, name)).update(repeated_rows=(first, self.kv_size_multiplier))
 
     def init_weight_cpu(self) -> None:
         """As three nn.Linear layers would, in the order q, k, v."""
-        has_bias = any(name.startswith("bias") for name in self.splits)
+        has_bias = any(name.startswith("bias") for name in self._splits)
         whole: dict[str, Tensor] = {}
         for name, size in zip("qkv", self._source_sizes, strict=True):
-            weight, bias = self.draw((size, self.input_size), has_bias)
+            weight, bias = self._draw((size, self.input_size), has_bias)
             whole |= {f"weight_{name}": weight} | ({} if bias is None else {f"bias_{name}": bias})
             setattr(self, f"master_weight_{name}", weight if self.keep_master_weight else None)
-        self.adapt_checkpoint(whole, "")
-        for name in self.splits:
-            self.fill(name, whole[name])
+        self._adapt_checkpoint(whole, "")
+        for name in self._splits:
+            self._fill(name, whole[name])
 
-    def adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
+    def _adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
         """Takes the three matrices apart or fused, with K and V repeated already or not."""
         q, kv, _ = self._source_sizes
         for stem in (f"{prefix}weight_", f"{prefix}bias_"):
@@ -119,7 +119,7 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
                 F.linear(x, self._shared(f"weight_{name}"), self._shared(f"bias_{name}")) for name in "kv"
             ]
         if self.gather_output:
-            outputs = [mappings.gather(part, -1, self.rank_groups) for part in outputs]
+            outputs = [mappings.gather(part, -1, self._rank_groups) for part in outputs]
         return tuple(outputs)
 
     def _shared(self, name: str, start: int = 0) -> Any:

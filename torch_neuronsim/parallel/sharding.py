@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..files import write_atomically
-from . import parallel_state
 from .base import UNSHARDED, ParallelLayer, Split
+from .grid import grid, groups_of
 
 
 def shard_checkpoint(
@@ -28,7 +28,7 @@ def shard_checkpoint(
     `model` gives only the rules, and may be on the meta device. The simulated chip reads host memory,
     so `load_on_device` changes nothing.
     """
-    size = parallel_state.get_tensor_model_parallel_size()
+    size = groups_of(None).size
     first, last = start_rank or 0, size - 1 if end_rank is None else end_rank
     if not 0 <= first <= last < size:
         raise AssertionError(
@@ -58,7 +58,7 @@ def rewritten(checkpoint: Mapping[str, Any], model: nn.Module) -> dict[str, Any]
     _run_hooks(model, whole, "")
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ParallelLayer):
-            module.adapt_checkpoint(whole, f"{path}." if path else "")
+            module._adapt_checkpoint(whole, f"{path}." if path else "")
     parameters = dict(model.named_parameters(remove_duplicate=False))
     given = {parameter: whole[key] for key, parameter in parameters.items() if key in whole}
     return whole | {
@@ -102,9 +102,9 @@ def _splits(model: nn.Module, held: Mapping[str, Tensor]) -> dict[str, Split]:
         getattr(module, name): split
         for module in model.modules()
         if isinstance(module, ParallelLayer)
-        for name, split in module.splits.items()
+        for name, split in module._splits.items()
     }
-    groups, splits = parallel_state.groups_of(None), {}
+    groups, splits = groups_of(None), {}
     for key, local in held.items():
         marks = vars(local)
         if local in declared:
@@ -122,8 +122,8 @@ def _fault(given: object, local: Tensor, split: Split | None) -> str | None:
         return "missing" if given is None else f"expected a tensor, found {type(given).__name__}"
     shapes = [tuple(local.shape)]
     if split is not None:
-        grid, size = parallel_state.grid(), parallel_state.get_tensor_model_parallel_size()
-        is_foreign = split.groups.size != size and len(split.groups.ranks) != grid.world_size
+        size = groups_of(None).size
+        is_foreign = split.groups.size != size and len(split.groups.ranks) != grid().world_size
         if is_foreign and split.groups != UNSHARDED:
             return f"its shape is for {split.groups.size} ranks, but the tensor-parallel size is {size}"
         shapes = [split.shape(local.shape, sum(sizes)) for sizes in (split.sizes, split.padded)]

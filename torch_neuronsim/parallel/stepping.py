@@ -16,7 +16,7 @@ from .core import compiled, current_options
 
 def step_on_core(optimizer: Optimizer) -> None:
     """From now on `optimizer.step()` is one graph of the backend. If it cannot be, it says so and uses the host."""
-    if getattr(optimizer, "steps_on_core", False):
+    if getattr(optimizer, "_steps_on_core", False):
         return
     on_host = inspect.unwrap(type(optimizer).step, stop=lambda each: not hasattr(each, "hooked"))
     # PyTorch's other wrappers break the graph.
@@ -39,7 +39,7 @@ def step_on_core(optimizer: Optimizer) -> None:
         return on_host(self, *args, **kwargs)
 
     training.replace_step(optimizer, step)
-    vars(optimizer).update(steps_on_core=True)
+    vars(optimizer).update(_steps_on_core=True)
 
 
 def _report_host(optimizer: Optimizer, reason: str) -> None:

@@ -9,7 +9,5 @@ __all__ = ["NxDPPModel", "estimate_step", "scheduler"]
 AWS_MODULES: dict[str, dict[str, object]] = {
     "neuronx_distributed.pipeline": {"NxDPPModel": NxDPPModel},
     "neuronx_distributed.pipeline.model": {"NxDPPModel": NxDPPModel},
-    "neuronx_distributed.pipeline.scheduler": {
-        name: value for name, value in vars(scheduler).items() if name.endswith(("Task", "Schedule"))
-    },
+    "neuronx_distributed.pipeline.scheduler": {name: getattr(scheduler, name) for name in scheduler.__all__},
 }

@@ -91,8 +91,9 @@ class _DryRank:
         batch = _torch.tree_map_only(
             Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="cpu"), inputs
         )
-        self.model, self.worker = model, model.prepare(batch, training=True)
-        self.meter, self.passes = model.partitioned().meter(), model.training_schedule().passes()
+        self.model, self.share = model, model._partitioned()
+        self.worker = self.share.worker(batch, model.num_microbatches, training=True, only_loss=True)
+        self.meter, self.passes = self.share.meter(), model._passes(training=True)
 
     def close(self) -> None:
         """Fill in the microbatches that repeat, and measure what follows them."""
@@ -100,7 +101,7 @@ class _DryRank:
         self.meter.passes = {
             x: measured[x._replace(mb=min(x.mb, _DISTINCT_MICROBATCHES - 1))] for x in self.passes
         }
-        self.meter.measure_closing("reduce gradients", self.model.partitioned().reduce_gradients)
+        self.meter.measure_closing("reduce gradients", self.share.reduce_gradients)
 
     def update(self, make_optimizer: OptimizerFactory, known: dict[str, tuple[Reading, int]]) -> None:
         """Measure an optimizer's step and state, unless `known` has those of a rank with like parameters."""
@@ -133,7 +134,7 @@ class _DryRank:
 
 
 def _run_passes(ranks: list[_DryRank]) -> None:
-    stages = range(ranks[0].model.num_stages)
+    stages = range(len(ranks[0].share.partition))
     for mb in range(min(ranks[0].model.num_microbatches, _DISTINCT_MICROBATCHES)):
         parcel = None
         for step in [*(Pass(False, s, mb) for s in stages), *(Pass(True, s, mb) for s in reversed(stages))]:

@@ -13,22 +13,22 @@ from .stages import outline
 class LocalParts(nn.Module):
     original_torch_module: Any
     local_stage_modules: nn.ModuleList
-    share: Rank | None = None
+    _share: Rank | None = None
 
-    def partitioned(self) -> Rank:
-        if self.share is None:
+    def _partitioned(self) -> Rank:
+        if self._share is None:
             raise RuntimeError(
                 "The model is not partitioned yet. Pass pipeline_cuts or auto_partition, or call partition()."
             )
-        return self.share
+        return self._share
 
     def _outline(self, unwrapped: bool = True) -> nn.Module:
-        return outline(self.partitioned().stages, unwrapped)  # type: ignore[arg-type]
+        return outline(self._partitioned().stages, unwrapped)  # type: ignore[arg-type]
 
     @property
     def local_module(self) -> nn.Module:
         """The one local stage, or the list of them if there are several."""
-        stages = self.partitioned().stages
+        stages = self._partitioned().stages
         return stages[0] if len(stages) == 1 else stages
 
     def local_named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
@@ -42,7 +42,7 @@ class LocalParts(nn.Module):
 
     def local_named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """The layers and other modules that the stages call."""
-        return (each for stage in self.partitioned().stages for each in stage.named_children())
+        return (each for stage in self._partitioned().stages for each in stage.named_children())
 
     def local_parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return self._outline().parameters(recurse)

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from .._torch.training import checkpoint_wrapper
 from ..machine import processes
-from ..parallel import core, parallel_state
+from ..parallel import core
+from ..parallel.grid import grid
 from . import batches, splitting, storage
 from .local import LocalParts
 from .manual import Chain
 from .rank import Rank
-from .scheduler import InferenceSchedule, PipeSchedule, training_schedule
+from .scheduler import Pass, inference_passes, training_passes
 from .stages import Partition
 from .tracing import Tracing
-from .worker import Worker
 
 
 class NxDPPModel(LocalParts):
@@ -55,10 +55,7 @@ class NxDPPModel(LocalParts):
         options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if not parallel_state.model_parallel_is_initialized():
-            raise RuntimeError(
-                "Model parallelism is not initialized. Call initialize_model_parallel() first."
-            )
+        ranks = grid(RuntimeError)
         if transformer_layer_cls is None and not manual_pp_partition:
             raise ValueError("Pass transformer_layer_cls, the class of the model's repeated layers")
         if auto_partition and pipeline_cuts:
@@ -74,19 +71,22 @@ class NxDPPModel(LocalParts):
         )
         self.num_microbatches, self.virtual_pipeline_size = num_microbatches, virtual_pipeline_size
         self.return_mb_loss, self.broadcast_and_average_loss = return_mb_loss, broadcast_and_average_loss
-        self.pipeline_parallel_size = parallel_state.get_pipeline_model_parallel_size()
-        self.pipeline_parallel_rank = parallel_state.get_pipeline_model_parallel_rank()
-        self.param_init_fn, self.options = param_init_fn, options
+        self.pipeline_parallel_size, self.pipeline_parallel_rank = (
+            ranks.axes["pipeline"].size,
+            ranks.place("pipeline"),
+        )
+        self.param_init_fn, self._options = param_init_fn, options
         self.pipeline_cuts: list[str] = []
         self._averages = not (use_zero1_optimizer or use_optimizer_wrapper)
         self._is_manual = manual_pp_partition
         self._tracing: Tracing | None = None
-        self.training_schedule()
+        # A schedule that cannot be is refused now, rather than at the first run.
+        self._passes(training=True)
         core.allow_cuda_autocast()
 
         if manual_pp_partition:
             self._tracing = self.original_torch_module.tracing()
-            pipeline_cuts = self.original_torch_module.cuts(self.num_stages, manual_pp_stage_partition_fn)
+            pipeline_cuts = self.original_torch_module.cuts(self._num_stages, manual_pp_stage_partition_fn)
         elif auto_partition or pipeline_cuts is not None:
             pipeline_cuts = self._even_cuts() if auto_partition else pipeline_cuts
             leaves = leaf_module_cls, autowrap_functions, autowrap_modules, autowrap_obj_methods
@@ -97,12 +97,12 @@ class NxDPPModel(LocalParts):
             self.partition()
 
     @property
-    def num_stages(self) -> int:
+    def _num_stages(self) -> int:
         return self.pipeline_parallel_size * self.virtual_pipeline_size
 
-    def training_schedule(self) -> PipeSchedule:
+    def _passes(self, training: bool) -> list[Pass]:
         sizes = self.num_microbatches, self.virtual_pipeline_size, self.pipeline_parallel_size
-        return training_schedule(*sizes, self.pipeline_parallel_rank)
+        return (training_passes if training else inference_passes)(*sizes, self.pipeline_parallel_rank)
 
     def _even_cuts(self) -> list[str]:
         modules = self.original_torch_module.named_modules()
@@ -112,7 +112,7 @@ class NxDPPModel(LocalParts):
                 f"The model has no {self.transformer_layer_cls} to share out; check transformer_layer_cls"
             )
         return [
-            layers[end - 1] for end in accumulate(splitting.even_shares(len(layers), self.num_stages)[:-1])
+            layers[end - 1] for end in accumulate(splitting.even_shares(len(layers), self._num_stages)[:-1])
         ]
 
     def trace(
@@ -141,7 +141,7 @@ class NxDPPModel(LocalParts):
 
     def cut_pipeline_stage(self, cut_point: str) -> None:
         """End a stage after the module of this name."""
-        if self._tracing is None or self.share is not None:
+        if self._tracing is None or self._share is not None:
             raise AssertionError("Call cut_pipeline_stage() after trace() and before partition()")
         if cut_point in self.pipeline_cuts:
             raise AssertionError(f"The cut {cut_point!r} is given twice")
@@ -150,12 +150,12 @@ class NxDPPModel(LocalParts):
 
     def partition(self) -> None:
         """Keep this rank's stages, and give them storage if they have none."""
-        if self._tracing is None or self.share is not None:
+        if self._tracing is None or self._share is not None:
             raise AssertionError("Call partition() once, after trace()")
-        if len(self.pipeline_cuts) + 1 != self.num_stages:
+        if len(self.pipeline_cuts) + 1 != self._num_stages:
             raise ValueError(
                 f"{self.pipeline_parallel_size} ranks with virtual_pipeline_size={self.virtual_pipeline_size} need "
-                f"{self.num_stages - 1} cuts, and there are {len(self.pipeline_cuts)}"
+                f"{self._num_stages - 1} cuts, and there are {len(self.pipeline_cuts)}"
             )
         partition = Partition(self._tracing, self.pipeline_cuts, self.output_loss_value_spec)
         share = Rank(partition, self._averages)
@@ -163,48 +163,33 @@ class NxDPPModel(LocalParts):
         storage.materialize(self.original_torch_module, share.stages, self.param_init_fn)
         if share.ties.groups and was_meta and processes.are_joined():
             share.ties.equalize(share.rank)
-        self.share, self.local_stage_modules = share, share.stages
+        self._share, self.local_stage_modules = share, share.stages
 
     def checkpoint_layers(self, wrapper_fn: Callable[[nn.Module], nn.Module] | None = None) -> None:
         """Recompute each local transformer layer in backward, so that forward keeps only its input."""
-        for stage in self.partitioned().stages:
+        for stage in self._partitioned().stages:
             stage.wrap_layers(self.transformer_layer_cls or nn.Module, wrapper_fn or checkpoint_wrapper)  # type: ignore[operator]
 
     def run_train(self, **kwargs: Tensor) -> Any:
         """Forward and backward over a whole batch. Returns the mean loss on the last rank, and None on others."""
         with torch.enable_grad():
-            return self._loss(self._run(kwargs, self.training_schedule(), training=True))
+            return self._loss(self._run(kwargs, training=True))
 
     def run_eval(self, **kwargs: Tensor) -> Any:
         """Forward alone. With no loss spec, the last rank returns the model's output."""
-        schedule = InferenceSchedule(
-            self.num_microbatches,
-            self.pipeline_parallel_size,
-            self.pipeline_parallel_rank,
-            self.virtual_pipeline_size,
-        )
         only_loss = self.output_loss_value_spec is not None or self._is_manual
         with torch.no_grad():
-            results = self._run(kwargs, schedule, training=False, only_loss=only_loss)
+            results = self._run(kwargs, training=False, only_loss=only_loss)
         if only_loss:
             return self._loss(results)
         leaves = list(map(batches.join, zip(*results, strict=True)))
-        return self.partitioned().partition.whole_output(leaves) if results else None
+        return self._partitioned().partition.whole_output(leaves) if results else None
 
-    def prepare(self, batch: Mapping[str, Any], training: bool, only_loss: bool = True) -> Worker:
-        """Checks all that any rank could refuse, so that they all do."""
-        share = self.partitioned()
-        microbatches = batches.split(batch, share.partition.input_names, self.num_microbatches)
-        share.partition.piece(self.num_stages - 1, training, only_loss)
-        share.stages.train(training)
-        return share.worker(microbatches, only_loss)
-
-    def _run(
-        self, batch: Mapping[str, Any], schedule: PipeSchedule, training: bool, only_loss: bool = True
-    ) -> list[Any]:
-        worker = self.prepare(batch, training, only_loss)
-        with core.using(self.options), core.carried_autocast():
-            self.partitioned().run(schedule.passes(), worker)
+    def _run(self, batch: Mapping[str, Any], training: bool, only_loss: bool = True) -> list[Any]:
+        share, passes = self._partitioned(), self._passes(training)
+        worker = share.worker(batch, self.num_microbatches, training, only_loss)
+        with core.using(self._options), core.carried_autocast():
+            share.run(passes, worker)
         return worker.results
 
     def _loss(self, losses: list[Tensor]) -> Any:
@@ -213,13 +198,11 @@ class NxDPPModel(LocalParts):
         mean = torch.stack(losses).float().mean() if losses else None
         if not self.broadcast_and_average_loss:
             return mean
-        grid = parallel_state.grid()
-        mean = torch.zeros(()) if mean is None else mean
+        mean, share = torch.zeros(()) if mean is None else mean, self._partitioned()
         if processes.are_joined():
-            mean = processes.gather("the loss", {grid.rank: mean}, self.partitioned().peers)[-1]
-            mean = torch.stack(
-                processes.gather("the loss", {grid.rank: mean}, grid.axes["data"].members(grid.rank))
-            ).mean()
+            replicas = grid().axes["data"].members(share.rank)
+            mean = processes.gather("the loss", {share.rank: mean}, share.peers)[-1]
+            mean = torch.stack(processes.gather("the loss", {share.rank: mean}, replicas)).mean()
         return mean
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:

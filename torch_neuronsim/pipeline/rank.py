@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..machine import messages, processes
 from ..machine.targets import Target
-from ..parallel import core, grads, parallel_state
+from ..parallel import core, grads
+from ..parallel.grid import grid
 from ..plugins import Toolchain
 from ..runtime import events
-from . import timeline, wire
+from . import batches, timeline, wire
 from .meter import Meter
 from .scheduler import Pass
 from .stages import Partition, Stage
@@ -26,10 +28,9 @@ class Rank:
     """Stage `s` belongs to the rank at place `s % size` of its pipeline."""
 
     def __init__(self, partition: Partition, averages: bool) -> None:
-        grid = parallel_state.grid()
         self.partition, self._averages = partition, averages
-        self.rank, self._pipelines = grid.rank, grid.axes["pipeline"]
-        self.peers, self.place = self._pipelines.members(grid.rank), self._pipelines.place(grid.rank)
+        self.rank, self._pipelines = grid().rank, grid().axes["pipeline"]
+        self.peers, self.place = self._pipelines.members(self.rank), self._pipelines.place(self.rank)
         indices = range(self.place, len(partition), len(self.peers))
         self.stages = nn.ModuleList(Stage(partition, index) for index in indices)
 
@@ -46,8 +47,12 @@ class Rank:
         sender, receiver = (self.peers[each.stage % len(self.peers)] for each in (step, step.following))
         return Route(sender, receiver, _BACKWARD if step.is_backward else _FORWARD)
 
-    def worker(self, microbatches: Sequence[Mapping[str, Tensor]], only_loss: bool = True) -> Worker:
-        return Worker(self.stages, len(self.partition), microbatches, only_loss)  # type: ignore[arg-type]
+    def worker(self, batch: Mapping[str, Any], microbatches: int, training: bool, only_loss: bool) -> Worker:
+        """Checks all that any rank could refuse, so that they all do."""
+        parts = batches.split(batch, self.partition.input_names, microbatches)
+        self.partition.piece(len(self.partition) - 1, training, only_loss)
+        self.stages.train(training)
+        return Worker(self.stages, len(self.partition), parts, only_loss)  # type: ignore[arg-type]
 
     def meter(self) -> Meter:
         return Meter(self.stages, self.target, self.route_of)

@@ -78,12 +78,12 @@ class PipeSchedule:
             raise ValueError(f"A pipeline of {stages} ranks has no rank {stage_id}")
         self.num_microbatches, self.stages, self.stage_id = num_microbatches, stages, stage_id
 
-    def passes(self) -> list[Pass]:
+    def _passes(self) -> list[Pass]:
         raise NotImplementedError
 
     def steps(self) -> Iterator[list[PipelineTask | ReduceGradsTask]]:
         """A list for each pass: its receive, its work and its send."""
-        for is_backward, stage, mb in (passes := self.passes()):
+        for is_backward, stage, mb in (passes := self._passes()):
             yield [task(mb, stage // self.stages) for task in (_BACKWARD if is_backward else _FORWARD)]
         if passes[-1].is_backward:
             yield [ReduceGradsTask()]
@@ -111,18 +111,14 @@ class PipeSchedule:
 class InferenceSchedule(PipeSchedule):
     """The forwards alone."""
 
-    def __init__(self, num_microbatches: int, stages: int, stage_id: int, num_model_chunks: int = 1) -> None:
-        super().__init__(num_microbatches, stages, stage_id)
-        self.num_model_chunks = num_model_chunks
-
-    def passes(self) -> list[Pass]:
+    def _passes(self) -> list[Pass]:
         return self._in_order(False)
 
 
 class Train1F1BSchedule(PipeSchedule):
     """Enough forwards to fill the later ranks, then one forward and one backward in turn."""
 
-    def passes(self) -> list[Pass]:
+    def _passes(self) -> list[Pass]:
         return self._alternating(self.stages - self.stage_id - 1)
 
 
@@ -138,14 +134,23 @@ class TrainInterleavedSchedule(PipeSchedule):
             )
         self.num_model_chunks = num_model_chunks
 
-    def passes(self) -> list[Pass]:
+    def _passes(self) -> list[Pass]:
         ranks, chunks = self.stages, self.num_model_chunks
         if self.num_microbatches == ranks:
             return self._alternating(ranks * chunks)
         return self._alternating(2 * (ranks - self.stage_id - 1) + (chunks - 1) * ranks)
 
 
-def training_schedule(microbatches: int, chunks: int, ranks: int, rank: int) -> PipeSchedule:
+def training_passes(microbatches: int, chunks: int, ranks: int, rank: int) -> list[Pass]:
     if chunks == 1:
-        return Train1F1BSchedule(microbatches, ranks, rank)
-    return TrainInterleavedSchedule(microbatches, chunks, ranks, rank)
+        return Train1F1BSchedule(microbatches, ranks, rank)._passes()
+    return TrainInterleavedSchedule(microbatches, chunks, ranks, rank)._passes()
+
+
+def inference_passes(microbatches: int, chunks: int, ranks: int, rank: int) -> list[Pass]:
+    schedule = InferenceSchedule(microbatches, ranks, rank)
+    schedule.num_model_chunks = chunks
+    return schedule._passes()
+
+
+__all__ = [name for name in dir() if name.endswith(("Task", "Schedule"))]

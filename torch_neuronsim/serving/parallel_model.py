@@ -16,7 +16,7 @@ from ..aot.executable import Executable
 from ..aot.holdings import Holdings
 from ..aot.specs import Tensors, copy_as
 from ..files import Folder
-from ..parallel import as_rank, init_on_device, shard_checkpoint
+from ..parallel import NxDParallelState, as_rank, init_on_device, shard_checkpoint
 from ..runtime.ranks import run_ranks
 from ..tracing.buckets import BucketModelConfig, bucketed_model, script_with_kernel
 from ..tracing.compiling import compiled, values_of
@@ -166,7 +166,7 @@ class _Tracer:
                 shards.extend(shard_checkpoint(whole, module))
             return Bucket(self._compiled(graph, 0, index), {}), state
 
-        with as_rank(self._size, 0, self._size, initializes_weights=False):
+        with NxDParallelState(self._size, 0, self._size):
             first = bucketed_model(on_meta, self._examples, self._config, make)
         is_given = self._config.shared_state_buffer is not None
         stored = () if is_given else checkpoint.keys() & shards[0].keys()

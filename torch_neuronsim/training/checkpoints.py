@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from ..machine import processes
 from ..machine.errors import RankError
-from ..parallel import checkpoint_files, parallel_state
+from ..parallel import checkpoint_files
 from ..parallel.checkpointing import load_all_or_nothing
-from ..parallel.parallel_state import Grid
+from ..parallel.grid import Grid, grid_if_any
 from ..parallel.utils import also_named
 from ..pipeline import NxDPPModel
 from . import tags
@@ -129,7 +129,7 @@ def load_checkpoint(
 
     def read_optimizer() -> Any:
         if zero := _zero_in(optimizer):
-            return zero.own_state(lambda replica: read("optim", replica))
+            return zero._own_state(lambda replica: read("optim", replica))
         # A script may have saved the states of its replicas as plain dicts.
         replica = grid.place("data")
         state = read(
@@ -156,9 +156,7 @@ def _grid() -> Grid:
     """With no parallel state, the ranks are all replicas."""
     if not dist.is_initialized():
         raise AssertionError("torch.distributed is not initialized. Call init_process_group first.")
-    if parallel_state.model_parallel_is_initialized():
-        return parallel_state.grid()
-    return Grid.of(dist.get_world_size(), dist.get_rank())
+    return grid_if_any() or Grid.of(dist.get_world_size(), dist.get_rank())
 
 
 def _zero_in(optimizer: Any) -> NeuronZero1Optimizer | None:

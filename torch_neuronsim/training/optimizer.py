@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..parallel import grads
-from ..parallel.parallel_state import grid
+from ..parallel.grid import grid
 from ..parallel.stepping import step_on_core
 from .config import Config
 from .zero import NeuronZero1Optimizer
@@ -18,7 +18,7 @@ from .zero import NeuronZero1Optimizer
 class NxDOptimizer(Optimizer):
     """Has no state of its own: all of that, like the hooks, is the wrapped optimizer's."""
 
-    steps_on_core = True
+    _steps_on_core = True
 
     def __init__(self, optimizer: Optimizer, nxd_config: Config) -> None:
         self.optimizer, self.nxd_config = optimizer, nxd_config

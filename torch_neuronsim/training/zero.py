@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..parallel import checkpoint_files, grads, mappings, parallel_state
+from ..parallel import checkpoint_files, grads, mappings
 from ..parallel.core import on_core
+from ..parallel.grid import grid
 from ..parallel.groups import Groups
 from ..parallel.stepping import step_on_core
 from .slices import padded, resliced, slice_of
@@ -20,7 +21,7 @@ from .slices import padded, resliced, slice_of
 class NeuronZero1Optimizer(Optimizer):
     """`base_optimizer` is the `optimizer_class` over this rank's slices, which are the master weights."""
 
-    steps_on_core = True
+    _steps_on_core = True
 
     def __init__(
         self,
@@ -35,15 +36,11 @@ class NeuronZero1Optimizer(Optimizer):
         lazy_init: bool = False,
         **defaults: Any,
     ) -> None:
-        if not parallel_state.model_parallel_is_initialized():
-            raise RuntimeError(
-                "Model parallelism is not initialized. Call initialize_model_parallel() first."
-            )
+        ranks = grid(RuntimeError)
         if not callable(optimizer_class):
             raise TypeError("optimizer_class takes a class, such as torch.optim.AdamW, and not an optimizer")
-        grid = parallel_state.grid()
-        self._replicas = Groups.listed(sharding_groups) if sharding_groups else grid.axes["data"]
-        self._place = self._replicas.place(grid.rank)
+        self._replicas = Groups.listed(sharding_groups) if sharding_groups else ranks.axes["data"]
+        self._place = self._replicas.place(ranks.rank)
         self.optimizer_class, self.optimizer_dtype = optimizer_class, optimizer_dtype or torch.float32
         self.grad_clipping, self.max_norm = grad_clipping, 1.0 if max_norm is None else max_norm
         self.grad_norm: Tensor | None = None
@@ -107,7 +104,7 @@ class NeuronZero1Optimizer(Optimizer):
     def save_sharded_state_dict(
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
     ) -> None:
-        path = _file(output_dir, parallel_state.get_data_parallel_rank())
+        path = _file(output_dir, grid().place("data"))
         checkpoint_files.write(path, self.state_dict(), tensors_apart=False)
         dist.barrier()
 
@@ -115,12 +112,12 @@ class NeuronZero1Optimizer(Optimizer):
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
     ) -> None:
         self.load_state_dict(
-            self.own_state(lambda n: checkpoint_files.read(_file(output_dir, n), tensors_apart=False))
+            self._own_state(lambda n: checkpoint_files.read(_file(output_dir, n), tensors_apart=False))
         )
 
-    def own_state(self, read: Callable[[int], Any]) -> Any:
+    def _own_state(self, read: Callable[[int], Any]) -> Any:
         """This rank's state dict, given a way to read what each data-parallel rank of an earlier job saved."""
-        first, own = read(0), parallel_state.get_data_parallel_rank()
+        first, own = read(0), grid().place("data")
         if "slice" not in first:
             return first
         if (count := first["slice"][1]) == self._replicas.size:
@@ -180,9 +177,9 @@ class NeuronZero1Optimizer(Optimizer):
 
 
 def _file(folder: str | os.PathLike[str], data: int) -> Path:
-    tensor, pipeline = (parallel_state.grid().place(axis) for axis in ("tensor", "pipeline"))
+    tensor, pipeline = map(grid().place, ("tensor", "pipeline"))
     # AWS's name has no stage, so its stages would overwrite each other.
-    stage = f".pp_rank_{pipeline:02d}" if parallel_state.get_pipeline_model_parallel_size() > 1 else ""
+    stage = f".pp_rank_{pipeline:02d}" if grid().axes["pipeline"].size > 1 else ""
     return Path(folder, f"optim.dp_rank_{data:02d}.tp_rank_{tensor:02d}{stage}")
 
 

@@ -5,9 +5,7 @@ from types import ModuleType
 import torch
 
 from . import devices, loaders, steps, world
-from .redirection import install
-
-__all__ = ["install"]
+from .redirection import install as install
 
 
 def _from(module: ModuleType, names: str) -> dict[str, object]:
