@@ -9,7 +9,7 @@ from torch import nn
 
 import torch_neuronsim
 from pipeline_models import Block, LlamaLayer, Tied, in_one_process, llama, tied, tokens
-from torch_neuronsim.parallel import as_rank
+from torch_neuronsim.parallel import as_rank, load, save
 from torch_neuronsim.pipeline import NxDPPModel
 
 NAMES = ["input_ids", "labels"]
@@ -123,6 +123,16 @@ def test_state_keeps_the_original_names():
     torch.testing.assert_close(states, dict(whole), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="Missing"):
         model.load_state_dict({})
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_a_stage_loads_its_own_checkpoint_or_the_whole_models(sharded, tmp_path):
+    with as_rank(2, 1, pipeline_parallel_size=2):
+        saved, model = NxDPPModel(tied(), **AUTO).local_state_dict(), NxDPPModel(Tied(), **AUTO)
+        save({"model": saved}, tmp_path)
+        torch.save({"model": tied().state_dict()}, tmp_path / "whole.pt")
+        load(tmp_path if sharded else tmp_path / "whole.pt", model, sharded=sharded)
+    torch.testing.assert_close(model.local_state_dict(), saved)
 
 
 def test_swapping_a_child_takes_effect(alone):

@@ -104,6 +104,37 @@ def test_recomputation_gives_the_same_gradients_for_more_work():
     assert_close(recomputed[1], plain[1])
 
 
+def test_a_whole_checkpoint_is_cut_alike_with_recomputation():
+    whole = {f"0.0.weight_{name}": torch.randn(4, 4) for name in "qkv"}
+    with as_rank(2, 0, 2):
+        model = nn.Sequential(nn.Sequential(parallel.GQAQKVColumnParallelLinear(4, [4, 4], bias=False)))
+        plain = parallel.shard_checkpoint(whole, model)
+        training.apply_activation_checkpointing(model)
+        assert_close(parallel.shard_checkpoint(whole, model), plain)
+
+
+def test_an_asynchronous_save_has_the_values_of_its_moment(alone, tmp_path):
+    loss = filled(1)(torch.ones(2))
+    save_checkpoint(tmp_path, user_content={"loss": loss}, async_save=True)
+    loss.detach().zero_()
+    assert load_checkpoint(tmp_path)["loss"].tolist() == [3, 3, 3]
+
+
+def test_the_state_of_another_kind_of_optimizer_is_refused_before_the_model_changes(alone, tmp_path):
+    save_checkpoint(tmp_path, model=filled(1), optimizer=torch.optim.SGD(filled(1).parameters()))
+    optimizer = NeuronZero1Optimizer((model := filled(0)).parameters(), torch.optim.SGD)
+    with pytest.raises(ValueError, match="plain optimizer"):
+        load_checkpoint(tmp_path, model=model, optimizer=optimizer)
+    assert not model.weight.any()
+
+
+def test_a_url_is_no_folder(alone, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for function in (save_checkpoint, training.has_checkpoint, lambda path: parallel.save({}, path)):
+        with pytest.raises(ValueError, match="URL"):
+            function("s3://bucket/run")
+
+
 def test_cross_entropy_under_both_sets_of_names(alone):
     logits, target = torch.randn(2, 3, 10) * 50, torch.randint(10, (2, 3))
     got = parallel.parallel_cross_entropy(parallel_logits=logits, labels=target)

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.variables.tensor import all_tensor_attrs
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    _CHECKPOINT_PREFIX,
     CheckpointWrapper,
     apply_activation_checkpointing,
     checkpoint_wrapper,
@@ -37,6 +38,11 @@ def redirection(module: torch.nn.Module) -> Callable[..., Any] | None:
 def redirect_calls(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
     """As `Module.compile` does, so that a copy or a pickle of the module leaves `call` out."""
     module._compiled_call_impl = call
+
+
+def as_in_state_dict(path: str) -> str:
+    """A module's prefix or a parameter's name, without the steps into checkpoint wrappers."""
+    return path.replace(_CHECKPOINT_PREFIX, "")
 
 
 def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:

@@ -1,19 +1,18 @@
 """Checkpoints with a folder for each rank."""
 
-import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._torch import tree_map_only
 from ..errors import suggest
 from . import checkpoint_files
 from .grid import grid
+from .saving import load_into, local_path, together
 from .sharding import rewritten, shards_of
 from .utils import also_named
 
@@ -21,7 +20,7 @@ from .utils import also_named
 def _own_file(folder: str | os.PathLike[str], master_dp_only: bool) -> Path:
     tensor, pipeline, data = map(grid().place, ("tensor", "pipeline", "data"))
     replica = "" if master_dp_only else f"_dp_rank_{data:02d}"
-    return Path(folder, f"tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}{replica}", "checkpoint.pt")
+    return Path(local_path(folder), f"tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}{replica}", "checkpoint.pt")
 
 
 @also_named(state_dict="checkpoint", save_dir="output_dir")
@@ -38,11 +37,12 @@ def save(
     def stored(x: Tensor) -> Tensor:
         return x.detach().bfloat16() if down_cast_bf16 and x.dtype is torch.float32 else x.detach()
 
+    def write() -> None:
+        if not master_dp_only or grid().place("data") == 0:
+            checkpoint_files.write(path, tree_map_only(Tensor, stored, checkpoint), save_xser)
+
     path = _own_file(output_dir, master_dp_only)
-    if not master_dp_only or grid().place("data") == 0:
-        checkpoint_files.write(path, tree_map_only(Tensor, stored, checkpoint), save_xser)
-    if dist.is_initialized():
-        dist.barrier()
+    together("writing a checkpoint", write)
 
 
 @also_named(load_dir="chkpt_path")
@@ -66,7 +66,7 @@ def load(
         raise AssertionError(
             "With sharded=False, pass the model for whose layers the checkpoint is to be cut"
         )
-    path = _own_file(chkpt_path, master_dp_only) if sharded else Path(chkpt_path)
+    path = _own_file(chkpt_path, master_dp_only) if sharded else local_path(chkpt_path)
     checkpoint = checkpoint_files.read(path, load_xser)
     if target is None:
         return checkpoint
@@ -77,20 +77,8 @@ def load(
         )
     state, rest = (checkpoint, {}) if model_key is None else (checkpoint.pop(model_key), checkpoint)
     if not sharded:
-        [state] = shards_of(rewritten(state, target), target, [grid().rank], strict)
-    if isinstance(target, nn.Module):
-        load_all_or_nothing(target, target.state_dict(), state, strict)
-    else:
-        target.load_state_dict(state)
+        # A pipeline picks its own stages' names out of the whole model's.
+        whole = getattr(target, "original_torch_module", target)
+        [state] = shards_of(rewritten(state, whole), whole, [grid().rank], strict)
+    load_into(target, state, strict)
     return rest
-
-
-def load_all_or_nothing(
-    model: nn.Module, present: Mapping[str, Any], state: Mapping[str, Any], strict: bool
-) -> None:
-    before = copy.deepcopy(present)
-    try:
-        model.load_state_dict(state, strict=strict)
-    except BaseException:
-        model.load_state_dict(before)
-        raise

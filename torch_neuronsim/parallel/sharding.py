@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from .._torch.training import as_in_state_dict
 from ..files import write_atomically
 from .base import UNSHARDED, ParallelLayer, Split
 from .grid import grid, groups_of
@@ -58,8 +59,8 @@ def rewritten(checkpoint: Mapping[str, Any], model: nn.Module) -> dict[str, Any]
     _run_hooks(model, whole, "")
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ParallelLayer):
-            module._adapt_checkpoint(whole, f"{path}." if path else "")
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+            module._adapt_checkpoint(whole, as_in_state_dict(f"{path}.") if path else "")
+    parameters = {as_in_state_dict(key): x for key, x in model.named_parameters(remove_duplicate=False)}
     given = {parameter: whole[key] for key, parameter in parameters.items() if key in whole}
     return whole | {
         key: given[tied] for key, tied in parameters.items() if key not in whole and tied in given
@@ -93,7 +94,7 @@ def _run_hooks(module: nn.Module, checkpoint: dict[str, Any], prefix: str) -> No
         hook(checkpoint, f"{prefix}weight")
         return
     for name, child in module.named_children():
-        _run_hooks(child, checkpoint, f"{prefix}{name}.")
+        _run_hooks(child, checkpoint, as_in_state_dict(f"{prefix}{name}."))
 
 
 def _splits(model: nn.Module, held: Mapping[str, Tensor]) -> dict[str, Split]:

@@ -5,21 +5,20 @@ import copy
 import itertools
 import os
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from .._torch import tree_map_only
 from ..machine import processes
 from ..machine.errors import RankError
 from ..parallel import checkpoint_files
-from ..parallel.checkpointing import load_all_or_nothing
 from ..parallel.grid import Grid, grid_if_any
+from ..parallel.saving import load_into, local_path, state_of, together
 from ..parallel.utils import also_named
-from ..pipeline import NxDPPModel
 from . import tags
 from .zero import NeuronZero1Optimizer
 
@@ -45,7 +44,8 @@ def save_checkpoint(
     zero1_optimizer: bool = False,
 ) -> None:
     """All ranks call this together. With `async_save`, it returns once it has a copy of the state."""
-    grid, root, folder = _grid(), Path(path), tags.folder_of(path, tag)
+    grid, root = _grid(), local_path(path)
+    folder = tags.folder_of(root, tag)
     is_sharded = zero1_optimizer or _zero_in(optimizer) is not None
     subjects = {"model": model, "optim": optimizer, "scheduler": scheduler, "user_content": user_content}
     # Ranks that would write the same file leave it to the first of them.
@@ -54,11 +54,18 @@ def save_checkpoint(
         if subject is not None:
             replica = grid.axes["data"].place(rank) if is_sharded and part == "optim" else 0
             writers.setdefault(folder / _file(part, grid, rank, replica), (rank, part))
-    own = {
-        file: _state_of(subjects[part], part) for file, (rank, part) in writers.items() if rank == grid.rank
-    }
-    own = copy.deepcopy(own) if async_save else own
+    own: dict[Path, Any] = {}
     seconds = processes.timeout().total_seconds()
+
+    def take_state() -> None:
+        _drain()
+        for file, (rank, part) in writers.items():
+            if rank == grid.rank:
+                is_plain = part == "user_content" or isinstance(subjects[part], dict)
+                state = subjects[part] if is_plain else state_of(subjects[part])
+                own[file] = (
+                    copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state)) if async_save else state
+                )
 
     def write() -> None:
         for file, state in own.items():
@@ -75,24 +82,24 @@ def save_checkpoint(
         write()
         finish()
 
-    _together(f"the checkpoint {folder.name!r}", _drain)
-    _together("beginning a checkpoint", lambda: tags.begin(folder) if grid.rank == 0 else None)
+    together(f"the checkpoint {folder.name!r}", take_state)
+    together("beginning a checkpoint", lambda: tags.begin(folder) if grid.rank == 0 else None)
     if async_save:
         _pending.append(_writer.submit(write_and_finish))
     else:
-        _together("writing a checkpoint", write)
-        _together("finishing a checkpoint", finish)
+        together("writing a checkpoint", write)
+        together("finishing a checkpoint", finish)
 
 
 def finalize_checkpoint() -> None:
     """Wait, on all ranks, until an asynchronous save is finished, and raise what it raised."""
     if _pending:
-        _together("finishing a checkpoint", _drain)
+        together("finishing a checkpoint", _drain)
 
 
 @also_named(checkpoint_dir_str="path")
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
-    return bool(tags.all_finished(path))
+    return bool(tags.all_finished(local_path(path)))
 
 
 def load_checkpoint(
@@ -110,7 +117,7 @@ def load_checkpoint(
     """
     grid = _grid()
     finalize_checkpoint()
-    saved = _find(path, tag)
+    saved = _find(local_path(path), tag)
     subjects = {"model": model, "optim": optimizer, "scheduler": scheduler}
     for axis, size in saved.sizes.items():
         if size != grid.axes[axis].size and (model is not None or optimizer is not None):
@@ -145,10 +152,8 @@ def load_checkpoint(
     for part, state in states.items():
         if isinstance(subjects[part], dict):
             subjects[part].update(state)
-        elif part == "model":
-            load_all_or_nothing(model, _state_of(model, part), state, strict)
         else:
-            subjects[part].load_state_dict(state)
+            load_into(subjects[part], state, strict)
     return user_content
 
 
@@ -171,33 +176,13 @@ def _file(part: str, grid: Grid, rank: int, replica: int) -> str:
     return f"{part}/dp_rank_{replica:02d}_tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}.pt"
 
 
-def _state_of(subject: Any, part: str) -> Any:
-    if part == "user_content" or isinstance(subject, dict):
-        return subject
-    return subject.local_state_dict() if isinstance(subject, NxDPPModel) else subject.state_dict()
-
-
-def _find(path: str | os.PathLike[str], tag: str | None) -> tags.Finished:
+def _find(path: Path, tag: str | None) -> tags.Finished:
     finished = tags.all_finished(path)
     matching = [each for each in finished if tag is None or each.tag == tags.folder_of(path, tag)]
     if not matching:
         others = f" It has: {', '.join(each.tag.name for each in finished)}." if finished else ""
         raise RuntimeError(f"{path} has no finished checkpoint{'' if tag is None else f' {tag!r}'}.{others}")
     return matching[-1]
-
-
-def _together(what: str, action: Callable[[], None]) -> None:
-    """Every rank acts and then waits for the others. If one fails, all raise."""
-    failed = torch.tensor(True)
-    try:
-        action()
-        failed = torch.tensor(False)
-    finally:
-        outcomes = processes.gather_from_all(what, failed) if processes.are_joined() else []
-    if culprits := [rank for rank, outcome in enumerate(outcomes) if outcome]:
-        raise RankError(
-            f"Ranks {culprits} failed at {what}; their output has the cause. Earlier ones are intact."
-        )
 
 
 def _await_files(files: list[Path], seconds: float) -> None:

@@ -29,10 +29,10 @@ class Finished(NamedTuple):
     sizes: dict[str, int]
 
 
-def folder_of(root: str | os.PathLike[str], tag: object) -> Path:
+def folder_of(root: Path, tag: object) -> Path:
     if str(tag).startswith(".") or Path(str(tag)).name != str(tag):
         raise ValueError(f"A tag names one folder, so {str(tag)!r} may not hold a slash or begin with a dot")
-    return Path(root, str(tag))
+    return root / str(tag)
 
 
 def finished(tag: Path) -> Finished | None:
@@ -45,9 +45,9 @@ def finished(tag: Path) -> Finished | None:
     return None
 
 
-def all_finished(root: str | os.PathLike[str]) -> list[Finished]:
+def all_finished(root: Path) -> list[Finished]:
     """From the oldest to the newest."""
-    return sorted(each for tag in _tags_in(Path(root)) if (each := finished(tag)))
+    return sorted(each for tag in _tags_in(root) if (each := finished(tag)))
 
 
 def begin(tag: Path) -> None:

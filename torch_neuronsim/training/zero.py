@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,6 +13,7 @@ from ..parallel import checkpoint_files, grads, mappings
 from ..parallel.core import on_core
 from ..parallel.grid import grid
 from ..parallel.groups import Groups
+from ..parallel.saving import local_path, together
 from ..parallel.stepping import step_on_core
 from .slices import padded, resliced, slice_of
 
@@ -105,8 +105,10 @@ class NeuronZero1Optimizer(Optimizer):
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
     ) -> None:
         path = _file(output_dir, grid().place("data"))
-        checkpoint_files.write(path, self.state_dict(), tensors_apart=False)
-        dist.barrier()
+        together(
+            "writing a checkpoint",
+            lambda: checkpoint_files.write(path, self.state_dict(), tensors_apart=False),
+        )
 
     def load_sharded_state_dict(
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
@@ -117,12 +119,13 @@ class NeuronZero1Optimizer(Optimizer):
 
     def _own_state(self, read: Callable[[int], Any]) -> Any:
         """This rank's state dict, given a way to read what each data-parallel rank of an earlier job saved."""
-        first, own = read(0), grid().place("data")
-        if "slice" not in first:
-            return first
-        if (count := first["slice"][1]) == self._replicas.size:
-            return read(own) if own else first
-        return resliced([first, *map(read, range(1, count))], self._place, self._replicas.size)
+        state = read(0)
+        if "slice" in state and (count := state["slice"][1]) != self._replicas.size:
+            state = resliced([state, *map(read, range(1, count))], self._place, self._replicas.size)
+        elif "slice" in state and (own := grid().place("data")):
+            state = read(own)
+        self._check_fit(state)
+        return state
 
     def _give_gradients(self, learning: Mapping[Any, Tensor]) -> None:
         whole, shares = [each.grad for each in learning], [self._share(each) for each in learning]
@@ -180,7 +183,7 @@ def _file(folder: str | os.PathLike[str], data: int) -> Path:
     tensor, pipeline = map(grid().place, ("tensor", "pipeline"))
     # AWS's name has no stage, so its stages would overwrite each other.
     stage = f".pp_rank_{pipeline:02d}" if grid().axes["pipeline"].size > 1 else ""
-    return Path(folder, f"optim.dp_rank_{data:02d}.tp_rank_{tensor:02d}{stage}")
+    return Path(local_path(folder), f"optim.dp_rank_{data:02d}.tp_rank_{tensor:02d}{stage}")
 
 
 def _copy_settings(source: Optimizer, target: Optimizer) -> None:
