@@ -77,6 +77,8 @@ def on_two_ranks():
     filled = pipelined(empty, Block, param_init_fn=lambda m: [x.normal_() for x in m.parameters(False)])
     found["meta"] = filled.local_state_dict(), {name for name, x in empty.named_parameters() if x.is_meta}
 
+    found["unseeded"] = pipelined(Tied(), Block).local_state_dict()
+
     found["mismatch"] = error_of(model.run_eval if rank else model.run_train, **batch)
     dist.barrier()
     os.environ["NEURONSIM_RANK_TIMEOUT"] = "1"
@@ -111,6 +113,11 @@ def test_only_the_local_stage_gets_storage(two):
     assert torch.equal(first["embed.weight"], last["head.weight"])
     assert meta_on_first == last.keys() - {"head.weight"}
     assert meta_on_last == first.keys() - {"embed.weight"}
+
+
+def test_a_tied_weight_starts_equal_on_ranks_with_other_seeds(two):
+    first, last = two["unseeded"]
+    assert torch.equal(first["embed.weight"], last["head.weight"])
 
 
 def test_one_process_predicts_what_the_ranks_profile(two):

@@ -37,6 +37,16 @@ def test_equal_stages_give_the_published_bubble(ranks, rounds, chunks):
     assert bubble == pytest.approx((ranks - 1) / (chunks * count + ranks - 1))
 
 
+def test_parcels_take_memory_until_they_have_arrived_and_are_taken():
+    """The first rank makes one a second and sends each in half a second. The second takes ten for each."""
+    costs = timeline.Cost(1.0, send_s=0.5, sent_bytes=100), timeline.Cost(10.0)
+    ledgers = [
+        timeline.Ledger(dict.fromkeys(scheduler.inference_passes(4, 1, 2, rank), costs[rank]))
+        for rank in (0, 1)
+    ]
+    assert timeline.play(ledgers, 0).figures["rank_peak_hbm_bytes"] == [100, 300]
+
+
 def test_a_send_between_instances_gets_a_cores_share_of_the_network():
     parcel = Parcel.of(torch.empty(1 << 26, dtype=torch.uint8, device="meta"))
     near, far = (play(parcel.program(Route(0, peer, 0)), TRN1).device_ps * 1e-12 for peer in (31, 32))
@@ -52,6 +62,17 @@ def predicted(layers=8, microbatches=8, **config):
         "options": {"target": "trn1"},
     }
     return estimate_step(lambda: Stack(layers, 2048), {"x": x}, **config).summary()
+
+
+def test_a_users_own_optimizer_is_charged_like_pytorchs():
+    class Own(torch.optim.SGD):
+        pass
+
+    def step_time_s(optimizer):
+        config = {"transformer_layer_cls": Block, "optimizer": optimizer}
+        return estimate_step(Stack(1, 8), {"x": torch.empty(2, 8)}, **config).summary()["step_time_s"]
+
+    assert step_time_s(Own) == step_time_s(torch.optim.SGD) > step_time_s(None)
 
 
 def test_the_bubble_of_compiled_stages():

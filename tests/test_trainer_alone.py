@@ -104,6 +104,13 @@ def test_recomputation_gives_the_same_gradients_for_more_work():
     assert_close(recomputed[1], plain[1])
 
 
+def test_evaluation_leaves_each_module_in_its_mode(alone):
+    config = training.neuronx_distributed_config()
+    model = training.initialize_parallel_model(config, nn.Sequential, nn.Dropout(1), nn.Dropout(1).eval())
+    assert model.run_eval(torch.ones(2)).all()
+    assert [each.training for each in model.children()] == [True, False]
+
+
 def test_a_whole_checkpoint_is_cut_alike_with_recomputation():
     whole = {f"0.0.weight_{name}": torch.randn(4, 4) for name in "qkv"}
     with as_rank(2, 0, 2):

@@ -47,13 +47,19 @@ def set_tensor_model_parallel_attributes(
         vars(tensor).update(num_partitions=num_partitions)
 
 
-def _moved(parameter: nn.Parameter, device: torch.device | None) -> nn.Parameter:
+def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:
+    """`values` as the same kind of parameter or buffer, with the same sharding attributes."""
+    if isinstance(tensor, nn.Parameter):
+        values = type(tensor)(values, requires_grad=tensor.requires_grad)
+    vars(values).update(vars(tensor))
+    return values
+
+
+def _moved(parameter: nn.Parameter, device: torch.device | None) -> Tensor:
     if device is None or parameter.device == device:
         return parameter
     data = torch.empty_like(parameter, device=device) if parameter.is_meta else parameter.detach().to(device)
-    moved = type(parameter)(data, requires_grad=parameter.requires_grad)
-    vars(moved).update(vars(parameter))
-    return moved
+    return in_place_of(parameter, data)
 
 
 def move_model_to_device(model: nn.Module, device: Any) -> None:

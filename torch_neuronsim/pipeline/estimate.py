@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import _torch
 from ..parallel import as_rank, core
 from ..parallel.stepping import step_on_core
+from ..parallel.utils import in_place_of
 from ..reports.profile import Profile
 from ..reports.recording import profile_of
 from ..runtime import events
@@ -74,13 +75,7 @@ def estimate_step(
 
 
 def _meta_copy(model: nn.Module) -> nn.Module:
-    memo: dict[int, Any] = {}
-    for _, tensor in named_tensors(model):
-        empty = torch.empty_like(tensor, device="meta")
-        memo[id(tensor)] = (
-            nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-        )
-        vars(memo[id(tensor)]).update(vars(tensor))
+    memo = {id(x): in_place_of(x, torch.empty_like(x, device="meta")) for _, x in named_tensors(model)}
     return copy.deepcopy(model, memo)
 
 
@@ -112,8 +107,7 @@ class _DryRank:
         )
         if likeness not in known:
             optimizer = make_optimizer(parameters)
-            if type(optimizer).__module__.startswith("torch."):
-                step_on_core(optimizer)
+            step_on_core(optimizer)
             # The first step makes the state.
             optimizer.step()
             state = list(_tensors_in(optimizer))

@@ -35,6 +35,7 @@ class Meter:
 
     def measure_pass(self, step: Pass, run: Callable[[], Parcel | None]) -> Parcel | None:
         parcel, (cost, heard) = self.measure(run)
+        cost = cost._replace(sent_bytes=sum(form.nbytes for form in parcel.forms) if parcel else 0)
         if parcel and (route := self._route_of(step)).sender != route.receiver:
             cost = cost._replace(send_s=play(parcel.program(route), self.target).launch_ends_ps[-1] * 1e-12)
         self.passes[step] = Reading(cost, heard)

@@ -159,9 +159,8 @@ class NxDPPModel(LocalParts):
             )
         partition = Partition(self._tracing, self.pipeline_cuts, self.output_loss_value_spec)
         share = Rank(partition, self._averages)
-        was_meta = any(x.is_meta for x in self.original_torch_module.parameters())
         storage.materialize(self.original_torch_module, share.stages, self.param_init_fn)
-        if share.ties.groups and was_meta and processes.are_joined():
+        if share.ties.groups and processes.are_joined():
             share.ties.equalize(share.rank)
         self._share, self.local_stage_modules = share, share.stages
 

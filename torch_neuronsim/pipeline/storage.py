@@ -8,16 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..parallel.utils import in_place_of
 from .stages import named_tensors
 
 
-def replace_tensors(model: nn.Module, stages: nn.Module, old: Iterable[Tensor]) -> None:
+def _replace_tensors(model: nn.Module, stages: nn.Module, old: Iterable[Tensor]) -> None:
     """Put empty tensors on the host in the place of these. Ties and sharding attributes survive."""
-    new: dict[Tensor, Tensor] = {}
-    for tensor in old:
-        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        new[tensor] = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-        vars(new[tensor]).update(vars(tensor))
+    new = {x: in_place_of(x, torch.empty(x.shape, dtype=x.dtype, device="cpu")) for x in old}
     for module in {*model.modules(), *stages.modules()}:
         for name, tensor in named_tensors(module, recurse=False):
             if tensor in new:
@@ -42,7 +39,7 @@ def materialize(model: nn.Module, stages: nn.Module, param_init_fn: Callable[...
         if x.is_meta and not (param_init_fn and isinstance(x, nn.Parameter))
     }
     resets = [_reset_of(model, module, param_init_fn is None) for module in modules if module in unfilled]
-    replace_tensors(model, stages, meta)
+    _replace_tensors(model, stages, meta)
     with torch.no_grad():
         for reset in resets:
             reset()

@@ -52,12 +52,13 @@ class NxDModel(nn.Module):
     def run_eval(self, *args: Any, **kwargs: Any) -> Any:
         if self.pp_enabled:
             return self.module.run_eval(*args, **kwargs)
-        was_training = self.training
+        modes = {module: module.training for module in (self, *self.modules())}
         try:
             with torch.no_grad():
                 return self.eval()(*args, **kwargs)
         finally:
-            self.train(was_training)
+            for module, mode in modes.items():
+                module.training = mode
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
