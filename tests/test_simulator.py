@@ -85,6 +85,35 @@ def test_a_load_is_not_forwarded_past_a_write_to_its_source_or_its_tile():
     assert_same((x, y), expected)
 
 
+@pytest.mark.parametrize("through_another_tile", [False, True])
+def test_a_copy_on_chip_is_not_forwarded_past_a_write_to_its_source(through_another_tile):
+    @nki.jit
+    def kernel(x):
+        source, other = (nl.ndarray(x.shape, nl.float32, address=(0, 0)) for _ in range(2))
+        nisa.tensor_scalar(source, nl.load(x), nl.multiply, 2.0)
+        copy = nl.copy(source)
+        later = other if through_another_tile else source
+        nisa.memset(later, 7)
+        nl.store(x, nl.add(copy, later))
+
+    x = torch.randn(4, 8)
+    expected = 2 * x + 7
+    kernel(x)
+    assert_same(x, expected)
+
+
+def test_a_copy_that_gathers_partitions_into_one_row_is_read_where_it_lands():
+    @nki.jit
+    def kernel(x, y):
+        row = nl.ndarray((1, 32), nl.float32)
+        nisa.dma_copy(row, nl.add(nl.load(x), 1))
+        nl.store(y, nl.multiply(row, 2))
+
+    x, y = torch.randn(4, 8), torch.empty(1, 32)
+    kernel(x, y)
+    assert_same(y, (x.view(1, 32) + 1) * 2)
+
+
 def test_engines_and_dma_overlap():
     _, summary = run(lambda x: (x.tanh() * x).sigmoid() + x, torch.randn(4096, 2048))
     busy = summary["engine_active_s"].values()

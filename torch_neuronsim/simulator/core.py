@@ -21,6 +21,7 @@ from ..machine.program import Block, Call, Program
 from ..machine.targets import PARTITIONS, Target
 from ..machine.verify import capacity
 from . import merge
+from .step import Step
 
 # An HBM operand: its place among a step's operands, its argument, then shape, strides and offset.
 _Reach = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
@@ -37,7 +38,7 @@ class Core:
 
     def __init__(self, target: Target, *, merging: bool = True) -> None:
         self.target = target
-        self._merging = merging
+        self._steps_of = merge.merged if merging else merge.one_by_one
         self._lock = threading.Lock()
         self._generators = Generators(torch.Generator())
         self._bound: weakref.WeakKeyDictionary[Block, dict[_Redirection, _Bound | None]]
@@ -124,12 +125,11 @@ class Core:
     def _bind(self, block: Block, redirection: _Redirection) -> _Bound | None:
         known = self._bound.setdefault(block, {})
         if redirection not in known:
-            steps = merge.merged(block, self.target) if self._merging else merge.one_by_one(block)
-            through = merge.redirected(steps, dict(redirection)) if redirection else steps
-            known[redirection] = None if through is None else [self._bind_step(step) for step in through]
+            steps = self._steps_of(block, self.target, dict(redirection))
+            known[redirection] = None if steps is None else [self._bind_step(step) for step in steps]
         return known[redirection]
 
-    def _bind_step(self, step: merge.Step) -> tuple[Meaning, list[Any], list[_Reach]]:
+    def _bind_step(self, step: Step) -> tuple[Meaning, list[Any], list[_Reach]]:
         meaning = step.instruction.meaning(self.target, self._generators) if step.instruction else copy
         if step.instruction and step.instruction.checked and overlaps_itself(step.instruction):
             meaning = _reading_first(meaning, step.writes)
