@@ -1,6 +1,5 @@
 """An FX graph as plain data, and back. Ops go by name, and only those that compute are accepted."""
 
-import math
 import operator
 from typing import Any, NamedTuple
 
@@ -10,21 +9,11 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _torch
 from .._torch.capturing import enter_autocast, exit_autocast
 from .._torch.operators import is_defined_outside_torch, takes_tensors
-from ..compiler import collectives  # noqa: F401  (defines ops that a saved graph may name)
+from ..compiler import collectives, size_functions  # noqa: F401  (the first defines ops that a graph may name)
 from ..nki import _operator  # noqa: F401  (so does this)
 
-# Arithmetic on sizes, the choice of one result among several, and the edges of an autocast block.
-_FUNCTIONS: dict[str, Any] = {
-    f"{prefix}.{name}": getattr(module, name)
-    for prefix, module, names in (
-        ("operator", operator, "getitem add sub mul truediv floordiv mod pow neg pos abs"),
-        ("operator", operator, "eq ne lt le gt ge and_ or_"),
-        ("math", math, "ceil floor trunc"),
-        ("torch", torch, "sym_float sym_int sym_max sym_min sym_not sym_ite sym_sum _sym_sqrt"),
-    )
-    for name in names.split()
-} | {
-    "round": round,
+# What a graph may call beside operators.
+_FUNCTIONS: dict[str, Any] = size_functions.FUNCTIONS | {
     "autocast.enter": enter_autocast,
     "autocast.exit": exit_autocast,
     "cond": torch.ops.higher_order.cond,

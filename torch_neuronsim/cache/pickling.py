@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import io
-import math
 import operator
 import pickle
 import sys
@@ -15,6 +14,7 @@ import sympy
 import torch
 
 from .. import _torch
+from ..compiler import size_functions
 from ..machine.dtypes import DType
 from ..machine.instruction import Instruction
 
@@ -25,21 +25,6 @@ _CONTAINERS = {
     "torch.fx.immutable_collections": ("immutable_dict", "immutable_list"),
 }
 _OURS = ("torch_neuronsim", "neuronsim_passes", "neuronsim_codegen")
-_FUNCTIONS = {
-    f"{module.__name__}.{name}": getattr(module, name)
-    for module, names in (
-        (math, dir(math)),
-        (torch, [name for name in dir(torch) if name.startswith(("sym_", "_sym_"))]),
-        (
-            operator,
-            ["getitem", "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"],
-        ),
-        (operator, ["eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "not_", "lshift", "rshift"]),
-    )
-    for name in names
-    if not name.startswith("__") and callable(getattr(module, name))
-} | {"round": round}
-_NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
 
 class Unstorable(Exception):
@@ -48,9 +33,9 @@ class Unstorable(Exception):
 
 def name_of(function: Any) -> str:
     """The name of a function on sizes and scalars."""
-    if function not in _NAMES:
+    if function not in size_functions.NAMES:
         raise Unstorable(f"a graph calls {function}")
-    return _NAMES[function]
+    return size_functions.NAMES[function]
 
 
 def tensor_bytes(tensor: Any) -> bytes:
@@ -84,7 +69,7 @@ def resolve(kind: str, *details: Any) -> Any:
     if kind == "setting":
         return getattr(torch, details[0])
     if kind == "function":
-        return _FUNCTIONS[details[0]]
+        return size_functions.FUNCTIONS[details[0]]
     content, dtype, shape, strides = details
     with _torch.unset_fake_temporarily():
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
