@@ -18,6 +18,7 @@ import torch_neuronsim
 from support import assert_same, on_device
 from torch_neuronsim import tracing
 from torch_neuronsim.aot import container
+from torch_neuronsim.files import write_atomically, write_together
 
 PACKAGE = os.path.dirname(torch_neuronsim.__file__)
 
@@ -161,10 +162,32 @@ def test_a_full_disk_under_the_cache(model, cache_root):
 
 def test_a_kill_or_a_full_disk_leaves_the_last_saved_model(model, tmp_path):
     x, path = torch.randn(5, 40), tmp_path / "model.pt"
-    container.save(tracing.trace(model, x, compiler_args="--auto-cast=none"), path)
+    container.save({path: tracing.trace(model, x, compiler_args="--auto-cast=none")})
     other = tracing.trace(nn.Linear(40, 40), x)
     with pytest.raises(OSError), disk_with_room_for(1000):
-        container.save(other, path)
+        container.save({path: other})
     assert list(tmp_path.iterdir()) == [path]
-    killed_past(1000, lambda: container.save(other, path))
+    killed_past(1000, lambda: container.save({path: other}))
     assert_same(torch.jit.load(path)(x), model(x))
+
+
+def test_files_that_belong_together_are_all_replaced_or_none(tmp_path):
+    first, second = tmp_path / "tp_0.pt", tmp_path / "tp_1.pt"
+    write_together([(first, b"old"), (second, b"old")])
+    with pytest.raises(OSError, match=r"tp_1\.pt"), disk_with_room_for(10):
+        write_together([(first, b"new"), (second, bytes(100))])
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old", b"old"]
+
+
+def test_a_write_leaves_links_pipes_and_permissions_as_they_are(tmp_path):
+    private, link, pipe = tmp_path / "private", tmp_path / "link", tmp_path / "pipe"
+    private.touch(0o600)
+    link.symlink_to(private)
+    write_atomically(link, b"new")
+    assert link.is_symlink() and private.read_bytes() == b"new" and private.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_atomically(pipe, b"new")
+        assert reader.read() == b"new"
+    with pytest.raises(FileNotFoundError, match=r"absent/model\.pt"):
+        write_atomically(tmp_path / "absent" / "model.pt", b"")

@@ -1,9 +1,12 @@
 """Writing files so that a reader, or a crash, never sees half of one, and reading those that people wrote."""
 
 import codecs
+import contextlib
 import os
 import re
+import stat
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,12 +19,41 @@ Folder: TypeAlias = str | os.PathLike[str] | None
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    write_together([(path, content)])
+
+
+def write_together(files: Iterable[tuple[Path, bytes]]) -> None:
+    """No file is replaced until all are written. As with `open`, links, pipes and permissions stay."""
+    drafts: dict[Path, Path] = {}
     try:
-        draft.write_bytes(content)
-        os.replace(draft, path)
+        for path, content in files:
+            try:
+                _write_draft(path, content, drafts)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        for draft, place in drafts.items():
+            os.replace(draft, place)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+
+
+def _write_draft(path: Path, content: bytes, drafts: dict[Path, Path]) -> None:
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        mode = None
+    if mode is not None and not stat.S_ISREG(mode):
+        path.write_bytes(content)
+        return
+    place = Path(os.path.realpath(path))
+    drafts[draft := place.with_name(f".{uuid.uuid4().hex}.partial")] = place
+    with draft.open("wb") as file:
+        if mode is not None:
+            # Some file systems have no permissions to set.
+            with contextlib.suppress(PermissionError):
+                draft.chmod(stat.S_IMODE(mode))
+        file.write(content)
 
 
 def refuse_if_too_large(path: str | os.PathLike[str]) -> None:

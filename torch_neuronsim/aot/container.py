@@ -5,7 +5,6 @@ through an op. Saving asks the object for its bytes, and loading hands those to 
 """
 
 import functools
-import io
 import os
 import threading
 import types
@@ -19,7 +18,7 @@ from typing import Any, Protocol
 import torch
 
 from .._torch.modules import scripted
-from ..files import refuse_if_too_large, write_atomically
+from ..files import refuse_if_too_large, write_together
 from .archive import MAGIC, FormatError
 
 
@@ -100,11 +99,9 @@ def contents(module: object) -> Iterator[Contained]:
             yield contained
 
 
-def save(module: torch.jit.ScriptModule, path: str | os.PathLike[str]) -> None:
-    """As `torch.jit.save`, but atomically."""
-    buffer = io.BytesIO()
-    torch.jit.save(module, buffer)
-    write_atomically(Path(path), buffer.getvalue())
+def save(modules: Mapping[Path, Any]) -> None:
+    """As `torch.jit.save` for each path, but all or none of the files are replaced."""
+    write_together((path, module.save_to_buffer()) for path, module in modules.items())
 
 
 def read_payload(path: str | os.PathLike[str]) -> bytes:
@@ -135,6 +132,15 @@ def _handle(contained: Contained) -> torch.Tensor:
     return handle
 
 
+def _held_by(handle: torch.Tensor) -> Contained:
+    if (contained := vars(handle).get("contained")) is None:
+        raise FormatError(
+            "The module has lost its compiled model, as happens when it is saved after torch.jit.freeze or "
+            "optimize_for_inference. Save the module that was traced."
+        )
+    return contained
+
+
 def _op(schema: str) -> Callable[[Callable[..., Any]], None]:
     def register(function: Callable[..., Any]) -> None:
         @functools.wraps(function)
@@ -156,18 +162,20 @@ _library = torch.library.Library("neuronsim", "FRAGMENT")
 
 
 @_op("container_call(Tensor handle, str method, Tensor[] tensors, str[] texts) -> Tensor[]")
-def _call(handle: Any, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]:
-    return handle.contained.call(method, tensors, texts)
+def _call(
+    handle: torch.Tensor, method: str, tensors: list[torch.Tensor], texts: list[str]
+) -> list[torch.Tensor]:
+    return _held_by(handle).call(method, tensors, texts)
 
 
 @_op("container_apply(Tensor handle, str method, Any arguments) -> Any")
-def _apply(handle: Any, method: str, arguments: tuple[Any, ...]) -> Any:
-    return handle.contained.call(method, *arguments)
+def _apply(handle: torch.Tensor, method: str, arguments: tuple[Any, ...]) -> Any:
+    return _held_by(handle).call(method, *arguments)
 
 
 @_op("container_save(Tensor handle) -> Tensor")
-def _save(handle: Any) -> torch.Tensor:
-    return torch.frombuffer(bytearray(handle.contained.to_bytes()), dtype=torch.uint8)
+def _save(handle: torch.Tensor) -> torch.Tensor:
+    return torch.frombuffer(bytearray(_held_by(handle).to_bytes()), dtype=torch.uint8)
 
 
 @_op("container_load(str kind, Tensor payload) -> Tensor")

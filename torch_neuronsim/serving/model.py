@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -181,7 +182,7 @@ class NxDModel(BaseNxDModel):
         if save_weights:
             # TorchScript would bury this error in its own.
             self._complete_weights()
-        container.save(script.Handle(self, save_weights).module(), path_to_save)
+        container.save({Path(path_to_save): script.Handle(self, save_weights).module()})
 
     @classmethod
     def load(

@@ -95,8 +95,7 @@ def parallel_model_trace(
 def parallel_model_save(model: ParallelModel, save_dir: str | os.PathLike[str]) -> None:
     folder = Path(save_dir)
     folder.mkdir(parents=True, exist_ok=True)
-    for rank, module in enumerate(model.models):
-        container.save(module, folder / f"tp_{rank}.pt")  # type: ignore[arg-type]
+    container.save({folder / f"tp_{rank}.pt": module for rank, module in enumerate(model.models)})
     # Those of an earlier, wider model would pass for ranks of this one.
     for rank, path in _rank_files(folder).items():
         if rank >= model.tp_degree:
