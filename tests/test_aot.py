@@ -60,6 +60,24 @@ def test_state_follows_eager_and_the_model_is_left_alone():
     assert x.equal(original)
 
 
+def test_tensors_in_lists_and_dicts_are_state_too_and_the_model_keeps_its_own():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.totals, self.memo = [(torch.ones(4), torch.randn(4))], [torch.ones(4)], {}
+
+        def forward(self, x):
+            keys, scale = self.layers[0]
+            self.totals[0] = self.totals[0] + keys.add_(x) * self.memo.setdefault(4, scale.exp())
+            return self.totals[0]
+
+    model, x = Cached(), torch.randn(4)
+    traced = tracing.trace(model, x, input_output_aliases={model.totals[0]: 0})
+    assert model.memo == {} and model.totals[0].tolist() == model.layers[0][0].tolist() == [1] * 4
+    for _ in range(2):
+        assert_close(traced(x), model(x))
+
+
 def test_the_graph_is_the_same_whatever_the_weights_are():
     with torch.device("meta"):
         empty = nn.Linear(4, 2)
@@ -119,6 +137,15 @@ def test_sizes_are_held_to_what_was_declared_and_to_the_branch_taken():
 def test_wrong_dynamic_shapes(shapes, message):
     with pytest.raises(ValueError, match=message):
         capture(lambda x: x.view(2, 2), (torch.ones(4),), dynamic_shapes=shapes)
+
+
+def test_shifts_of_a_size_can_be_saved():
+    def function(x):
+        return x[: x.shape[0] >> 1] * (x.shape[0] << 1)
+
+    captured = capture(function, (torch.ones(8),), dynamic_shapes=[{0: Dim("n", min=4, max=64)}])
+    executable, x = Executable(Captured.from_bytes(captured.to_bytes()), ON_DEVICE), torch.randn(11)
+    assert_close(executable.run({}, {}, [x]), [function(x)])
 
 
 def test_a_hugging_face_model_serves_other_masks_and_lengths():

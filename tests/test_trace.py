@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import inspect
 import io
 import json
@@ -219,13 +220,34 @@ def test_a_scripted_model_can_be_traced(model):
     assert_close(trace(torch.jit.script(model), x)(x), model(x))
 
 
-def test_the_weights_of_a_function_s_module_can_be_replaced(model):
+class Pipeline:
+    def __init__(self, model):
+        self.model = model
+
+    def run(self, x):
+        return self.model(x)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: lambda x: m(x), functools.partial, lambda m: Pipeline(m).run])
+def test_the_weights_of_a_function_s_module_can_be_replaced(model, wrap):
     x, other = torch.randn(2, 8), mlp()
-    module = trace(lambda x: model(x), x, inline_weights_to_neff=False)
+    module = trace(wrap(model), x, inline_weights_to_neff=False)
     torch_neuronx.replace_weights(module, other)
     assert_close(module(x), other(x))
     with pytest.raises(ValueError, match=r"missing: 0\.weight"):
         torch_neuronx.replace_weights(module, {})
+
+
+def test_weights_that_have_no_names_are_not_replaced_in_silence(model):
+    pipeline = Pipeline(model)
+    module = trace(lambda x: pipeline.run(x), torch.randn(2, 8), inline_weights_to_neff=False)
+    with pytest.raises(ValueError, match="no named weights"):
+        torch_neuronx.replace_weights(module, model)
+
+
+def test_a_module_that_was_frozen_and_then_saved_says_so(traced):
+    with pytest.raises(RuntimeError, match=r"saved after torch\.jit\.freeze"):
+        reloaded(torch.jit.freeze(traced))(torch.ones(2, 8))
 
 
 def test_dynamic_shapes_serve_a_range_with_one_compile(model, counted):

@@ -176,7 +176,7 @@ class _Tracer:
                     f"{name} is aliased to output {index}, and there are {len(outputs)} outputs."
                 )
             new = outputs[index]
-        elif holding.is_registered:
+        else:
             new = next((x for table, key in holding.places if (x := table.get(key)) is not old), old)
         if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
             became = "None" if new is None else f"{new.dtype}{list(new.shape)}"

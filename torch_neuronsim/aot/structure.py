@@ -48,7 +48,7 @@ def flatten(item: Any) -> tuple[list[torch.Tensor], Structure]:
         if isinstance(item, tuple) and (fields := getattr(item, "__match_args__", None)):
             return "namedtuple", parts(item), tuple(fields), type(item).__name__
         # Hugging Face's caches iterate over their layers.
-        if isinstance(item, Iterable):
+        if isinstance(item, Iterable) and not hasattr(item, "__array__"):
             return "list" if isinstance(item, list) else "tuple", parts(item)
         raise TypeError(
             f"A traced model cannot take or return a {type(item).__name__}. "

@@ -27,6 +27,11 @@ def replace_weights(
         weights = {**weights.state_dict(), **Holdings(weights).by_name()}
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a module or a state dict, not {type(weights).__name__}.")
+    if not any(bucket.executable.captured.weights for model in models for bucket in model.buckets):
+        raise ValueError(
+            "The trace has no named weights, so none can be replaced. Trace the module that holds them, "
+            "and not a function that reaches it through another object."
+        )
     for model, buckets in [(model, model.with_weights(weights)) for model in models]:
         model.buckets = buckets
 
