@@ -1,12 +1,14 @@
 """The accuracy report blames the right module, and keep_float32 spares it."""
 
 import copy
+import dataclasses
 import json
 import math
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import torch_neuronsim
 from support import assert_same, on_device
@@ -139,3 +141,20 @@ def test_mistakes_are_named():
             report(model, (x,), options={"keep_float32": ["donw"]})
     with pytest.raises(ValueError, match="meta device"):
         check_accuracy(model.to("meta"), x)
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+class Boxed(nn.Linear):
+    def forward(self, batch):
+        return Batch(super().forward(batch.x))
+
+
+def test_a_pruned_model_that_takes_and_returns_a_dataclass():
+    model, x = prune.l1_unstructured(Boxed(16, 16, bias=False), "weight", 0.5), torch.randn(4, 16)
+    exact, narrow = x @ model.weight.T, x.half().float() @ model.weight.half().float().T
+    wanted = ((narrow - exact).norm() / exact.norm()).item()
+    assert check_accuracy(model, (Batch(x),), options=FP16).output_error == pytest.approx(wanted, rel=0.01)

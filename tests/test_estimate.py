@@ -1,6 +1,8 @@
 """Estimates equal runs, and predictions respect what AWS publishes of the chips."""
 
 import copy
+import dataclasses
+import functools
 import random
 
 import pytest
@@ -44,6 +46,37 @@ def test_an_estimate_on_meta_weights_equals_a_run(train):
         if train:
             y.backward(torch.ones_like(y))
     assert estimated.summary() == profile.summary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    x: torch.Tensor
+
+
+def test_training_has_its_backward_pass_however_the_model_is_called():
+    layer, x = nn.Linear(8, 8, device="meta"), meta(2, 8, dtype=torch.float32)
+
+    def flops(model, *args):
+        return estimate(model, args, train=True).summary()["matmul_flops"]
+
+    # The forward product, and the weight's gradient.
+    wanted = 2 * (2 * 2 * 8 * 8)
+    assert flops(lambda batch: Batch(layer(batch.x)), Batch(x)) == wanted
+    assert flops(functools.partial(lambda model, x: {"loss": model(x).sum()}, layer), x) == wanted
+    with torch.inference_mode():
+        assert flops(layer, x) == wanted
+    with pytest.raises(ValueError, match="no backward pass"):
+        flops(layer.requires_grad_(False), x)
+
+
+def test_a_call_that_cannot_be_estimated_is_named():
+    layer, x = nn.Linear(8, 8), torch.ones(2, 8)
+    with pytest.raises(TypeError, match="args is a dict"):
+        estimate(layer, {"input": x})
+    with pytest.raises(TypeError, match="TorchScript"):
+        estimate(torch.jit.script(layer), x)
+    with pytest.raises(torch_neuronsim.OptionError, match="Did you mean 'trn1'"):
+        estimate(layer, x, options={"target": "trn11"})
 
 
 def test_an_estimate_leaves_the_model_and_open_profiles_alone():

@@ -14,14 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
-from .._torch.compiled import uncompiled
-from ..backend import neuronsim
 from ..compiler.context import AUTO_CAST_TYPES
 from ..machine import dtypes
 from ..options import Options
 from ..runtime import events
 from .accuracy_report import AccuracyReport, ModuleError, NonFinite
+from .calls import Call, Inputs, checked_call, map_tensors, tensors_in
 
 # Values past this are those of masks, which say nothing of the size of the others.
 _MASKED = torch.finfo(torch.float32).max / 2
@@ -42,7 +40,6 @@ class _Reading(NamedTuple):
     fault: str | None
 
 
-_Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _Recorded = list[tuple[str, bool, list[torch.Tensor]]]
 
 
@@ -54,38 +51,33 @@ def check_accuracy(
     options: Mapping[str, Any] | None = None,
 ) -> AccuracyReport:
     """Each module's error on the device against float32 eager. Copies of the model are run, in eval mode."""
-    inputs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
     with (
-        uncompiled(model, neuronsim) as (plain, compiled_with, _),
+        checked_call(model, args, kwargs, options) as call,
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
     ):
+        plain, inputs = call.model, call.inputs
         if not isinstance(plain, torch.nn.Module):
             raise ValueError(f"Accuracy is reported by module, and {plain!r} is none. Pass an nn.Module.")
-        if any(x.is_meta for x in (*plain.parameters(), *_floats(inputs))):
+        tensors = [*plain.parameters(), *tensors_in(inputs)]
+        if any(x.is_meta for x in tensors):
             raise ValueError("Accuracy needs values, and a tensor is on the meta device. Give real ones.")
-        options = compiled_with | dict(options or {})
-        parsed, kinds = Options.parse(options), {name: type(x).__name__ for name, x in plain.named_modules()}
-        parsed.check_kept_modules(kinds)
-        recorded = _on_device(plain, inputs, options)
+        recorded = _on_device(plain, call)
         built_up, own = (_against_eager(plain, inputs, recorded, follow) for follow in (False, True))
     if not built_up:
         raise ValueError("The model takes and returns no tensor of floats, so there is nothing to compare.")
-    modules = _by_module(kinds, built_up, own)
+    modules = _by_module({name: type(x).__name__ for name, x in plain.named_modules()}, built_up, own)
     first = next((NonFinite(each.author, each.fault) for each in built_up if each.fault), None)
-    return AccuracyReport(modules, first, *_narrowest(parsed, [*plain.parameters(), *_floats(inputs)]))
+    return AccuracyReport(modules, first, *_narrowest(Options.parse(call.options), tensors))
 
 
 def _floats(nest: Any) -> list[torch.Tensor]:
-    if isinstance(nest, torch.Tensor):
-        return [nest] if nest.is_floating_point() else []
-    parts = nest.values() if isinstance(nest, dict) else nest if isinstance(nest, list | tuple) else ()
-    return [x for part in parts for x in _floats(part)]
+    return [x for x in tensors_in(nest) if x.is_floating_point()]
 
 
 def _run(
     model: torch.nn.Module,
-    inputs: _Inputs,
+    inputs: Inputs,
     see: Callable[[str, bool, list[torch.Tensor]], None],
     prepare: Callable[[torch.nn.Module], Callable[..., Any]],
 ) -> None:
@@ -97,7 +89,9 @@ def _run(
     def leaving(name: str, _module: Any, _args: Any, output: Any) -> None:
         see(name, True, _floats(output))
 
-    model = copy.deepcopy(model).eval()
+    # Pruning and weight_norm leave results of autograd on a module, which refuse to be copied.
+    results = (x for each in model.modules() for x in tensors_in(vars(each)) if not x.is_leaf)
+    model = copy.deepcopy(model, {id(x): x.clone() for x in results}).eval()
     for name, module in list(model.named_modules())[1:]:
         module.register_forward_pre_hook(functools.partial(entering, name), with_kwargs=True)
         module.register_forward_hook(functools.partial(leaving, name))
@@ -105,23 +99,23 @@ def _run(
     leaving("", model, (), prepare(model)(*inputs[0], **inputs[1]))
 
 
-def _on_device(model: torch.nn.Module, inputs: _Inputs, options: dict[str, Any]) -> _Recorded:
+def _on_device(model: torch.nn.Module, call: Call) -> _Recorded:
     recorded: _Recorded = []
 
     def record(name: str, leaving: bool, tensors: list[torch.Tensor]) -> None:
         # A graph's own outputs are never narrowed. A negated copy is exact, and leaves the tensor as it would be.
         recorded.append((name, leaving, [-x for x in tensors]))
 
-    compile_it = functools.partial(
-        torch.compile, backend=neuronsim, dynamic=False, options=options, isolate_recompiles=True
-    )
+    def compiled(probed: torch.nn.Module) -> Callable[..., Any]:
+        return call._replace(model=probed, dynamic=False).compiled()
+
     with events.muted():
-        _run(model, _torch.tree_map_only(torch.Tensor, torch.clone, inputs), record, compile_it)
+        _run(model, map_tensors(torch.clone, call.inputs), record, compiled)
     return recorded
 
 
 def _against_eager(
-    model: torch.nn.Module, inputs: _Inputs, recorded: _Recorded, follow: bool
+    model: torch.nn.Module, inputs: Inputs, recorded: _Recorded, follow: bool
 ) -> list[_Reading]:
     waiting: dict[_Probe, deque[list[torch.Tensor]]] = defaultdict(deque)
     for name, leaving, tensors in recorded:
@@ -140,9 +134,7 @@ def _against_eager(
                     distinct = tuple(slice(None) if stride else slice(1) for stride in wanted.stride())
                     wanted[distinct] = torch.where(telling, got, wanted)[distinct]
 
-    wide = _torch.tree_map_only(
-        torch.Tensor, lambda x: x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True), inputs
-    )
+    wide = map_tensors(lambda x: x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True), inputs)
     _run(model, wide, compare, torch.nn.Module.float)
     return readings
 

@@ -69,6 +69,7 @@ class AccuracyReport:
     def verdict(self) -> str:
         error = self.output_error
         told = "is not finite" if math.isinf(error) else f"has a relative error of {_figure(error)}"
+        told = "has no floats to compare" if math.isnan(error) else told
         sentences = [f"With {self._setting}, the output {told}."]
         culprit = self.first_non_finite or next(iter(self.worst), None)
         for row in (each for each in self.modules if culprit and each.module == culprit.module):

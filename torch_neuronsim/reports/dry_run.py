@@ -11,11 +11,9 @@ import torch
 
 from .. import _torch
 from .._torch import dynamo
-from .._torch.compiled import uncompiled
 from .._torch.modules import stores
-from ..backend import neuronsim
-from ..options import Options
 from ..runtime import between, events
+from .calls import Call, checked_call, map_tensors, tensors_in
 from .profile import Profile
 from .recording import profile_of
 
@@ -42,12 +40,8 @@ def dry_run(
     train: bool,
 ) -> list[events.Event]:
     """What a run would announce. A model whose Python asks for values is run in earnest, on copies."""
-    inputs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
-    with uncompiled(model, neuronsim) as (plain, compiled_with, dynamic):
-        options = compiled_with | dict(options or {})
-        if isinstance(plain, torch.nn.Module):
-            Options.parse(options).check_kept_modules(dict(plain.named_modules()))
-        run = functools.partial(_run, plain, inputs, options, dynamic, train)
+    with checked_call(model, args, kwargs, options) as call:
+        run = functools.partial(_run, call, train)
         try:
             with _torch.FakeTensorMode(allow_non_fake_inputs=True):
                 return run(_without_values)
@@ -71,9 +65,7 @@ def _copy(needs: Exception, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-def _run(
-    model: Callable[..., Any], inputs: Any, options: dict[str, Any], dynamic: bool, train: bool, make: StandIn
-) -> list[events.Event]:
+def _run(call: Call, train: bool, make: StandIn) -> list[events.Event]:
     made: dict[int, torch.Tensor] = {}
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,44 +77,50 @@ def _run(
             dynamo.copy_marks(tensor, made[id(tensor)])
         return made[id(tensor)]
 
-    args, kwargs = _torch.tree_map_only(torch.Tensor, stand_in, inputs)
+    args, kwargs = map_tensors(stand_in, call.inputs)
     heard: list[events.Event] = []
     with (
-        _with_stand_ins(model, stand_in),
+        _with_stand_ins(call.model, stand_in),
         torch.set_grad_enabled(train),
         events.muted(heard.append),
         between.watching(),
         # Each estimate is a compile of its own, and a sweep may make any number.
         _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
     ):
-        compiled = torch.compile(  # type: ignore[call-overload]
-            model, backend=neuronsim, dynamic=dynamic, options=options, isolate_recompiles=True
-        )
-        outputs = compiled(*args, **kwargs)
-        loss = getattr(outputs, "loss", None)
-        roots = [
-            x
-            for x in _torch.tree_leaves(outputs if loss is None else loss)
-            if getattr(x, "requires_grad", False)
-        ]
-        if train and roots:
-            torch.autograd.backward(roots, [torch.ones_like(x) for x in roots])
+        outputs = call.compiled()(*args, **kwargs)
+        if train:
+            _backward(outputs)
     return heard
+
+
+def _backward(outputs: Any) -> None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+    roots = [x for x in tensors_in(_torch.tree_leaves(outputs if loss is None else loss)) if x.requires_grad]
+    if not roots:
+        raise ValueError(
+            f"There is no backward pass to include: the model's output, a {type(outputs).__name__}, has no tensor "
+            "that requires a gradient. Unfreeze some weights, or return the loss itself."
+        )
+    torch.autograd.backward(roots, [torch.ones_like(x) for x in roots])
+
+
+def _tied_to(model: object) -> list[object]:
+    """The model, and what it plainly uses if it is a method, a function or a partial one."""
+    if isinstance(model, functools.partial):
+        return [*_tied_to(model.func), *model.args, *model.keywords.values()]
+    if inspect.isfunction(model):
+        variables = inspect.getclosurevars(model)
+        return [*variables.nonlocals.values(), *variables.globals.values()]
+    return [model, getattr(model, "__self__", None)]
 
 
 @contextlib.contextmanager
 def _with_stand_ins(model: Callable[..., Any], stand_in: StandIn) -> Iterator[None]:
-    """Replace the tensors of a module, or of those that a method or a function is plainly tied to."""
-    tied = [model, getattr(model, "__self__", None)]
-    if inspect.isfunction(model):
-        variables = inspect.getclosurevars(model)
-        tied += [*variables.nonlocals.values(), *variables.globals.values()]
+    tied = torch.nn.ModuleList(each for each in _tied_to(model) if isinstance(each, torch.nn.Module))
     with contextlib.ExitStack() as stack:
-        for module in torch.nn.ModuleList(
-            each for each in tied if isinstance(each, torch.nn.Module)
-        ).modules():
-            for held in stores(module):
-                tensors = {name: x for name, x in held.items() if isinstance(x, torch.Tensor)}
-                stack.callback(held.update, tensors)
-                held.update({name: stand_in(x) for name, x in tensors.items()})
+        for held in (held for module in tied.modules() for held in stores(module)):
+            for name, value in list(held.items()):
+                if isinstance(value, torch.Tensor):
+                    stack.callback(held.__setitem__, name, value)
+                    held[name] = stand_in(value)
         yield

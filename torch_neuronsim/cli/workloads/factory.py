@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from ... import _torch, compat
+from ... import compat
 from ...errors import suggest
-from .workload import Request, Workload, main_dtype, tensors_in
+from ...reports.calls import map_tensors, tensors_in
+from .workload import Request, Workload, main_dtype
 
 CONTRACT = "It returns (model, args) or (model, args, kwargs), and may take batch, seq and dtype."
 
@@ -36,9 +37,7 @@ def load(name: str, request: Request) -> Workload:
         if not isinstance(model, torch.nn.Module):
             raise ValueError(f"--dtype cannot convert the function that {name} returns; let it take `dtype`.")
         model = model.to(dtype)
-        args, kwargs = _torch.tree_map_only(
-            torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs)
-        )
+        args, kwargs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
     inputs = tensors_in((args, kwargs))
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
     settings = keywords | {"dtype": main_dtype(weights) or main_dtype(inputs)}

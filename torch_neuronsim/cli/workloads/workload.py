@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import _torch
+from ...reports.calls import tensors_in
 from ...reports.dry_run import dry_run
 from ...runtime.events import Event
 
@@ -40,10 +40,6 @@ class Workload:
         inputs = (f"{name} {list(x.shape)}".strip() for name, each in named for x in tensors_in(each))
         dtype = f" in {self.settings['dtype']}" if self.settings.get("dtype") else ""
         return f"{self.name}{dtype}, on {', '.join(inputs) or 'no input'}"
-
-
-def tensors_in(nest: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _torch.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 
 def main_dtype(tensors: Iterable[torch.Tensor]) -> str | None:
