@@ -90,6 +90,9 @@ def test_a_host_op_is_explained(file):
         (":layer --target trn11", "Did you mean 'trn1'"),
         (":layer --target absent.toml", "absent.toml: No such file"),
         (":layer --option cashe=false", "Did you mean 'cache'"),
+        (":layer --target trn1.2xlarge", "Unknown target"),
+        (":layer --option logical_nc_config=2.0", "takes int"),
+        (":layer --option keep_float32=0", "'0', which names no module"),
         (":layer --tp 2", "add --generate"),
         (":layer --save absent/p.json", "no folder"),
     ],
@@ -130,6 +133,22 @@ def test_a_target_file_is_a_chip(file, tmp_path):
     (tmp_path / "tiny.toml").write_text('base = "trn1"\nhbm_bytes = 1000')
     summary = answer("estimate", f"{file}:layer", "--target", tmp_path / "tiny.toml")
     assert (summary["target"], summary["fits"]) == ("tiny", False)
+    options = {"target": torch_neuronsim.load_target(tmp_path / "tiny.toml")}
+    assert (
+        torch_neuronsim.estimate(nn.Linear(64, 256), torch.ones(2, 64), options=options).summary() == summary
+    )
+
+
+@pytest.mark.parametrize(("axes", "links"), [(0, [1, 2, 3, 4, 5, 6, 7]), (1, [1, 7]), (3, [1, 2, 4])])
+def test_ls_follows_a_target_file(tmp_path, axes, links):
+    (tmp_path / "few.toml").write_text(f'base = "trn2"\nchip_cores = 16\ntorus_axes = {axes}')
+    first, *others = answer("ls", "--target", tmp_path / "few.toml")
+    assert (len(others), first["nc_count"], first["connected_to"]) == (7, 16, links)
+
+
+def test_a_sweep_counts_calls_if_the_batch_is_unknown(file):
+    (row,) = answer("sweep", f"{file}:rows")
+    assert row["calls_per_s"] == 1 / row["latency_s"] and "samples_per_s" not in row
 
 
 def test_a_module_named_as_a_formula_stays_text(file, tmp_path):
@@ -168,12 +187,14 @@ def test_a_saved_profile_becomes_a_trace_and_a_report(file, tmp_path):
     text = printed("estimate", f"{file}:layer", "--save", saved)
     assert text.endswith(printed("view", saved, "--trace", trace, "--html", page))
     assert json.loads(trace.read_text())["traceEvents"] and "</html>" in page.read_text()
+    assert "nc_matmul" in printed("view", saved, "--by=instruction")
 
 
 def test_buckets_by_length_and_by_latency(file, tmp_path):
     (tmp_path / "lengths.txt").write_text("1\n1\n1\n100\n128\n1000")
     words = "buckets", tmp_path / "lengths.txt", "--budget=2"
     assert answer(*words) == {"buckets": [128, 1000], "counts": [5, 1], "padding_fraction": 409 / 1640}
+    assert "add --model" in refusal(*words, "--target=trn1")
     timed = answer(*words, "--model", f"{file}:rows", "--multiple=128")
     assert timed["buckets"] == [128, 1024]
     assert timed["latency_s"][0] == answer("estimate", f"{file}:rows", "--seq=128")["latency_s"]

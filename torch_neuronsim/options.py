@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from .errors import OptionError, suggest
+from .machine.targets import Target
 
 _FLAGS = {
     "--target": "target",
@@ -84,6 +85,8 @@ class Options:
         for name in ("min_subgraph_size", "max_subgraph_count"):
             if (value := getattr(self, name)) < 1 and value != -1:
                 raise OptionError(f"{name} is {value}; give at least 1, or -1 for no check.")
+        if not -(1 << 63) <= (seed := self.stochastic_rounding_seed) < 1 << 64:
+            raise OptionError(f"stochastic_rounding_seed is {seed}; give a number that fits in 64 bits.")
         if not 0 <= (share := self.model_support_percentage_threshold) <= 1:
             raise OptionError(f"model_support_percentage_threshold is {share}; give a fraction from 0 to 1.")
 
@@ -114,7 +117,11 @@ class Options:
                 raise OptionError(
                     f"Unknown option {key!r}. {suggest(key, [*known, 'compiler_args', 'pad_values'])}"
                 )
-        return cls(**requested(flags) | named)
+        named = requested(flags) | named
+        if isinstance(chip := named.get("target"), Target):
+            options = cls(**named | {"target": chip.name})
+            return replace(options, plugins=(*(each for each in options.plugins if each is not chip), chip))
+        return cls(**named | ({"target": "trn1"} if chip == "trn1n" else {}))
 
 
 def _covers(pattern: str, module: str) -> bool:
@@ -125,6 +132,8 @@ def _covers(pattern: str, module: str) -> bool:
 
 def _checked(name: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
+        if isinstance(get_args(kind)[0], int):
+            _checked(name, value, int)
         if value not in get_args(kind):
             raise OptionError(
                 f"Option {name} cannot be {value!r}. {suggest(value, map(str, get_args(kind)))}"
@@ -204,8 +213,6 @@ def _from_flags(flags: Flags, source: str) -> dict[str, Any]:
             found[_FLAGS[flag]] = value if equals else following[0]
     if found.get("logical_nc_config", "").isdecimal():
         found["logical_nc_config"] = int(found["logical_nc_config"])
-    if found.get("target") == "trn1n":
-        found["target"] = "trn1"
     return found
 
 

@@ -1,7 +1,6 @@
 """Reads a chip from a TOML file: a `base` chip, and the fields of `Target` in which it differs."""
 
 import dataclasses
-import math
 import os
 import tomllib
 from pathlib import Path
@@ -14,8 +13,16 @@ from .machine.targets import TARGETS, Target
 _LARGEST_FILE = 1 << 16
 # A generation stands for a set of instructions, an option sets the cores, and an imagined chip has no measurements.
 _FIXED = ("name", "generation", "cores", "calibrated")
-# The simulator holds all of SBUF in the host's memory, and the tile routines need room for a few tiles.
-_SBUF_PARTITION_BYTES = range(32 << 10, (4 << 20) + 1)
+# The least and the most of a figure, and what a user who misses them may not know.
+_RANGES = {
+    # The simulator holds all of SBUF in the host's memory, and the tile routines need room for a few tiles.
+    "sbuf_partition_bytes": (32 << 10, 4 << 20, " It counts one partition of the 128."),
+    "link_efficiency": (0.001, 1, " It is a fraction."),
+    "torus_axes": (0, 8, " A ring has 1, and a switch 0."),
+    "chip_cores": (2, 1024, ""),
+    "instance_cores": (2, 4096, ""),
+}
+_SMALLEST, _LARGEST = 1e-6, 1e15
 
 
 def load_target(path: str | os.PathLike[str]) -> Target:
@@ -40,6 +47,8 @@ def _chip(table: dict[str, Any], stem: str) -> Target:
         raise OptionError(f'The chip cannot be called {name!r}; add a line such as name = "my-chip".')
     if not isinstance(factors, dict):
         raise OptionError("`scale` must be a table: a line [scale], then lines such as tensor_ghz = 2.")
+    if "name" in factors:
+        raise OptionError("`name` stands under [scale]; move it above that line.")
     base = bases[base_name]
     figures = {key: value for key, value in dataclasses.asdict(base).items() if key not in _FIXED}
     for key in (*table, *factors):
@@ -47,32 +56,32 @@ def _chip(table: dict[str, Any], stem: str) -> Target:
             raise OptionError(f"{key!r} is no figure that can be changed. {suggest(key, figures)}")
         if key in table and key in factors:
             raise OptionError(f"{key} is both set and scaled; keep one of the two.")
-    changes = {key: _checked(key, value, type(figures[key])) for key, value in table.items()}
+    changes = {key: _checked(key, _number(key, value), figures[key]) for key, value in table.items()}
     for key, factor in factors.items():
-        scaled = _checked(f"scale.{key}", factor, float) * _checked(key, figures[key], float)
-        changes[key] = _checked(
-            key, round(scaled) if isinstance(figures[key], int) else scaled, type(figures[key])
-        )
+        scaled = _number(f"scale.{key}", factor) * figures[key]
+        changes[key] = _checked(key, round(scaled) if isinstance(figures[key], int) else scaled, figures[key])
     chip = dataclasses.replace(base, name=name, calibrated=False, **changes)
-    if chip.sbuf_partition_bytes not in _SBUF_PARTITION_BYTES:
+    if chip.instance_cores % chip.chip_cores:
         raise OptionError(
-            f"sbuf_partition_bytes is {chip.sbuf_partition_bytes}; give {_SBUF_PARTITION_BYTES[0]} to "
-            f"{_SBUF_PARTITION_BYTES[-1]}. It counts one partition of the 128."
+            f"instance_cores is {chip.instance_cores}; give a multiple of chip_cores, which is {chip.chip_cores}."
         )
     return chip
 
 
-def _checked(key: str, value: Any, kind: type) -> Any:
-    if kind not in (int, float):
-        if not isinstance(value, kind):
-            raise OptionError(f"{key} is {value!r}; give a {kind.__name__}.")
-        return value
-    if type(value) not in (int, float) or not math.isfinite(value):
-        raise OptionError(f"{key} is {value!r}; give a finite number, without quotes or a unit.")
+def _number(key: str, value: Any) -> float:
+    if type(value) not in (int, float) or not abs(value) <= _LARGEST:
+        raise OptionError(
+            f"{key} is {value!r}; give a finite number of at most {_LARGEST:g}, without quotes or a unit."
+        )
+    return value
+
+
+def _checked(key: str, value: float, of_base: float) -> Any:
     # A delay may vanish. Sizes and rates, which others are divided by, may not.
-    may_be_zero = key.endswith(("_ns", "_cycles")) and "_per_" not in key
-    if value < 0 or (value == 0 and not may_be_zero):
-        raise OptionError(f"{key} is {value!r}; give a number above 0.")
-    if kind is int and value != int(value):
+    is_delay = key.endswith(("_ns", "_cycles")) and "_per_" not in key
+    least, most, note = _RANGES.get(key, (0 if is_delay else _SMALLEST, _LARGEST, ""))
+    if not least <= value <= most:
+        raise OptionError(f"{key} is {value!r}; give {least:.7g} to {most:.7g}.{note}")
+    if isinstance(of_base, int) and value != int(value):
         raise OptionError(f"{key} is {value!r}; give a whole number.")
-    return kind(value)
+    return type(of_base)(value)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import io
 import os
 import sys
@@ -16,6 +17,8 @@ _DESCRIPTION = "PyTorch on a simulated AWS NeuronCore. Independent of AWS; every
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for any answer, 1 for a broken budget and 2 for an error."""
     parser = argparse.ArgumentParser(prog="neuronsim", description=_DESCRIPTION)
+    versions = (each.version for each in importlib.metadata.distributions(name="torch-neuronsim"))
+    parser.add_argument("--version", action="version", version=next(versions, "not installed"))
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for each in _SUBCOMMANDS:
         each.add_to(subcommands)

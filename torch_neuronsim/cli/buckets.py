@@ -38,6 +38,9 @@ def add_to(subcommands: Any) -> None:
 def _buckets(arguments: argparse.Namespace) -> None:
     from ..reports.buckets import suggest_buckets
 
+    of_model = ("architecture", "keep_float32", "option", *flags.SETTINGS)
+    if not arguments.model and (idle := [name for name in of_model if getattr(arguments, name, None)]):
+        raise ValueError(f"--{idle[0].replace('_', '-')} bears on a model's latency alone; add --model.")
     lengths = read_lengths(arguments.lengths, arguments.column)
     step = arguments.multiple or (_MODELS_STEP if arguments.model else 1)
     candidates = {length + -length % step for length in lengths}

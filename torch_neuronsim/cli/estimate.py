@@ -58,10 +58,12 @@ def predict(arguments: argparse.Namespace) -> Prediction:
 
 
 def _generation(arguments: argparse.Namespace, options: dict[str, Any]) -> Prediction:
-    from .. import generation
     from .workloads import hub
 
+    # This comes first, since it says what to do if transformers is missing.
     config = hub.load_config(arguments.model)
+    from .. import generation
+
     dtype = hub.dtype_for(config, arguments.dtype)
     settings = {"tp": 1, "seq": hub.TOKENS, "new_tokens": 128, "batch": 1}
     settings = {name: getattr(arguments, name) or default for name, default in settings.items()}

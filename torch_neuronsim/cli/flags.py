@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
 from ..errors import suggest
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
 Act = Callable[[argparse.Namespace], int | None]
 
 _OPTIONS = get_type_hints(Options)
+_JSON_WORDS = {"True": "true", "False": "false"}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -132,10 +132,13 @@ def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    kind = _OPTIONS.get(name)
+    if get_origin(kind) is tuple and not value.startswith(("[", "{")):
+        return name, [item.strip() for item in value.split(",") if item.strip()]
     try:
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
+        return name, value if kind in (str, str | None) else json.loads(_JSON_WORDS.get(value, value))
     except ValueError:
-        return name, value.split(",") if get_origin(_OPTIONS.get(name)) is tuple else value
+        return name, value
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -143,11 +146,8 @@ def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
     given = vars(arguments) | {"logical_nc_config": arguments.lnc}
     names = ("target", "logical_nc_config", "auto_cast", "auto_cast_type", "keep_float32")
     options = dict(given.get("option") or ()) | {name: given[name] for name in names if given.get(name)}
-    if arguments.target == "trn1n":
-        options["target"] = "trn1"
-    elif arguments.target and (Path(arguments.target).suffix or "/" in arguments.target):
-        chip = load_target(arguments.target)
-        options |= {"target": chip.name, "plugins": [*options.get("plugins", ()), chip]}
+    if (target := options.get("target", "")).lower().endswith(".toml") or "/" in target:
+        options["target"] = load_target(target)
     if Options.parse(options).auto_cast == "none" and "auto_cast_type" in options:
         options.setdefault("auto_cast", "matmult")
     return options

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 from typing import Any
 
+from ..options import Options
 from ..reports.formats import duration
 from . import console, flags
 
@@ -33,20 +34,28 @@ def add_to(subcommands: Any) -> None:
 def _generate(arguments: argparse.Namespace) -> None:
     if not arguments.temperature >= 0:
         raise ValueError(f"--temperature is {arguments.temperature}; give 0 or more.")
-    import transformers
-
-    from .. import generation
+    options = Options.parse(flags.options_of(arguments))
+    from ..plugins.discovery import use_plugins
     from .workloads import hub
 
     config = hub.load_config(arguments.model)
+    # A NeuronConfig has only the name of its chip.
+    with use_plugins(*options.plugins):
+        _answer(arguments, config, hub.dtype_for(config, arguments.dtype), options.target)
+
+
+def _answer(arguments: argparse.Namespace, config: Any, dtype: Any, target: str) -> None:
+    import transformers
+
+    from .. import generation
 
     def model_for(length: int) -> generation.NeuronBaseForCausalLM:
         serving = generation.NeuronConfig(
             max_context_length=_rounded_up(length),
             seq_len=_rounded_up(length + arguments.new_tokens),
-            torch_dtype=hub.dtype_for(config, arguments.dtype),
+            torch_dtype=dtype,
             tp_degree=arguments.tp or 1,
-            target=arguments.target,
+            target=target,
             logical_nc_config=arguments.lnc,
         )
         described = generation.InferenceConfig(serving, generation.load_pretrained_config(hf_config=config))

@@ -17,6 +17,9 @@ _LIKELY_NAME = re.compile(r"len(gth)?s?(?![a-z])|tokens", re.IGNORECASE)
 _COUNT_NAME = re.compile(r"counts?|freq(uency)?", re.IGNORECASE)
 # A comment, a code fence or Excel's hint at the delimiter, but not an error such as #N/A.
 _REMARK = re.compile(r"^ *(#(?![A-Z/0]+[!?]?$)|//|```|sep=).*", re.MULTILINE)
+_QUOTED = re.compile(r'(?<![^\n\t;|, ])"[^"]*+(?:""[^"]*+)*+"')
+# A quoted prompt may have lines that look like comments.
+_QUOTED_OR_REMARK = re.compile(f"({_QUOTED.pattern})|{_REMARK.pattern}", re.MULTILINE)
 _NO_VALUE = re.compile(r"#.*|nan|inf(inity)?|n/?a|null|none|-", re.IGNORECASE)
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
 _FIGURE = re.compile(r"['+-]?[\d.][\d.,' ]*(e[-+]?\d+| ?[a-z%]*)", re.IGNORECASE)
@@ -29,10 +32,13 @@ _Cell = tuple[str, Any]
 
 def read_lengths(path: str, column: str | None = None) -> list[int]:
     """Numbers alone, a column of a table, a JSON list, or a field of JSON records."""
-    text = _REMARK.sub("", read_text(path, _LARGEST_FILE))
+    text = read_text(path, _LARGEST_FILE)
+    if (plain := _REMARK.sub("", text)).lstrip().startswith(("[", "{")):
+        cells = _in_json(plain, column)
+    else:
+        cells = _in_table(_QUOTED_OR_REMARK.sub(r"\1", text), column)
     try:
-        is_json = text.lstrip().startswith(("[", "{"))
-        lengths = [_length(*cell) for cell in (_in_json if is_json else _in_table)(text, column)]
+        lengths = [_length(*cell) for cell in cells]
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     if not lengths:
@@ -85,7 +91,7 @@ def _in_json(text: str, column: str | None) -> Iterator[_Cell]:
 
     if len(items) == 1 and isinstance(whole := field(items[0]), list):
         items = whole
-    return ((f"item {number}", field(item)) for number, item in enumerate(items, 1))
+    yield from ((f"item {number}", field(item)) for number, item in enumerate(items, 1))
 
 
 def _in_table(text: str, column: str | None) -> Iterator[_Cell]:
@@ -127,11 +133,12 @@ def _first_sample(rows: list[_Row], column: str | None) -> int:
 
 def _rows(text: str) -> list[_Row]:
     """The cells of each line that has any, without the empty columns at either side."""
-    lines = text.split("\n")
-    sample = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines if re.search(r"\d", line)][-100:]
+    unquoted = _QUOTED.sub(lambda cell: re.sub(r"\D", "", cell[0]), text).split("\n")
+    sample = [line.strip(" ") for line in unquoted if re.search(r"\d", line)][-100:]
     delimiter = next((mark for mark in _DELIMITERS if 2 * sum(mark in x for x in sample) > len(sample)), ",")
+    csv.field_size_limit(_LARGEST_FILE)
     reader = csv.reader(
-        (f"{line.strip(' ')}\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+        (f"{line.strip(' ')}\n" for line in text.split("\n")), delimiter=delimiter, skipinitialspace=True
     )
     rows = [(f"line {reader.line_num}", [cell.strip() for cell in cells]) for cells in reader]
     rows = [(where, cells) for where, cells in rows if any(cells)]

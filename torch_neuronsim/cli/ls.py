@@ -8,8 +8,6 @@ from ..reports.formats import size
 from ..reports.tables import table
 from . import console, flags
 
-_TORUS_SIDE = 4
-
 
 def add_to(subcommands: Any) -> None:
     parser = flags.add_command(subcommands, "ls", "list a simulated instance's devices, and the targets", _ls)
@@ -40,13 +38,12 @@ def _ls(arguments: argparse.Namespace) -> None:
 
 def _devices(target: Target) -> list[dict[str, Any]]:
     """The chips of the largest instance, with the keys of `neuron-ls --json-output`."""
-    cores = 2 if target.generation < 3 else 8
-    count = max(1, target.instance_cores // cores)
+    cores, count = target.chip_cores, target.instance_cores // target.chip_cores
     return [
         {
             "neuron_device": number,
             "bdf": None,
-            "connected_to": sorted(_linked(target, number, count) - {number}),
+            "connected_to": sorted(_linked(number, count, target.torus_axes) - {number}),
             "nc_count": cores // target.cores,
             "logical_neuroncore_config": target.cores,
             "memory_size": cores * target.hbm_bytes,
@@ -56,13 +53,14 @@ def _devices(target: Target) -> list[dict[str, Any]]:
     ]
 
 
-def _linked(target: Target, number: int, count: int) -> set[int]:
-    """trn3 has a switch, trn1 and trn2 a torus, and inf2 a ring."""
-    if target.generation > 3:
+def _linked(number: int, count: int, axes: int) -> set[int]:
+    """The neighbours on a torus whose sides are as equal as may be. With no axes, a switch joins all."""
+    if not axes:
         return set(range(count))
-    side = _TORUS_SIDE if count == _TORUS_SIDE**2 else count
-    along = {number - number % side + (number + step) % side for step in (-1, 1)}
-    return along | {(number + step) % count for step in (-side, side)}
+    side = next(n for n in range(1, count + 1) if count % n == 0 and n**axes >= count)
+    row, place = divmod(number, side)
+    along = {row * side + (place + step) % side for step in (-1, 1)}
+    return along | {other * side + place for other in _linked(row, count // side, axes - 1)}
 
 
 def _figures_of(chip: Target) -> tuple[str, ...]:

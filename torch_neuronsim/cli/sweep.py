@@ -22,6 +22,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "latency_s": ("latency", duration),
     "throughput_tokens_per_s": ("tokens/s", "{:,.1f}".format),
     "samples_per_s": ("samples/s", "{:,.1f}".format),
+    "calls_per_s": ("calls/s", "{:,.1f}".format),
     "bound_by": ("bound by", str),
 }
 
@@ -82,7 +83,7 @@ def _row(arguments: argparse.Namespace) -> Row:
     known = asked | {name: value for name, value in settings.items() if value} | {"target": summary["target"]}
     row = {name: known[name] for name in flags.SETTINGS if name in known}
     if not arguments.generate and summary["latency_s"]:
-        row["samples_per_s"] = row.get("batch", 1) / summary["latency_s"]
+        row["samples_per_s" if "batch" in row else "calls_per_s"] = row.get("batch", 1) / summary["latency_s"]
     return row | summary
 
 
@@ -118,7 +119,7 @@ def _as_text(model: str, rows: list[Row], varied: list[str]) -> str:
 
 
 def _best(rows: list[Row], varied: list[str]) -> str:
-    key = "throughput_tokens_per_s" if "throughput_tokens_per_s" in rows[0] else "samples_per_s"
+    key = next((key for key in rows[0] if key in _FIGURES and key.endswith("_per_s")), "calls_per_s")
     best = max((row for row in rows if row["fits"]), key=lambda row: row.get(key) or 0, default=None)
     if best is None:
         return "None of these fits."

@@ -38,15 +38,13 @@ def _view(arguments: argparse.Namespace) -> None:
 
 def _as_text(key: str, rows: list[dict[str, Any]]) -> str:
     total_s = sum(row["device_time_s"] for row in rows)
-    cells = [
-        (
-            duration(row["device_time_s"]),
-            share(row["device_time_s"], total_s),
-            size(row["hbm_read_bytes"] + row["hbm_write_bytes"]),
-            size(row["peak_hbm_bytes"]),
-            row["bound_by"] or "",
-            row["name"],
-        )
-        for row in rows
-    ]
-    return table(("time", "share", "HBM traffic", "peak HBM", "bound by", key), cells, left=("bound by", key))
+    columns = {
+        "time": [duration(row["device_time_s"]) for row in rows],
+        "share": [share(row["device_time_s"], total_s) for row in rows],
+        "HBM traffic": [size(row["hbm_read_bytes"] + row["hbm_write_bytes"]) for row in rows],
+        "peak HBM": [size(row["peak_hbm_bytes"]) for row in rows if "peak_hbm_bytes" in row],
+        "bound by": [row["bound_by"] or "" for row in rows],
+        key: [row["name"] for row in rows],
+    }
+    shown = {heading: cells for heading, cells in columns.items() if len(cells) == len(rows)}
+    return table(list(shown), zip(*shown.values(), strict=True), left=("bound by", key))

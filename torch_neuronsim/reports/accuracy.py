@@ -90,8 +90,8 @@ def _run(
         see(name, True, _floats(output))
 
     # Pruning and weight_norm leave results of autograd on a module, which refuse to be copied.
-    results = (x for each in model.modules() for x in tensors_in(vars(each)) if not x.is_leaf)
-    model = copy.deepcopy(model, {id(x): x.clone() for x in results}).eval()
+    held = (x for each in model.modules() for x in vars(each).values() if isinstance(x, torch.Tensor))
+    model = copy.deepcopy(model, {id(x): x.clone() for x in held if not x.is_leaf}).eval()
     for name, module in list(model.named_modules())[1:]:
         module.register_forward_pre_hook(functools.partial(entering, name), with_kwargs=True)
         module.register_forward_hook(functools.partial(leaving, name))
