@@ -51,6 +51,7 @@ def test_lengths_are_read_however_they_are_saved(tmp_path, text, encoding):
         ("length\nabout 7\n8", "line 2 has 'about 7'"),
         ("#DIV/0!\n8", "line 1 has '#DIV/0!'"),
         ("7\nn/a", "line 2 has 'n/a'"),
+        ('size\n""\n5', "line 2 has ''"),
         ("id,length\n1,\n2,5", "line 2 has ''"),
         ("id,length\n1,7\nTotal,7", "line 3 is a row of totals"),
         ("input_tokens,output_tokens\n1,2", "--column"),

@@ -20,7 +20,7 @@ _REMARK = re.compile(r"^ *(#(?![A-Z/0]+[!?]?$)|//|```|sep=).*", re.MULTILINE)
 _QUOTED = re.compile(r'(?<![^\n\t;|, ])"[^"]*+(?:""[^"]*+)*+"')
 # A quoted prompt may have lines that look like comments.
 _QUOTED_OR_REMARK = re.compile(f"({_QUOTED.pattern})|{_REMARK.pattern}", re.MULTILINE)
-_NO_VALUE = re.compile(r"#.*|nan|inf(inity)?|n/?a|null|none|-", re.IGNORECASE)
+_NO_VALUE = re.compile(r"#.*|nan|inf(inity)?|n/?a|null|none|-?", re.IGNORECASE)
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
 _FIGURE = re.compile(r"['+-]?[\d.][\d.,' ]*(e[-+]?\d+| ?[a-z%]*)", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,'\u2019 \u202f]\d{3})+(\.0+)?")
@@ -140,9 +140,11 @@ def _rows(text: str) -> list[_Row]:
     reader = csv.reader(
         (f"{line.strip(' ')}\n" for line in text.split("\n")), delimiter=delimiter, skipinitialspace=True
     )
-    rows = [(f"line {reader.line_num}", [cell.strip() for cell in cells]) for cells in reader]
-    rows = [(where, cells) for where, cells in rows if any(cells)]
-    margin = min((next(n for n, cell in enumerate(cells) if cell) for _, cells in rows), default=0)
-    return [
-        (where, cells[margin : max(n for n, cell in enumerate(cells) if cell) + 1]) for where, cells in rows
-    ]
+    rows = []
+    for raw in reader:
+        cells = [cell.strip() for cell in raw]
+        # In a table of one column, "" is how a missing value differs from a blank line.
+        if filled := [n for n, cell in enumerate(cells) if cell or raw == [""]]:
+            rows.append((f"line {reader.line_num}", cells[: filled[-1] + 1], filled[0]))
+    margin = min((first for _, _, first in rows), default=0)
+    return [(where, cells[margin:]) for where, cells, _ in rows]
