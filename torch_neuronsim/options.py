@@ -118,10 +118,13 @@ class Options:
                     f"Unknown option {key!r}. {suggest(key, [*known, 'compiler_args', 'pad_values'])}"
                 )
         named = requested(flags) | named
-        if isinstance(chip := named.get("target"), Target):
-            options = cls(**named | {"target": chip.name})
-            return replace(options, plugins=(*(each for each in options.plugins if each is not chip), chip))
-        return cls(**named | ({"target": "trn1"} if chip == "trn1n" else {}))
+        if (chip := named.get("target")) == "trn1n":
+            named["target"] = "trn1"
+        if not isinstance(chip, Target):
+            return cls(**named)
+        named["target"] = chip.name
+        options = cls(**named)
+        return replace(options, plugins=(*(each for each in options.plugins if each is not chip), chip))
 
 
 def _covers(pattern: str, module: str) -> bool:

@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
     def compiled(self) -> Callable[..., Any]:
         """A compile of its own, which adds no graph to the user's."""
-        return torch.compile(  # type: ignore[call-overload, no-any-return]
+        return torch.compile(  # type: ignore[call-overload]
             self.model, backend=neuronsim, dynamic=self.dynamic, options=self.options, isolate_recompiles=True
         )
 
