@@ -13,6 +13,7 @@ from .narrow_writes import narrow_writes
 from .partition import partition
 from .prepare_weights import prepare_weights
 from .simplify import simplify
+from .trim_attention import trim_attention
 
 
 @hookimpl
@@ -20,6 +21,7 @@ def neuronsim_graph_passes() -> list[GraphPass]:
     return [
         GraphPass("decompose", decompose),
         GraphPass("simplify", simplify, after=("decompose",)),
+        GraphPass("trim_attention", trim_attention, after=("simplify",), before=("partition",)),
         GraphPass("narrow_writes", narrow_writes, after=("simplify",), before=("partition",)),
         GraphPass("partition", partition, after=("simplify",)),
         GraphPass("prepare_weights", prepare_weights, after=("partition",)),

@@ -1,5 +1,6 @@
 """The GpSimd engine: eight programmable processors, which reach SBUF only."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -14,6 +15,7 @@ from ..instruction import (
     Generators,
     Instruction,
     Meaning,
+    as_scalar,
     reads,
     require,
     require_same_extent,
@@ -28,11 +30,19 @@ GPSIMD_SETUP_CYCLES = 150
 Pattern = Sequence[Sequence[int]]
 
 
-def _affine(dst: View, pattern: Pattern, offset: int, channel_multiplier: int) -> torch.Tensor:
-    values = offset + channel_multiplier * torch.arange(dst.shape[0])
+def _affine(shape: tuple[int, ...], pattern: Pattern, offset: int, channel_multiplier: int) -> torch.Tensor:
+    values = offset + channel_multiplier * torch.arange(shape[0])
     for step, count in pattern:
         values = values[..., None] + step * torch.arange(count)
-    return values.int().reshape(dst.shape)
+    return values.int().reshape(shape)
+
+
+@functools.lru_cache(maxsize=32)
+def _affine_test(
+    cmp_op: str, shape: tuple[int, ...], pattern: Pattern, offset: int, multiplier: int
+) -> torch.Tensor:
+    """Every head of every layer asks for the same few."""
+    return ARITHMETIC[cmp_op](_affine(shape, pattern, offset, multiplier), 0)
 
 
 def _require_pattern(dst: View, pattern: Pattern) -> None:
@@ -65,7 +75,7 @@ class Iota(Instruction):
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def count(dst: torch.Tensor) -> None:
-            dst.copy_(_affine(self.dst, self.pattern, self.offset, self.channel_multiplier))
+            dst.copy_(_affine(self.dst.shape, self.pattern, self.offset, self.channel_multiplier))
 
         return count if self.dst.dtype in (dtypes.int32, dtypes.uint32) else self.in_lanes(count, generators)
 
@@ -96,10 +106,12 @@ class AffineSelect(Instruction):
         return GPSIMD_SETUP_CYCLES + self.dst.free_size
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
+        pattern, constant = tuple(map(tuple, self.pattern)), as_scalar(self.on_false_value)
+        assert constant is not None
+
         def select(dst: torch.Tensor, tile: torch.Tensor) -> None:
-            position = _affine(self.dst, self.pattern, self.offset, self.channel_multiplier)
-            keep = ARITHMETIC[self.cmp_op](position, 0)
-            dst.copy_(torch.where(keep, tile.reshape(dst.shape), self.on_false_value))
+            keep = _affine_test(self.cmp_op, self.dst.shape, pattern, self.offset, self.channel_multiplier)
+            torch.where(keep, tile.reshape(dst.shape), constant, out=dst)
 
         return self.in_lanes(select, generators)
 
