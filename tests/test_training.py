@@ -211,7 +211,7 @@ def test_fallback_applies_to_the_backward_when_it_runs():
     forbidden = on_device(torch.sin, ops_to_partition=["aten::cos"])(x)
     with pytest.raises(FallbackError, match=r"backward graph(.|\n)*aten\.cos"):
         forbidden.sum().backward()
-    warned = on_device(torch.sin, ops_to_partition=["aten::cos"], fallback="warn")(x)
+    warned = on_device(torch.sin, ops_to_partition=["aten.cos"], fallback="warn")(x)
     with pytest.warns(FallbackWarning, match="aten.cos"):
         warned.sum().backward()
     assert_same(x.grad, x.cos())

@@ -82,6 +82,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(Options).items():
             object.__setattr__(self, name, _checked(name, getattr(self, name), kind))
+        object.__setattr__(self, "ops_to_partition", tuple(map(_op_name, self.ops_to_partition)))
         for name in ("min_subgraph_size", "max_subgraph_count"):
             if (value := getattr(self, name)) < 1 and value != -1:
                 raise OptionError(f"{name} is {value}; give at least 1, or -1 for no check.")
@@ -125,6 +126,16 @@ class Options:
         named["target"] = chip.name
         options = cls(**named)
         return replace(options, plugins=(*(each for each in options.plugins if each is not chip), chip))
+
+
+def _op_name(given: str) -> str:
+    """AWS writes 'aten::gelu', and our reports write 'aten.gelu'."""
+    import torch
+
+    namespace, _, name = given.replace("::", ".").partition(".")
+    if not name.isidentifier() or (namespace == "aten" and not hasattr(torch.ops.aten, name)):
+        raise OptionError(f"ops_to_partition has {given!r}, which is no op. Name one as in 'aten::gelu'.")
+    return f"{namespace}::{name}"
 
 
 def _covers(pattern: str, module: str) -> bool:

@@ -137,7 +137,9 @@ def _target(answers: Sequence[Answers], options: Options) -> Target:
         if targets.setdefault(name, target) is not target:
             raise PluginError(f"A plugin's target is called {name!r}, as a built-in one is; rename it.")
     if options.target not in targets:
-        raise OptionError(f"Unknown target {options.target!r}. {suggest(options.target, targets)}")
+        raise OptionError(
+            f"Unknown target {options.target!r}. {suggest(options.target.partition('.')[0], targets)}"
+        )
     target = replace(targets[options.target], cores=options.logical_nc_config)
     if target.cores > 1 and target.generation < 3:
         raise OptionError(f"{target.name} has no logical cores; set logical_nc_config to 1, or target trn2.")
