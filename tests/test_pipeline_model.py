@@ -146,6 +146,12 @@ def test_swapping_a_child_takes_effect(alone):
     torch.testing.assert_close(model.run_eval(**tokens()), expected(**tokens()))
 
 
+def test_a_profile_names_the_modules_inside_a_layer(alone):
+    with torch_neuronsim.profile() as profile:
+        NxDPPModel(tied(1), **AUTO).run_eval(**tokens())
+    assert "linear" in str(profile).split()
+
+
 def test_autocast_for_cuda_takes_effect(alone):
     model = NxDPPModel(tied(1), **AUTO)
     with torch.autocast("cuda", torch.bfloat16):

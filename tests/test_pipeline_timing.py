@@ -73,6 +73,11 @@ def test_a_users_own_optimizer_is_charged_like_pytorchs():
         return estimate_step(Stack(1, 8), {"x": torch.empty(2, 8)}, **config).summary()["step_time_s"]
 
     assert step_time_s(Own) == step_time_s(torch.optim.SGD) > step_time_s(None)
+    with (
+        pytest.raises(RuntimeError, match="reads the values"),
+        pytest.warns(UserWarning, match="on the host"),
+    ):
+        step_time_s(torch.optim.Adafactor)
 
 
 def test_the_bubble_of_compiled_stages():

@@ -41,6 +41,8 @@ def test_the_config_has_the_documented_defaults_and_errors(alone):
         "max_grad_norm": 1.0,
     }
     assert not any(config["mixed_precision_config"].values())
+    with as_rank(2, 0), pytest.warns(UserWarning, match="destroy_model_parallel"):
+        training.neuronx_distributed_config(tensor_parallel_size=2)
     with pytest.raises(AssertionError, match="pipeline_config"):
         training.neuronx_distributed_config(pipeline_config=[])
     with pytest.raises(ValueError, match="param_init_fn"):

@@ -101,6 +101,8 @@ def collectives(xm):
     assert_close(xm.all_reduce(xm.REDUCE_SUM, x, groups=[[0], [1]]), x)
     assert_close(xm.all_gather(x, dim=1), torch.cat(list(both), 1))
     assert_close(xm.reduce_scatter(xm.REDUCE_SUM, x, 1.0, 1, 2), both.sum(0)[:, [rank]])
+    with pytest.raises(ValueError, match="each of the 2 ranks"):
+        xm.all_reduce(xm.REDUCE_SUM, x, groups=[[0, 5]])
     xm.all_reduce(xm.REDUCE_MAX, [x])
     assert_close(x, both[1])
     dist.all_reduce(x)

@@ -48,6 +48,12 @@ def estimate_step(
     sizes = tensor_parallel_size, pipeline_parallel_size, data_parallel_size
     if min(sizes) < 1:
         raise ValueError(f"The tensor, pipeline and data-parallel sizes must be 1 or more, not {sizes}")
+    if not isinstance(inputs, Mapping):
+        raise TypeError(
+            f"inputs is a dict from the names of forward()'s arguments to tensors, not a {type(inputs).__name__}"
+        )
+    if optimizer is not None and not callable(optimizer):
+        raise TypeError("optimizer takes a class, such as torch.optim.AdamW, or a function of the parameters")
     stride = tensor_parallel_size * data_parallel_size
     pose = functools.partial(as_rank, stride * pipeline_parallel_size)
     if not isinstance(model, nn.Module):
@@ -108,8 +114,14 @@ class _DryRank:
         if likeness not in known:
             optimizer = make_optimizer(parameters)
             step_on_core(optimizer)
-            # The first step makes the state.
-            optimizer.step()
+            try:
+                # The first step makes the state.
+                optimizer.step()
+            except _torch.NEEDS_VALUES as error:
+                raise RuntimeError(
+                    f"{type(optimizer).__name__}.step reads the values of tensors, so it cannot run on the core, "
+                    "and an estimate has none. Pass another optimizer, or none."
+                ) from error
             state = list(_tensors_in(optimizer))
             _, reading = self.meter.measure(optimizer.step, state)
             known[likeness] = (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 from ..parallel.core import compiled
-from .tracing import Trace
+from .tracing import Trace, invoke
 
 _compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -67,7 +67,7 @@ def piece(stages: list[list[fx.Node]], index: int, results: list[Any], fetch: Ca
     for node in stages[index]:
         args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
         if node.op == "call_module":
-            made[node] = graph.call_method("__call__", (held[str(node.target)], *args), kwargs)
+            made[node] = graph.call_function(invoke, (held[str(node.target)], *args), kwargs)
         else:
             made[node] = graph.create_node(node.op, node.target, args, kwargs)
     graph.output(fx.map_arg(outputs, made.__getitem__))

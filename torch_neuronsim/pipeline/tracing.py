@@ -162,7 +162,7 @@ class _Tracer(fx.Tracer):
     def _recorded(self, owner: Any, method: str | None = None) -> Callable[..., Any]:
         """A function, or an object's method, as one node wherever it is given a proxy."""
         original = getattr(owner, method) if method else owner
-        op, target = ("call_method", method) if method else ("call_function", _invoke)
+        op, target = ("call_method", method) if method else ("call_function", invoke)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if _has_proxy((args, kwargs)):
@@ -212,7 +212,7 @@ class _Tracer(fx.Tracer):
         return answer
 
 
-def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 

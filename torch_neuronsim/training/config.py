@@ -1,10 +1,12 @@
 """The dict that describes a training job to the trainer's other entry points."""
 
+import warnings
 from typing import Any
 
 import torch.distributed as dist
 
-from ..parallel import parallel_state
+from ..parallel.grid import Grid, grid_if_any
+from ..parallel.parallel_state import initialize_model_parallel
 
 Config = dict[str, Any]
 
@@ -69,12 +71,17 @@ def neuronx_distributed_config(
 
 
 def set_up_ranks(config: Config) -> None:
-    if dist.is_initialized() and not parallel_state.model_parallel_is_initialized():
-        tensor, pipeline, context, expert = (
-            config[f"{axis}_parallel_size"] for axis in ("tensor", "pipeline", "context", "expert")
-        )
-        parallel_state.initialize_model_parallel(
-            tensor, pipeline, context, expert, lnc_size=config["lnc_size"]
+    if not dist.is_initialized():
+        return
+    sizes = {axis: config[f"{axis}_parallel_size"] for axis in ("tensor", "pipeline", "context", "expert")}
+    if (present := grid_if_any()) is None:
+        initialize_model_parallel(*sizes.values())
+    elif present.axes != Grid.of(dist.get_world_size(), dist.get_rank(), **sizes).axes:
+        found = {axis: present.axes[axis].size for axis in sizes}
+        warnings.warn(
+            f"The config has the sizes {sizes} in a world of {dist.get_world_size()}, but the parallel state that is "
+            f"in force stays: {found} in a world of {present.world_size}. Call destroy_model_parallel() first.",
+            stacklevel=3,
         )
 
 

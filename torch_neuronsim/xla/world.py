@@ -87,7 +87,10 @@ def groups_for(groups: RankLists) -> Groups:
     """Those listed, or the whole world as one."""
     if not torch.compiler.is_compiling():
         processes.join()
-    return Groups.listed(groups or [range(world_size())])
+    listed = Groups.listed(groups or [range(world_size())])
+    if sorted(listed.ranks) != list(range(world_size())):
+        raise ValueError(f"groups must hold each of the {world_size()} ranks once, unlike {groups}")
+    return listed
 
 
 def all_reduce(
@@ -112,7 +115,7 @@ def all_gather(
     output: Tensor | None = None,
     pin_layout: bool = True,
 ) -> Tensor:
-    return _into(output, _all_gather(torch.atleast_1d(value), dim, groups_for(groups)))
+    return _into(output, _all_gather(torch.atleast_1d(_one(value)), dim, groups_for(groups)))
 
 
 def reduce_scatter(
@@ -125,7 +128,7 @@ def reduce_scatter(
     output: Tensor | None = None,
     pin_layout: bool = True,
 ) -> Tensor:
-    among = groups_for(groups)
+    among, input = groups_for(groups), _one(input)
     if shard_count != among.size or input.shape[scatter_dim] % shard_count:
         raise ValueError(
             f"shard_count ({shard_count}) must be the size of a group ({among.size}), "
@@ -138,6 +141,14 @@ def _op(reduce_type: str) -> str:
     if reduce_type not in _OPS:
         raise ValueError(f"The core has no reduction {reduce_type!r}. {suggest(reduce_type, _OPS)}")
     return _OPS[reduce_type]
+
+
+def _one(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"Only all_reduce takes several tensors here. Pass one, not a {type(value).__name__}."
+        )
+    return value
 
 
 def _into(output: Tensor | None, result: Tensor) -> Tensor:
