@@ -32,14 +32,15 @@ class Ledger(NamedTuple):
     def busy_s(self) -> float:
         return sum(cost.busy_s for cost in self.passes.values())
 
-    def hbm_at_peak(self, parcel_bytes: Mapping[Pass | str, int]) -> dict[str, int]:
+    def hbm_at_peak(self, parcel_bytes: Mapping[Pass, int]) -> dict[str, int]:
         """`parcel_bytes` is what the buffers of sends and receives hold during each pass."""
         state, saved, peak = self.state_bytes, 0, (self.state_bytes, 0)
         for work, cost in (*self.passes.items(), *self.closing.items()):
             if isinstance(work, Pass) and work.is_backward:
                 # What was saved for it is now a part of its working memory.
                 saved -= self.passes[work._replace(is_backward=False)].saved_bytes
-            during = state, saved + cost.working_bytes + parcel_bytes.get(work, 0)
+            parcels = parcel_bytes.get(work, 0) if isinstance(work, Pass) else 0
+            during = state, saved + cost.working_bytes + parcels
             state, saved = state + cost.grown_bytes, saved + cost.saved_bytes
             peak = max(peak, during, (state, saved), key=sum)
         return {"weights": self.weight_bytes, "state": peak[0], "activations": peak[1], "scratch": 0}
@@ -104,9 +105,9 @@ def _times(ledgers: Sequence[Ledger]) -> dict[Pass, _Times]:
     return times
 
 
-def _parcel_bytes(ledgers: Sequence[Ledger], times: Mapping[Pass, _Times]) -> Counter[Pass | str]:
+def _parcel_bytes(ledgers: Sequence[Ledger], times: Mapping[Pass, _Times]) -> Counter[Pass]:
     """A parcel is on its sender until it has arrived, and on its receiver from its departure until it is taken."""
-    orders, held = [list(ledger.passes) for ledger in ledgers], Counter[Pass | str]()
+    orders, held = [list(ledger.passes) for ledger in ledgers], Counter[Pass]()
 
     def hold(place: int, since_s: float, until_s: float, nbytes: int) -> None:
         first = bisect_right(orders[place], since_s, key=lambda step: times[step].end_s)
