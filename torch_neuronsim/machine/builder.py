@@ -80,13 +80,13 @@ class Builder:
 
     def new_scratch(self, shape: Sequence[int], dtype: DType, name: str = "", shared: bool = False) -> View:
         """A tensor in HBM. A `shared` one is the same for all the programs of a grid."""
+        if prod(shape) > limits.MOST_ELEMENTS:
+            raise limits.too_large(f"a tensor of shape {tuple(shape)}", limits.MOST_ELEMENTS, "elements")
         self.scratch.append(Buffer(dtype, prod(shape)))
         return self.argument(dtype, shape, patterns.dense_strides(shape), name)
 
     def emit(self, instruction: Instruction) -> Instruction:
-        self._written += 1
-        if self._written > limits.MOST_INSTRUCTIONS:
-            raise limits.too_large(self.name, limits.MOST_INSTRUCTIONS, "instructions as written")
+        self._admit(instruction)
         if isinstance(instruction, NcMatmul):
             if instruction.accumulate is None:
                 instruction.accumulate = self._holds_a_sum(instruction.dst)
@@ -98,6 +98,14 @@ class Builder:
         if isinstance(instruction, Collective):
             self._close_block()
         return instruction
+
+    def _admit(self, instruction: Instruction) -> None:
+        self._count(1)
+
+    def _count(self, instructions: int) -> None:
+        self._written += instructions
+        if self._written > limits.MOST_INSTRUCTIONS:
+            raise limits.too_large(self.name, limits.MOST_INSTRUCTIONS, "instructions as written")
 
     def _holds_a_sum(self, dst: View) -> bool:
         return (dst.buffer, dst.offset) in self._multiplied
@@ -114,8 +122,10 @@ class Builder:
         """What `dst[...] = value` emits."""
         if not isinstance(value, View):
             self.emit(Memset(dst, value))
+        elif Memory.HBM in (dst.memory, value.memory):
+            self.emit(DmaCopy(with_an_axis(dst), with_an_axis(value)))
         else:
-            self.emit((DmaCopy if Memory.HBM in (dst.memory, value.memory) else TensorCopy)(dst, value))
+            self.emit(TensorCopy(dst, value))
 
     def use_accumulator(self, instruction: Any, *, anew: bool) -> None:
         """A tile stands for an engine's accumulator, once a second instruction goes on from what a first left."""
@@ -206,6 +216,11 @@ class Builder:
             self.calls.append(TracedCall(Block(name, self._open), {}))
             self._open, self._constants, self._accumulating = [], {}, {}
             self._block_count += 1
+
+
+def with_an_axis(view: View) -> View:
+    """A single element in HBM has none, and a transfer needs one."""
+    return view if view.shape else view.expand_dim(0)
 
 
 def current() -> Builder:

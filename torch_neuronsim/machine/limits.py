@@ -7,6 +7,11 @@ MOST_INSTRUCTIONS = 2_000_000
 MOST_CALLS = 2_000_000
 MOST_ELEMENTS = 1 << 41
 
+# The instructions that a user's kernel may write with no headway through its tensors.
+ALLOWANCE = 250_000
+# About the memory that an instruction takes. A constant counts as one for each so many of its bytes.
+INSTRUCTION_BYTES = 512
+
 
 class LimitError(ProgramError):
     """A program is past one of these."""

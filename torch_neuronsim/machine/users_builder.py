@@ -8,14 +8,15 @@ from math import prod
 from types import FrameType
 from typing import TypeVar
 
-from . import patterns
+from . import limits, patterns
 from .builder import LANGUAGE, Builder, TracedCall
 from .checker import Finding, check
 from .coverage import Coverage
 from .dtypes import DType, uint8
 from .errors import ProgramError, Site, located
-from .instruction import Instruction
-from .isa.dma import DmaCopy
+from .headway import Headway
+from .instruction import Engine, Instruction
+from .isa.dma import DmaCopy, SharedConstant
 from .memory import Argument, Memory, Tile, View
 from .program import Block
 from .targets import Target
@@ -37,7 +38,10 @@ class UsersBuilder(Builder):
 
     def __init__(self, name: str, target: Target, grid: tuple[int, ...] = ()) -> None:
         super().__init__(name, target)
+        if prod(grid) > limits.MOST_CALLS:
+            raise limits.too_large(f"the grid {list(grid)} of {name}", limits.MOST_CALLS, "programs")
         self.grid = grid
+        self._headway = Headway(name)
         self._sums: dict[Tile | Argument, list[View]] = defaultdict(list)
         self._shared: dict[Hashable, View] = {}
         self._asked: Counter[Hashable] = Counter()
@@ -53,6 +57,7 @@ class UsersBuilder(Builder):
             self._asked.clear()
             self._stages.append([len(self.calls)])
             try:
+                self._count(1)
                 results.append(super().trace(body))
             except ProgramError as error:
                 raise ProgramError(located(_users_line(error), error)).with_traceback(
@@ -71,6 +76,7 @@ class UsersBuilder(Builder):
         return findings
 
     def new_scratch(self, shape: Sequence[int], dtype: DType, name: str = "", shared: bool = False) -> View:
+        self._count(1)
         if not shared:
             return super().new_scratch(shape, dtype, name)
         kind = (tuple(shape), dtype, name)
@@ -82,8 +88,24 @@ class UsersBuilder(Builder):
     def meet(self) -> None:
         if prod(self.grid) != 2:
             super().meet()
+        self._count(1)
         self._close_block()
         self._stages[-1].append(len(self.calls))
+
+    def _admit(self, instruction: Instruction) -> None:
+        for _, view in instruction.operands() if instruction.engine is Engine.dma else ():
+            if isinstance(view.buffer, Argument):
+                # A loop may make a tensor at each turn, so those of the kernel's own go by their shape.
+                whole = self.arguments[position := view.buffer.position]
+                is_own = position >= len(self.arguments) - len(self.scratch)
+                self._headway.reach(whole.shape if is_own else position, view, whole)
+        held_bytes = len(instruction.content) if isinstance(instruction, SharedConstant) else 0
+        self._count(1 + held_bytes // limits.INSTRUCTION_BYTES)
+
+    def _count(self, instructions: int) -> None:
+        """Programs, tensors in HBM and meetings count too, since a loop may make nothing else."""
+        super()._count(instructions)
+        self._headway.spend(instructions)
 
     def _holds_a_sum(self, dst: View) -> bool:
         """A product may also add to a part of an earlier one."""
