@@ -157,10 +157,32 @@ def test_results_are_of_the_arguments_kind_and_a_kernel_sees_them_dense(dtype):
     assert double(tensor).dtype == tensor.dtype and double(tensor).float().equal(2 * tensor.float())
 
 
-def test_a_write_to_an_argument_reaches_a_strided_array():
-    array = X.copy()
-    nki.simulate(lambda x: nl.store(x, nl.zeros(x.shape, x.dtype)))(array[:, ::2])
+@nki.jit
+def clear(x):
+    nl.store(x, nl.zeros(x.shape, x.dtype))
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1)])
+def test_a_write_to_an_argument_reaches_a_strided_array(rows):
+    clear((array := X.copy())[rows, ::2])
     assert_close(array, X * (np.arange(24) % 2))
+
+
+def test_a_write_that_cannot_reach_its_argument_is_refused():
+    for fixed in (np.frombuffer(bytes(8), np.float32), torch.ones(1, 3).expand(2, 3)):
+        with pytest.raises(ProgramError, match="clear writes to x, which is read-only or broadcast"):
+            clear(fixed)
+
+
+def test_single_elements_of_hbm():
+    @nki.jit
+    def kernel(x, scalar):
+        out, tile = nl.ndarray((), x.dtype, nl.shared_hbm), nl.ndarray((), x.dtype)
+        tile[...] = x[2, 3]
+        nl.store(out, nl.add(tile, nl.load(scalar)))
+        return out
+
+    assert_close(kernel(X, np.array(2, np.float32)), X[2, 3] + 2)
 
 
 def test_what_a_kernel_cannot_take_or_give_is_refused():
@@ -170,6 +192,12 @@ def test_what_a_kernel_cannot_take_or_give_is_refused():
         nki.simulate(nl.load)(X)
     with pytest.raises(ProgramError, match=r"grid is \[0\]"):
         double[0](X)
+    for shape in ((-1, 4), (5 / 2, 4)):
+        with pytest.raises(ProgramError, match=r"the shape is .*; give whole numbers"):
+            nki.jit(nl.zeros)(shape, nl.float32)
+    for use in (lambda x: nl.load(Y), lambda x: stored(nl.add(nl.load(x), torch.tensor(Y)))):
+        with pytest.raises(ProgramError, match=r"is given a (ndarray|Tensor); .* argument"):
+            nki.jit(use)(X)
 
 
 def test_a_kernel_sees_its_configuration_and_globals_as_they_are_at_each_call():

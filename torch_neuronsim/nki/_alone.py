@@ -38,9 +38,23 @@ _compiled: Recent[Hashable, _Compiled] = Recent(
 class _Given(NamedTuple):
     """A tensor or an array of the caller's, and the memory that the kernel gets for it."""
 
-    original: torch.Tensor
+    original: torch.Tensor | np.ndarray
     memory: torch.Tensor
     parameter: Parameter
+
+    @property
+    def is_writable(self) -> bool:
+        if isinstance(self.original, np.ndarray):
+            return self.original.flags.writeable
+        dims = zip(self.original.shape, self.original.stride(), strict=True)
+        return not self.original.numel() or not any(size > 1 and not stride for size, stride in dims)
+
+    def write_back(self) -> None:
+        """The memory is a copy wherever the kernel could not have the original as it lies."""
+        if isinstance(self.original, np.ndarray):
+            self.original[...] = to_array(self.memory, self.parameter.dtype)
+        else:
+            self.original.detach().copy_(self.memory)
 
 
 def run(
@@ -63,6 +77,13 @@ def run(
     program, findings, written = _compiled.get(key, lambda: _compile(traced, toolchain))
     for finding in findings:
         warn(*finding)
+    updated = {n: each for n, each in enumerate(given.values()) if n in written}
+    for n, each in updated.items():
+        if not each.is_writable:
+            raise ProgramError(
+                f"{name_of(fn)} writes to {traced.builder.arguments[n].name or 'an argument'}, which is "
+                "read-only or broadcast; pass a copy"
+            )
 
     dry = any(each.memory.is_meta for each in given.values())
     hbm = {
@@ -74,9 +95,8 @@ def run(
         hbm[n] = torch.zeros(size, dtype=dtype.storage, device="meta" if dry else "cpu")
     if not dry:
         device.core_for(toolchain.target).run(program, hbm, rounding=device.rounding_noise(toolchain.options))
-        for n, (original, memory, _) in enumerate(given.values()):
-            if n in written and memory is not original:
-                original.copy_(memory)
+        for each in updated.values():
+            each.write_back()
     roles = dict.fromkeys(program.inputs, (Role.ACTIVATION, None))
     events.announce(lambda: events.ProgramRun(program, toolchain.target, roles))
 
@@ -95,9 +115,9 @@ def _given(x: torch.Tensor | np.ndarray, kernel: str, strided: bool) -> _Given:
             f"{kernel} was given a {tensor.layout} tensor on {tensor.device}; make it dense, on the CPU"
         )
     if strided:
-        return _Given(tensor, tensor, Parameter(dtype, tuple(tensor.shape), tensor.stride()))
+        return _Given(x, tensor, Parameter(dtype, tuple(tensor.shape), tensor.stride()))
     parameter = Parameter(dtype, tuple(tensor.shape), patterns.dense_strides(tensor.shape))
-    return _Given(tensor, tensor.resolve_neg().contiguous(), parameter)
+    return _Given(x, tensor.resolve_neg().contiguous(), parameter)
 
 
 def _compile(traced: Traced, toolchain: Toolchain) -> _Compiled:

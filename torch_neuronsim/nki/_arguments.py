@@ -101,7 +101,7 @@ def dtype_of(given: torch.dtype | np.dtype, kernel: str) -> DType:
 
 def from_array(array: np.ndarray, dtype: DType) -> torch.Tensor:
     """A tensor on the array's memory, or on a copy where torch cannot share that."""
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
+    if not array.flags.writeable or any(n < 0 or n % array.itemsize for n in array.strides):
         array = array.copy()
     return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(dtype.storage)
 

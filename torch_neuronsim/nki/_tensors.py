@@ -46,6 +46,14 @@ def _memory(buffer: Any) -> Memory:
     return hbm
 
 
+def _shape(given: Any) -> tuple[int, ...]:
+    sizes = tuple(given) if hasattr(given, "__iter__") else (given,)
+    shape = tuple(map(int, sizes))
+    if shape != sizes or min(shape, default=0) < 0:
+        raise ProgramError(f"the shape is {given}; give whole numbers of 0 or more")
+    return shape
+
+
 def is_sbuf(buffer: Any) -> bool:
     return _memory(buffer) is sbuf
 
@@ -72,9 +80,10 @@ def ndarray(
     """A new tensor, which holds stale data until it is written. `address` is (partition, byte)."""
     memory = buffer if type(buffer) is Memory else _memory(buffer)
     dtype = dtype if type(dtype) is DType else _dtype(dtype)
-    shape = tuple(map(int, shape)) if not isinstance(shape, int) else (shape,)
+    shape = _shape(shape)
     if memory is hbm:
         return builder.current().new_scratch(shape, dtype, name, shared=buffer == shared_hbm)
+    shape = shape or (1,)
     if shape[0] > PARTITIONS:
         raise too_many_partitions(f"a tile of shape {shape}", shape[0])
     tile = new_tile(shape, dtype, memory, name)
@@ -159,7 +168,7 @@ def device_print(print_prefix: str, tensor: View) -> None:
 
 
 def load(src: View | Rows, dtype: DType | None = None) -> View:
-    tile = ndarray(src.shape or (1,), dtype or src.dtype)
+    tile = ndarray(src.shape, dtype or src.dtype)
     isa.dma_copy(tile, src)
     return tile
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,8 +48,11 @@ class Traced(NamedTuple):
 
 
 def _plain(item: Any) -> Any:
-    if not hasattr(item, "item"):
-        raise ProgramError(f"an instruction is given a {type(item).__name__}; give it a tile or a number")
+    if not hasattr(item, "item") or math.prod(item.shape) != 1:
+        raise ProgramError(
+            f"an instruction is given a {type(item).__name__}; give it a tile or a number, and pass tensors to "
+            "the kernel as arguments"
+        )
     return item.item()
 
 

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 
-from ...machine.builder import current
+from ...machine.builder import current, with_an_axis
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction, require, require_generation, require_shape
 from ...machine.isa import dma, indirect
@@ -42,13 +42,19 @@ def dma_copy(
     _check_descriptors(dge_mode, priority)
     match dst, src:
         case View(), View():
-            return _emit(dma.DmaCopy(*_as_stored(dst, src), mergeable=mergeable))
+            return _emit(dma.DmaCopy(*_as_stored(with_an_axis(dst), with_an_axis(src)), mergeable=mergeable))
         case View(), Rows():
             gather = indirect.DmaSkippingGather if oob_mode == "skip" else indirect.DmaGather
             return _emit(gather(dst, src.table, src.index))
         case Rows(), View():
             return _emit(indirect.DmaScatter(dst.table, src, dst.index, skips=oob_mode == "skip"))
-    raise ProgramError("dma_copy takes two tensors, of which at most one is indirect")
+        case Rows(), Rows():
+            raise ProgramError("both tensors of a dma_copy are indirect; go through a tile")
+    stranger = src if isinstance(dst, View | Rows) else dst
+    raise ProgramError(
+        f"dma_copy is given a {type(stranger).__name__}; give it a tile, or a tensor that is an argument of the "
+        "kernel"
+    )
 
 
 def _check_descriptors(mode: dge_mode, priority: int | None) -> None:
