@@ -149,3 +149,20 @@ def script():
 
 def test_an_unchanged_script_trains_on_the_cores_of_two_processes():
     launch(script, 2, backend=None)
+
+
+def test_the_children_of_a_hooked_module_keep_their_names():
+    class Picker(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.linear(x)
+
+    model = nn.Sequential(Picker())
+    model[0].register_forward_pre_hook(lambda *_: None)
+    model.to(imports()[0].xla_device())
+    with torch.no_grad(), torch_neuronsim.profile() as profile:
+        model(torch.randn(2, 8))
+    assert [row["module"] for row in profile.by("module")] == ["0.linear"]

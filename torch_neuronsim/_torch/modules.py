@@ -1,5 +1,6 @@
 """Where a module keeps its tensors, and how one becomes TorchScript from source."""
 
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ def stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def without_redirections(path: str) -> str:
+    """Dynamo's path to a hooked module's child may lead into the partial that redirects its calls, and out again."""
+    return re.sub(r"\._compiled_call_impl\.args\[\d+\]", "", path)
 
 
 def scripted(plain: torch.nn.Module, methods: str, scope: Any) -> torch.jit.ScriptModule:

@@ -23,7 +23,8 @@ def start(request: str) -> None:
         if os.getpid() != own_process or os.environ.get("RANK", "0") != "0":
             return
         has_run = recorded.summary()["target"] or recorded.summary()["host_ops"]
-        if has_run or own_process == first_process:
+        is_launcher = "torch.distributed.launcher" in sys.modules
+        if has_run or (own_process == first_process and not is_launcher):
             print(f"\n{recorded}" if has_run else "Nothing ran on a device in this process.", file=sys.stderr)
         try:
             outputs.write(recorded, paths if has_run else {})

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .._torch import OpOverload, schema, tree_leaves
+from .._torch.modules import without_redirections
 from ..machine.program import Origin
 from .sizes import SYMBOLIC, Size, normal, size_of
 
@@ -209,7 +210,7 @@ def _dotted(path: str) -> str:
     """Dynamo reaches a child whose name is no identifier by `getattr`, and `named_modules` by a dot."""
     while (plain := _GETATTR.sub(r"\1.\3", path)) != path:
         path = plain
-    return path
+    return without_redirections(path)
 
 
 def _root(path: str) -> str:
