@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from launch import free_port
 from torch_neuronsim import compat
 
 
@@ -93,19 +94,4 @@ def test_of_a_launchers_workers_the_first_rank_reports(tmp_path):
     done = neuronsim("run", "--save", "job.json", *torchrun, "--nproc-per-node=2", "worker.py", cwd=tmp_path)
     assert done.returncode == 0 and done.stderr.count("Predicted latency") == 1
     assert "Nothing ran" not in done.stderr
-    assert json.loads(neuronsim("view", tmp_path / "job.json", "--json").stdout)["kernels"] == 1
-
-
-@pytest.mark.long
-def test_of_a_launchers_workers_the_first_rank_reports(tmp_path):
-    (tmp_path / "worker.py").write_text(
-        "import os, torch\nfor _ in range(1 + int(os.environ['RANK'])):\n"
-        "    torch.compile(torch.neg, backend='neuronsim')(torch.ones(1))"
-    )
-    (tmp_path / "launcher.py").write_text(
-        "import os, subprocess, sys\nfor rank in '01':\n"
-        "    subprocess.run([sys.executable, 'worker.py'], env=os.environ | {'RANK': rank}, check=True)"
-    )
-    done = neuronsim("run", "--save", "job.json", "launcher.py", cwd=tmp_path)
-    assert done.returncode == 0 and done.stderr.count("Predicted latency") == 1
     assert json.loads(neuronsim("view", tmp_path / "job.json", "--json").stdout)["kernels"] == 1

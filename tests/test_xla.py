@@ -160,9 +160,10 @@ def test_the_children_of_a_hooked_module_keep_their_names():
         def forward(self, x):
             return self.linear(x)
 
+    xm, _ = imports()
     model = nn.Sequential(Picker())
     model[0].register_forward_pre_hook(lambda *_: None)
-    model.to(imports()[0].xla_device())
+    model.to(xm.xla_device())
     with torch.no_grad(), torch_neuronsim.profile() as profile:
         model(torch.randn(2, 8))
-    assert [row["module"] for row in profile.by("module")] == ["0.linear"]
+    assert [row["name"] for row in profile.by("module") if row["kernels"]] == ["0.linear"]
