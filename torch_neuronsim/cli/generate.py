@@ -69,7 +69,7 @@ def _answer(arguments: argparse.Namespace, config: Any, dtype: Any, target: str)
     with console.working(f"Compiling {arguments.model}"), tempfile.TemporaryDirectory() as folder:
         model.compile(folder)
         model.load(folder)
-    with model.dispatcher.timed() as calls:
+    with generation.application.dispatcher_of(model).timed() as calls:
         generation.HuggingFaceGenerationAdapter(model).generate(
             prompt.input_ids,
             attention_mask=prompt.attention_mask,

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from .adapter import HuggingFaceGenerationAdapter
-from .application import NeuronBaseForCausalLM
+from .application import NeuronBaseForCausalLM, dispatcher_of
 from .decoding import Session
 
 _PROMPT = "Hello, I am a language model, and I am here to"
@@ -83,7 +83,7 @@ def check_accuracy_logits(
     )
     if expected_logits is None:
         expected_logits = _greedy_logits(_on_cpu(neuron_model), ids, count)
-    session = Session(neuron_model.dispatcher, ids, torch.ones_like(ids))
+    session = Session(dispatcher_of(neuron_model), ids, torch.ones_like(ids))
     tolerances = {**_TOLERANCES, **(tol_map or {})}
     results: list[list[dict[str, Any]]] = [[] for _ in ids]
     for expected in expected_logits[:count].float().expand(-1, len(ids), -1):
@@ -138,7 +138,7 @@ def _prompt_ids(
 
 
 def _count(model: NeuronBaseForCausalLM, ids: Tensor, *limits: int | None) -> int:
-    room = model.dispatcher.room - model.dispatcher.prompt_length(ids.shape[1])
+    room = dispatcher_of(model).room - dispatcher_of(model).prompt_length(ids.shape[1])
     if (count := min(limit for limit in (room, *limits) if limit is not None)) < 1:
         raise AssertionError(f"There is no token to check after the prompt's {ids.shape[1]}.")
     return count

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from .application import CausalLMOutput, NeuronBaseForCausalLM
+from .application import CausalLMOutput, NeuronBaseForCausalLM, dispatcher_of
 from .decoding import Guesser, Session, decode, look_up
 from .dispatch import Results
 from .sampling import prepare_sampling_params
@@ -83,7 +83,7 @@ class _Request(NamedTuple):
     ) -> Any:
         model, config, sequences = adapter.neuron_model, generation_config, input_ids.long()
         mask = self._mask(sequences, model_kwargs.get("attention_mask"))
-        session = Session(model.dispatcher, sequences, mask, self._params(model, config, len(sequences)))
+        session = Session(dispatcher_of(model), sequences, mask, self._params(model, config, len(sequences)))
         count = config.max_length - sequences.shape[1]
         # A limit that the caller did not set yields to the cache's.
         session.check_room(count := count if self.has_limit else max(1, min(count, session.room)))
@@ -156,4 +156,4 @@ def _guesser(
         raise ValueError(
             f"The draft has a vocabulary of {theirs}, and the model of {ours}. They must share one."
         )
-    return Session(draft.dispatcher, ids, mask).guess, most
+    return Session(dispatcher_of(draft), ids, mask).guess, most

@@ -23,6 +23,8 @@ from .config import (
     MistralInferenceConfig,
     NeuronConfig,
     Qwen2InferenceConfig,
+    compiler_args,
+    for_transformers,
     load_pretrained_config,
 )
 from .decoder import Decoder
@@ -87,7 +89,7 @@ class NeuronBaseForCausalLM(nn.Module):
             config = copy.copy(config)
             config.neuron_config = neuron_config
         self.config, self.neuron_config = config, config.neuron_config
-        self.hf_config = self._config_cls(**vars(self.config)).for_transformers()
+        self.hf_config = for_transformers(self._config_cls(**vars(self.config)))
         if asked := [name for name in _UNSUPPORTED if getattr(self.neuron_config, name)]:
             raise NotImplementedError(
                 f"{asked[0]} is not supported. Leave it off; speculation works with speculation_length and "
@@ -122,12 +124,6 @@ class NeuronBaseForCausalLM(nn.Module):
     def is_loaded_to_neuron(self) -> bool:
         return self._dispatcher is not None
 
-    @property
-    def dispatcher(self) -> Dispatcher:
-        if self._dispatcher is None:
-            raise RuntimeError("The model is not loaded. Call compile(path), then load(path).")
-        return self._dispatcher
-
     def check_fit(self) -> None:
         """Raise `DoesNotFitError` if the weights and the cache exceed a rank's HBM."""
         check_fit(self.hf_config, self.neuron_config)
@@ -141,7 +137,7 @@ class NeuronBaseForCausalLM(nn.Module):
             for family in families(config).values():
                 for bucket in family.buckets:
                     builder.trace(kwargs=family.blank_inputs(bucket, config), tag=family.key(bucket))
-            graphs = builder.compile(None, folder / "debug" if debug else scratch, config.compiler_args())
+            graphs = builder.compile(None, folder / "debug" if debug else scratch, compiler_args(config))
         folder.mkdir(parents=True, exist_ok=True)
         if config.save_sharded_checkpoint:
             self._sharded(folder / "weights")
@@ -171,7 +167,7 @@ class NeuronBaseForCausalLM(nn.Module):
         """Nothing is left to do: a prompt starts its slot anew, and later positions are masked."""
 
     def reset_kv_cache(self) -> None:
-        graphs = self.dispatcher.graphs
+        graphs = dispatcher_of(self).graphs
         assert graphs.state_initializer is not None
         for rank, zeros in enumerate(graphs.state_initializer()):
             for name, tensor in zeros.items():
@@ -193,10 +189,10 @@ class NeuronBaseForCausalLM(nn.Module):
             )
         slots = torch.arange(len(input_ids)) if seq_ids is None else seq_ids.long()
         if position_ids is not None and position_ids.min() > 0:
-            results = self.dispatcher.extend(input_ids, position_ids, slots, sampling_params)
+            results = dispatcher_of(self).extend(input_ids, position_ids, slots, sampling_params)
         else:
             prompts = _prompts(input_ids, attention_mask, position_ids)
-            results = self.dispatcher.encode(prompts, slots, sampling_params)
+            results = dispatcher_of(self).encode(prompts, slots, sampling_params)
         tokens = results.get("tokens")
         return CausalLMOutput(results.get("logits"), None if tokens is None else tokens.squeeze(1))
 
@@ -237,6 +233,12 @@ class NeuronBaseForCausalLM(nn.Module):
                     f"{folder} was compiled with {name}={value}, and this model has {now.get(name)}. Compile "
                     f"it again, or take its own config: {type(self).__name__}({str(folder)!r})."
                 )
+
+
+def dispatcher_of(model: NeuronBaseForCausalLM) -> Dispatcher:
+    if model._dispatcher is None:
+        raise RuntimeError("The model is not loaded. Call compile(path), then load(path).")
+    return model._dispatcher
 
 
 def _prompts(input_ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[Tensor]:

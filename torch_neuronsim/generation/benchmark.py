@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from ..files import write_atomically
 from .adapter import HuggingFaceGenerationAdapter
-from .application import NeuronBaseForCausalLM
+from .application import NeuronBaseForCausalLM, dispatcher_of
 from .config import Folder
 from .families import families
 
@@ -32,7 +32,7 @@ def benchmark_sampling(
     """Fills the cache from random prompts. A prediction has no noise, so one run stands for all `num_runs`."""
     if isinstance(draft_model, GenerationConfig):
         draft_model, generation_config = None, draft_model
-    config, room = model.neuron_config, model.dispatcher.room
+    config, room = model.neuron_config, dispatcher_of(model).room
     parts = [_END_TO_END, *families(config)]
     if image or not (
         wanted := [name for name in parts if target in (None, "all") or name.startswith(str(target))]
@@ -44,8 +44,8 @@ def benchmark_sampling(
     shape = config.batch_size, longest if longest < room else room // 2
     ids = torch.randint(model.hf_config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     with (
-        model.dispatcher.timed() as calls,
-        draft_model.dispatcher.timed() if draft_model else nullcontext([]) as drafts,
+        dispatcher_of(model).timed() as calls,
+        dispatcher_of(draft_model).timed() if draft_model else nullcontext([]) as drafts,
     ):
         HuggingFaceGenerationAdapter(model).generate(
             ids,

@@ -102,10 +102,6 @@ class NeuronConfig:
             _log.warning("NeuronConfig ignores these unknown options: %s", ", ".join(kwargs))
         self._check()
 
-    def compiler_args(self) -> list[str]:
-        target = [f"--target={self.target}"] if self.target else []
-        return ["--auto-cast=none", f"--lnc={self.logical_nc_config}", *target]
-
     def _check(self) -> None:
         for name in _COUNTS:
             if type(count := getattr(self, name)) is not int or count < 1:
@@ -124,6 +120,11 @@ class NeuronConfig:
             raise AssertionError(
                 "quantized=True needs quantized_checkpoints_path, where save_quantized_state_dict() writes."
             )
+
+
+def compiler_args(config: NeuronConfig) -> list[str]:
+    target = [f"--target={config.target}"] if config.target else []
+    return ["--auto-cast=none", f"--lnc={config.logical_nc_config}", *target]
 
 
 def _dtype(given: torch.dtype | str) -> torch.dtype:
@@ -214,12 +215,11 @@ class DecoderInferenceConfig(InferenceConfig):
             )
         super().validate_config()
 
-    def for_transformers(self) -> Any:
-        """The library's own config, which fills in its defaults and reads older spellings."""
-        fields = {name: x for name, x in vars(self).items() if name not in ("neuron_config", "model_type")}
-        return transformers.AutoConfig.for_model(
-            self.model_type, **json.loads(json.dumps(fields, default=str))
-        )
+
+def for_transformers(config: DecoderInferenceConfig) -> Any:
+    """The library's own config, which fills in its defaults and reads older spellings."""
+    fields = {name: x for name, x in vars(config).items() if name not in ("neuron_config", "model_type")}
+    return transformers.AutoConfig.for_model(config.model_type, **json.loads(json.dumps(fields, default=str)))
 
 
 class LlamaInferenceConfig(DecoderInferenceConfig):

@@ -18,7 +18,7 @@ from .families import (
     cache_shape,
     families,
 )
-from .sampling import validate_sampling_params
+from .sampling import is_greedy, validate_sampling_params
 
 # "logits", "tokens" or both, each by row and position.
 Results = dict[str, Tensor]
@@ -129,7 +129,7 @@ class Dispatcher:
     def _call(
         self, family: Family, bucket: int, inputs: dict[str, Tensor], rows: Tensor, params: Tensor | None
     ) -> Results:
-        if (sampling := self._config.on_device_sampling_config) and not sampling.is_greedy:
+        if (sampling := self._config.on_device_sampling_config) and not is_greedy(sampling):
             if sampling.dynamic and params is not None:
                 inputs["sampling_params"][rows] = params.float()
             if not sampling.deterministic:

@@ -13,7 +13,7 @@ from ..parallel import NxDParallelState
 from ..reports.profile import Profile
 from ..reports.recording import profile_of
 from ..runtime import events
-from .config import DecoderInferenceConfig, NeuronConfig, load_pretrained_config
+from .config import DecoderInferenceConfig, NeuronConfig, for_transformers, load_pretrained_config
 from .decoder import Decoder
 from .depth import deepened, traced_depth
 from .families import families
@@ -49,7 +49,7 @@ def estimate_generation(
         **{"on_device_sampling_config": {}, "sequence_parallel_enabled": prompt_length > PARTITIONS}
         | neuron_options,
     )
-    model = DecoderInferenceConfig(serving, load_pretrained_config(hf_config=config)).for_transformers()
+    model = for_transformers(DecoderInferenceConfig(serving, load_pretrained_config(hf_config=config)))
     (prompt, step), cache_bytes = _dry_runs(model, serving, options)
     first_s, next_s = (profile_of(heard).summary()["latency_s"] for heard in (prompt, step))
     figures = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .config import NeuronConfig
+from .sampling import default_params, is_greedy
 
 CONTEXT_ENCODING_MODEL_TAG = "context_encoding_model"
 TOKEN_GENERATION_MODEL_TAG = "token_generation_model"
@@ -38,8 +39,8 @@ class Family(NamedTuple):
         }
         if self.new_tokens:
             inputs["key_positions"] = torch.arange(bucket, dtype=torch.int32)
-        if (sampling := config.on_device_sampling_config) and not sampling.is_greedy:
-            inputs["sampling_params"] = sampling.params(self.batch_size)
+        if (sampling := config.on_device_sampling_config) and not is_greedy(sampling):
+            inputs["sampling_params"] = default_params(sampling, self.batch_size)
             inputs["draws"] = torch.full((self.batch_size, self.new_tokens or 1), 0.5)
         return inputs
 

@@ -7,7 +7,7 @@ from ..aot import DoesNotFitError
 from ..parallel import NxDParallelState
 from ..plugins import Toolchain
 from ..tracing.flags import options_for
-from .config import NeuronConfig
+from .config import NeuronConfig, compiler_args
 from .decoder import Decoder
 
 # A suggestion leaves room for activations.
@@ -15,7 +15,7 @@ _SUGGESTED_SHARE = 0.9
 
 
 def check_fit(model: Any, config: NeuronConfig) -> None:
-    target = Toolchain.of(options_for(config.compiler_args())).target
+    target = Toolchain.of(options_for(compiler_args(config))).target
     weights, cache = _bytes_of_a_rank(model, config, config.tp_degree)
     if weights + cache <= target.rank_hbm_bytes:
         return

@@ -26,14 +26,15 @@ class OnDeviceSamplingConfig:
     ) -> None:
         self.do_sample, self.top_k, self.top_p, self.temperature = do_sample, top_k, top_p, temperature
         self.dynamic, self.deterministic, self.global_topk = dynamic, deterministic, global_topk
-        validate_sampling_params(self.params(1), self)
+        validate_sampling_params(default_params(self, 1), self)
 
-    @property
-    def is_greedy(self) -> bool:
-        return not self.dynamic and (not self.do_sample or self.top_k == 1)
 
-    def params(self, batch_size: int) -> Tensor:
-        return prepare_sampling_params(batch_size, self.top_k, self.top_p, self.temperature)
+def is_greedy(config: OnDeviceSamplingConfig) -> bool:
+    return not config.dynamic and (not config.do_sample or config.top_k == 1)
+
+
+def default_params(config: OnDeviceSamplingConfig, batch_size: int) -> Tensor:
+    return prepare_sampling_params(batch_size, config.top_k, config.top_p, config.temperature)
 
 
 def prepare_sampling_params(

@@ -34,13 +34,13 @@ class Compiled:
     def __init__(self, model: Callable[..., Any], compiled: Callable[..., Any]) -> None:
         self._model, self._compiled = model, compiled
         self.profiles: list[Profile] = []
-        self.recompiles: list[dict[str, Any]] = []
+        self._recompiles: list[dict[str, Any]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         earlier = len(stats()["recompiles"])
         with profile() as recorded:
             result = self._compiled(*args, **kwargs)
-        self.recompiles += stats()["recompiles"][earlier:] if self.profiles else []
+        self._recompiles += stats()["recompiles"][earlier:] if self.profiles else []
         self.profiles.append(recorded)
         return result
 
@@ -90,10 +90,10 @@ class Compiled:
     def assert_max_recompiles(self, most: int) -> None:
         __tracebackhide__ = True
         self._summaries()
-        if len(self.recompiles) > most:
-            listed = "".join(f"\n  {each['guard']} ({each['added_by']})" for each in self.recompiles)
+        if len(self._recompiles) > most:
+            listed = "".join(f"\n  {each['guard']} ({each['added_by']})" for each in self._recompiles)
             raise AssertionError(
-                f"There were {len(self.recompiles)} recompiles, and the limit is {most}:{listed}"
+                f"There were {len(self._recompiles)} recompiles, and the limit is {most}:{listed}"
             )
 
     def _summaries(self) -> list[tuple[str, dict[str, Any]]]:
