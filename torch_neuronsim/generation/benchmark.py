@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +43,9 @@ def benchmark_sampling(
     longest = model.context_encoding_model.buckets[-1]
     shape = config.batch_size, longest if longest < room else room // 2
     ids = torch.randint(model.hf_config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    with (
-        dispatcher_of(model).timed() as calls,
-        dispatcher_of(draft_model).timed() if draft_model else nullcontext([]) as drafts,
-    ):
+    with ExitStack() as stack:
+        calls = stack.enter_context(dispatcher_of(model).timed())
+        drafts = stack.enter_context(dispatcher_of(draft_model).timed()) if draft_model else []
         HuggingFaceGenerationAdapter(model).generate(
             ids,
             generation_config,
