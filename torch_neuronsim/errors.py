@@ -13,16 +13,6 @@ class OptionError(ValueError):
 class PluginError(RuntimeError):
     """A plugin cannot be loaded, or one of its passes failed."""
 
-    @classmethod
-    def blaming(cls, subject: str, cause: Exception, switch: str) -> "PluginError":
-        """Says what failed, why, at which line of the plugin, and that disabling `switch` gets past it."""
-        why = str(cause) if isinstance(cause, PluginError) else f"{type(cause).__name__}: {cause}"
-        why = ", ".join([why.rstrip("."), *getattr(cause, "__notes__", ())])
-        return cls(
-            f"{subject}: {why}{outside_line(cause)}.\nTo go on without it, pass "
-            f"options={{'disable': [{switch!r}]}} or set NEURONSIM_DISABLE={switch}."
-        )
-
 
 class ProfileError(ValueError):
     """A profile cannot be read from a file, or is too large to be written to one."""
@@ -34,6 +24,16 @@ class FallbackError(RuntimeError):
 
 class FallbackWarning(UserWarning):
     """Some of a model runs on the host."""
+
+
+def blaming(subject: str, cause: Exception, switch: str) -> PluginError:
+    """Says what failed, why, at which line of the plugin, and that disabling `switch` gets past it."""
+    why = str(cause) if isinstance(cause, PluginError) else f"{type(cause).__name__}: {cause}"
+    why = ", ".join([why.rstrip("."), *getattr(cause, "__notes__", ())])
+    return PluginError(
+        f"{subject}: {why}{outside_line(cause)}.\nTo go on without it, pass "
+        f"options={{'disable': [{switch!r}]}} or set NEURONSIM_DISABLE={switch}."
+    )
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

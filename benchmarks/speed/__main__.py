@@ -14,6 +14,19 @@ MODELS = {
     "resnet": "ResNet-50",
 }
 SMALL_BERT = {"layers": 2, "batch": 1, "length": 128}
+GROWING = {
+    "flops": "Matmul work",
+    "device_s": "Predicted time",
+    "first": "First call",
+    "warm": "Warm run",
+    "eager": "Eager's run",
+    "peak_mb": "Peak memory",
+}
+OPTIONS = [
+    {"auto_cast": "matmult"},
+    {"target": "trn1"},
+    {"target": "trn1", "auto_cast": "matmult"},
+]
 
 
 def ratio(ours, theirs, unit="s"):
@@ -38,28 +51,32 @@ def at_ten_times():
     small = trial.run("bert", "neuronsim", **SMALL_BERT)
     for name, size in SMALL_BERT.items():
         large = trial.run("bert", "neuronsim", **SMALL_BERT | {name: 10 * size})
-        growth = (
-            getattr(large, part) / getattr(small, part) for part in ("flops", "first", "warm", "peak_mb")
-        )
-        yield name, *(f"{each:.1f}" for each in growth)
+        yield name, *(f"{getattr(large, part) / getattr(small, part):.1f}" for part in GROWING)
+
+
+def under_options(options):
+    ours = trial.run("bert", "neuronsim", options)
+    return ", ".join(f'`{name}="{value}"`' for name, value in options.items()), ratio(ours.warm, ours.eager)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "only", nargs="*", help=f"any of {', '.join(MODELS)}, scaling, matmul; all by default"
+        "only", nargs="*", help=f"any of {', '.join(MODELS)}, options, scaling, matmul; all by default"
     )
     parser.add_argument("--scale-sim", metavar="PYTHON", help="a Python that has scalesim and numpy==2.2.*")
     arguments = parser.parse_args()
-    parts = [*MODELS, "scaling", "matmul"]
+    parts = [*MODELS, "options", "scaling", "matmul"]
     if unknown := set(arguments.only) - set(parts):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(parts)}")
     chosen = arguments.only or parts
     if models := [name for name in MODELS if name in chosen]:
         header = "Model", "Warm run / eager", "First call / Inductor's", "Peak memory / eager's"
         table(header, map(against_others, models))
+    if "options" in chosen:
+        table(("BERT-base with", "Warm run / eager float32"), map(under_options, OPTIONS))
     if "scaling" in chosen:
-        table(("Ten times the", "Matmul work", "First call", "Warm run", "Peak memory"), at_ten_times())
+        table(("Ten times the", *GROWING.values()), at_ten_times())
     if "matmul" in chosen and arguments.scale_sim:
         ours, theirs = (
             trial.run("matmul", "neuronsim"),

@@ -20,12 +20,21 @@ class Trial(NamedTuple):
     eager: float
     peak_mb: float
     flops: int
+    device_s: float
 
 
-def run(workload, backend, **sizes):
+def run(workload, backend, options=None, **sizes):
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {"NEURONSIM_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
-        command = [sys.executable, "-W", "ignore", __file__, workload, backend, json.dumps(sizes)]
+        command = [
+            sys.executable,
+            "-W",
+            "ignore",
+            __file__,
+            workload,
+            backend,
+            json.dumps([options or {}, sizes]),
+        ]
         done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE)
     return Trial(*json.loads(done.stdout))
 
@@ -36,7 +45,7 @@ def _seconds(function):
     return time.perf_counter() - start
 
 
-def _measure(workload, backend, sizes):
+def _measure(workload, backend, options, sizes):
     import torch
     import workloads
 
@@ -45,11 +54,11 @@ def _measure(workload, backend, sizes):
     torch.set_grad_enabled(False)
     model, inputs = getattr(workloads, workload)(**sizes)
     model.eval()
-    options = {"fallback": "error"} if backend == "neuronsim" else None
+    options = options | {"fallback": "error"} if backend == "neuronsim" else None
     compiled = torch.compile(
         model, backend=backend, fullgraph=True, options=options, disable=backend == "eager"
     )
-    summary = {"matmul_flops": 0}
+    summary = {"matmul_flops": 0, "device_time_s": 0}
 
     def call():
         if backend != "neuronsim":
@@ -62,8 +71,14 @@ def _measure(workload, backend, sizes):
     first = _seconds(call)
     turns = [(_seconds(call), _seconds(lambda: model(**inputs))) for _ in range(WARM_RUNS)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Trial(first, *map(min, zip(*turns, strict=True)), peak / 1e6, summary["matmul_flops"])
+    return Trial(
+        first,
+        *map(min, zip(*turns, strict=True)),
+        peak / 1e6,
+        summary["matmul_flops"],
+        summary["device_time_s"],
+    )
 
 
 if __name__ == "__main__":
-    print(json.dumps(_measure(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))))
+    print(json.dumps(_measure(sys.argv[1], sys.argv[2], *json.loads(sys.argv[3]))))

@@ -14,7 +14,9 @@ from .blocks.prefetch import prefetch
 from .blocks.schedule import schedule
 from .emit import emit_kernel
 from .lowerings import LOWERINGS
-from .lowerings.products import product_lowering as product_lowering
+from .lowerings.products import product_lowering
+
+__all__ = ["product_lowering"]
 
 
 @hookimpl

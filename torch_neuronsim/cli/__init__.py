@@ -14,15 +14,19 @@ _SUBCOMMANDS = (estimate, sweep, generate, accuracy, buckets, run, view, diff, l
 _DESCRIPTION = "PyTorch on a simulated AWS NeuronCore. Independent of AWS; every latency is a prediction."
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for any answer, 1 for a broken budget and 2 for an error."""
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="neuronsim", description=_DESCRIPTION)
     versions = (each.version for each in importlib.metadata.distributions(name="torch-neuronsim"))
     parser.add_argument("--version", action="version", version=next(versions, "not installed"))
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for each in _SUBCOMMANDS:
         each.add_to(subcommands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for any answer, 1 for a broken budget and 2 for an error."""
+    arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     wants_traceback = getattr(arguments, "traceback", False)

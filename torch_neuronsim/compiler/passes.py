@@ -7,9 +7,9 @@ import graphlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from ..errors import PluginError, suggest
+from ..errors import PluginError, blaming, suggest
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule  # noqa: F401
@@ -45,19 +45,6 @@ class _Pass(Generic[_Subject, _Context]):
     def __str__(self) -> str:
         return f"{self.name!r} of plugin {self.plugin!r}" if self.plugin else f"{self.name!r} (built in)"
 
-    @contextmanager
-    def blamed(self, verb: str) -> Iterator[None]:
-        """Whatever goes wrong in the block is reported as this pass's doing."""
-        try:
-            yield
-        except Exception as error:
-            raise PluginError.blaming(f"Pass {self} {verb}", error, self.name) from error
-
-    def owned_by(self, plugin: str) -> Self:
-        owned = copy.copy(self)
-        object.__setattr__(owned, "plugin", plugin)
-        return owned
-
 
 class GraphPass(_Pass["GraphModule", "Context"]):
     """`run(graph_module, context)` edits an ATen graph in place. Unordered, it runs before the built-in passes."""
@@ -68,6 +55,21 @@ class ProgramPass(_Pass["Block", "BlockContext"]):
 
 
 Pass = TypeVar("Pass", bound=GraphPass | ProgramPass)
+
+
+@contextmanager
+def blamed(each: GraphPass | ProgramPass, verb: str) -> Iterator[None]:
+    """Whatever goes wrong in the block is reported as the pass's doing."""
+    try:
+        yield
+    except Exception as error:
+        raise blaming(f"Pass {each} {verb}", error, each.name) from error
+
+
+def owned_by(each: Pass, plugin: str) -> Pass:
+    owned = copy.copy(each)
+    object.__setattr__(owned, "plugin", plugin)
+    return owned
 
 
 def in_order(passes: Sequence[Pass], is_switched_off: Callable[[str], bool] = lambda _: False) -> list[Pass]:

@@ -43,9 +43,6 @@ class Pattern:
     after: Sequence[str] = ()
     before: Sequence[str] = ()
 
-    def as_pass(self) -> GraphPass:
-        return GraphPass(self.name, self._apply, self.after, self.before)
-
     def _apply(self, module: GraphModule, context: Context) -> None:
         rough = self._traced_on_examples(context)
         for root in reversed(module.graph.find_nodes(op="call_function", target=rough.result.target)):
@@ -88,6 +85,10 @@ class Pattern:
                 ):
                     return arguments, inside
         return None
+
+
+def as_pass(pattern: Pattern) -> GraphPass:
+    return GraphPass(pattern.name, pattern._apply, pattern.after, pattern.before)
 
 
 def _caller(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,16 +12,16 @@ from ..machine.program import Block
 from ..machine.verify import verify
 from .context import BlockContext, Context
 from .mend import Mender
-from .passes import GraphPass, ProgramPass
+from .passes import GraphPass, ProgramPass, blamed
 
 
 def run_vendors_graph_pass(each: GraphPass, module: GraphModule, context: Context, mender: Mender) -> None:
     with unset_fake_temporarily():
-        with each.blamed("failed"):
+        with blamed(each, "failed"):
             returned = each.run(module, context)
             if isinstance(returned, GraphModule) and returned is not module:
                 raise PluginError("it returns a new module; edit the one that it is given, or set its .graph")
-        with each.blamed("broke the graph"):
+        with blamed(each, "broke the graph"):
             mender.finish()
 
 
@@ -30,11 +30,11 @@ def run_vendors_program_pass(each: ProgramPass, block: Block, context: BlockCont
     verify(block, context.target, allocated=allocated)
     engines = {instruction: instruction.engine for instruction in block.instructions}
     results = _results(block)
-    with each.blamed("failed"):
+    with blamed(each, "failed"):
         returned = each.run(block, context)
         if isinstance(returned, list) and returned != block.instructions:
             raise PluginError("it returns a new list; assign that to block.instructions")
-    with each.blamed("broke the program"):
+    with blamed(each, "broke the program"):
         block.instructions = list(block.instructions)
         for instruction in block.instructions:
             if isinstance(instruction, Instruction) and instruction.engine is not engines.get(instruction):

@@ -18,11 +18,7 @@ class _Tensor:
 
 
 def _public(module: ModuleType) -> dict[str, object]:
-    return {
-        name: x
-        for name, x in vars(module).items()
-        if not name.startswith("_") and not isinstance(x, ModuleType)
-    }
+    return {name: getattr(module, name) for name in module.__all__}
 
 
 AWS_MODULES: dict[str, dict[str, object]] = {

@@ -10,7 +10,7 @@ from ..machine.dtypes import DType as DType
 from ..machine.isa.folding import BN_STATS_LONGEST
 from ..machine.memory import View
 from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
-from . import _context, _tensors
+from . import _context, _exports, _tensors
 from ._elementwise import *  # noqa: F403
 from ._reductions import *  # noqa: F403
 from ._tensors import *  # noqa: F403
@@ -106,3 +106,10 @@ def num_programs(axes: int | Sequence[int] | None = 0) -> int:
 
 def program_ndim() -> int:
     return len(builder.current().grid)
+
+
+__all__ = _exports.exports(globals())
+
+
+def __dir__() -> list[str]:
+    return __all__

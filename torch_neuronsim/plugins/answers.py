@@ -13,9 +13,9 @@ import torch
 from .. import hookspecs
 from .._torch import OpOverload, OpOverloadPacket, overload_of
 from ..compiler.lowering import Lowering
-from ..compiler.passes import GraphPass, ProgramPass
-from ..compiler.patterns import Pattern
-from ..errors import PluginError, suggest
+from ..compiler.passes import GraphPass, ProgramPass, owned_by
+from ..compiler.patterns import Pattern, as_pass
+from ..errors import PluginError, blaming, suggest
 from ..machine.targets import Target
 from .discovery import Plugin
 
@@ -69,7 +69,7 @@ def ask(plugin: Plugin, manager: pluggy.PluginManager) -> Answers:
     except Exception as error:
         if plugin.is_builtin:
             raise
-        raise PluginError.blaming(f"Plugin {plugin.name!r} cannot be used", error, plugin.name) from error
+        raise blaming(f"Plugin {plugin.name!r} cannot be used", error, plugin.name) from error
 
 
 def _ask(plugin: Plugin, manager: pluggy.PluginManager) -> Answers:
@@ -83,14 +83,14 @@ def _ask(plugin: Plugin, manager: pluggy.PluginManager) -> Answers:
             given[hook] = functions[hook]()
     targets, lowerings, graph_passes, patterns, program_passes = (_listed(given.get(h), h) for h in _LISTS)
     decompositions = given.get("neuronsim_decompositions") or {}
-    graph_passes += [pattern.as_pass() for pattern in patterns]
+    graph_passes += map(as_pass, patterns)
     if not plugin.is_builtin:
         if not isinstance(decompositions, Mapping) or not all(map(callable, decompositions.values())):
             raise PluginError("neuronsim_decompositions must return a dict from ops to functions")
         decompositions = {op: rule for key, rule in decompositions.items() for op in _overloads(key)}
         lowerings = [replace(each, op=op) for each in lowerings for op in _overloads(each.op)]
-        graph_passes = [each.owned_by(plugin.name) for each in graph_passes]
-        program_passes = [each.owned_by(plugin.name) for each in program_passes]
+        graph_passes = [owned_by(each, plugin.name) for each in graph_passes]
+        program_passes = [owned_by(each, plugin.name) for each in program_passes]
     return Answers(
         plugin,
         [function for hook, function in functions.items() if hook not in OBSERVERS],

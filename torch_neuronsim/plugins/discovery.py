@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from .._torch import GlobalStateSource, TracingContext
-from ..errors import OptionError, PluginError, suggest
+from ..errors import OptionError, blaming, suggest
 from ..hookspecs import PROJECT
 
 DEFAULT_PLUGINS = ("neuronsim_passes", "neuronsim_codegen")
@@ -147,7 +147,7 @@ def _loaded(name: str, load: Callable[[], object]) -> Plugin:
         hooks = load()
         return Plugin(name, hooks() if inspect.isclass(hooks) else hooks)
     except Exception as error:
-        raise PluginError.blaming(f"Plugin {name!r} cannot be loaded", error, name) from error
+        raise blaming(f"Plugin {name!r} cannot be loaded", error, name) from error
 
 
 def _add(plugin: Plugin, active: list[Plugin]) -> None:

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ..compiler.lowering import Lowering
 from ..compiler.passes import GraphPass, Pass, ProgramPass, in_order
-from ..errors import OptionError, PluginError, suggest
+from ..errors import OptionError, PluginError, blaming, suggest
 from ..machine.targets import TARGETS, Target
 from ..options import Options
 from . import discovery
@@ -201,7 +201,7 @@ def _before(op: Any, rule: _Rule, builtin: _Rule | None, plugin: str) -> _Rule:
                 result = rule(*args, **kwargs)
             except Exception as error:
                 subject = f"The decomposition of {op} by plugin {plugin!r} failed"
-                raise PluginError.blaming(subject, error, plugin) from error
+                raise blaming(subject, error, plugin) from error
             finally:
                 _expanding.reset(token)
         return builtin(*args, **kwargs) if result is NotImplemented and builtin else result

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from .._torch import FakeTensor
 from ..compiler.context import Context
 from ..compiler.dump import Dump
-from ..compiler.passes import GraphPass, ProgramPass
+from ..compiler.passes import GraphPass, ProgramPass, blamed
 from ..compiler.pipeline import compile_graph
 from ..errors import PluginError
 from . import events
@@ -37,7 +37,7 @@ def compile_checked(module: GraphModule, context: Context, dump: Dump) -> Callab
         if stages and not any(isinstance(arg, FakeTensor) for arg in (torch.empty(0), *args)):
             before = _results(stages[0], args)
             for suspect, stage in zip(suspects, stages[1:], strict=True):
-                with suspect.blamed("is the first to change the results"):
+                with blamed(suspect, "is the first to change the results"):
                     after = _results(stage, args)
                     _compare(before, after, is_narrowed)
                 before = after

@@ -79,7 +79,7 @@ def _alike(block: Block, target: Target) -> dict[Hashable, list[_Loaded]]:
 
 
 def _is_small(load: DmaCopy, target: Target) -> bool:
-    by_partition = isinstance(load.src.buffer, Argument) and load.src.shape[0] == load.dst.shape[0]
+    by_partition = isinstance(load.src.buffer, Argument) and load.src.shape[:1] == load.dst.shape[:1]
     return load.mergeable and by_partition and load.transfer_ns(target) < target.dma_issue_ns
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction
 from ...machine.isa.accumulator import ReduceCmd
-from .. import _context
+from .. import _context, _exports
 from ._dma import *  # noqa: F403
 from ._engines import *  # noqa: F403
 from ._gpsimd import *  # noqa: F403
@@ -71,3 +71,10 @@ def register_store(dst: Any, src: Any, name: Any = None) -> NoReturn:
 class VirtualRegister:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _context.refuse("VirtualRegister", _context.REGISTERS)
+
+
+__all__ = _exports.exports(globals())
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,6 +1,6 @@
 """The functions of `nki.isa` for GpSimd and for random numbers, and our extensions."""
 
-from ...machine.fabric import Groups
+from ...machine.fabric import Groups as _Groups
 from ...machine.instruction import Engine, Instruction
 from ...machine.isa import across, gpsimd, random
 from ...machine.isa import collective as collectives
@@ -96,10 +96,10 @@ def gpsimd_assert(condition: View, message: str = "") -> Instruction:
 
 
 def collective(
-    dst: View, src: View, kind: str = "all_reduce", op: _Op = "add", groups: Groups = ((0,),)
+    dst: View, src: View, kind: str = "all_reduce", op: _Op = "add", groups: _Groups = ((0,),)
 ) -> Instruction:
     return _emit(collectives.Collective(dst, src, kind, _op(op), groups))
 
 
-def rank_id(dst: View, groups: Groups = ((0,),)) -> Instruction:
+def rank_id(dst: View, groups: _Groups = ((0,),)) -> Instruction:
     return _emit(collectives.RankId(dst, groups))
