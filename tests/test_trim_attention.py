@@ -1,13 +1,17 @@
 """Repeated keys and causal masks are found however a model writes them, and only where they are."""
 
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch._decomp import core_aten_decompositions
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_neuronsim
+from neuronsim_passes.elements import Elements, natural
 from support import assert_same, check
 
 LENGTH = 260
@@ -82,3 +86,52 @@ def test_a_padded_llama_of_any_length_skips_later_keys(on_host):
         assert_same(compiled(ids, kept).last_hidden_state, model(ids, kept).last_hidden_state)
     assert bool(profile.summary()["host_ops"]) == on_host
     assert profile.summary()["matmul_flops"] < 2 * 4 * 600**2 * 32
+
+
+def random_mask(choose, depth):
+    """A function that builds an 8 x 8 tensor of bools from positions."""
+
+    def integers(depth):
+        first, step, shift = choose([0, 0, 1, -2]), choose([1, 1, 1, 2, -1]), choose([0, 1, 1, 3])
+        if not depth:
+            axis = choose([0, 1])
+            return lambda: torch.arange(first, first + 8 * step, step).unsqueeze(axis).expand(8, 8)
+        a, b, axis = integers(depth - 1), integers(depth - 1), choose([0, 1])
+        rows = torch.arange
+        return choose(
+            [
+                lambda: a() + shift,
+                lambda: a() - b(),
+                lambda: a().T,
+                lambda: a().flatten().view(8, 8),
+                lambda: a()[rows(8)[:, None] - shift, rows(8)[None]],
+                lambda: torch.cat([a().narrow(axis, 0, shift) - 1, a()], axis).narrow(axis, shift // 2, 8),
+                lambda: torch.cat([a(), b()], axis).narrow(axis, shift, 8),
+                lambda: torch.cat([a(), b()], 0)[::2],
+                lambda: (a().diff(dim=axis, prepend=a().narrow(axis, 0, 1) - shift) != 1).cumsum(axis),
+                lambda: torch.where(a() <= b(), a(), b() + shift),
+                lambda: (a() * 100).to(torch.int8).long(),
+            ]
+        )
+
+    if not depth:
+        compare = choose([torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne])
+        a, b = (integers(choose([0] * 5 + [1, 1, 2])) for _ in range(2))
+        return lambda: compare(a(), b())
+    a, b = random_mask(choose, depth - 1), random_mask(choose, depth - 1)
+    return choose([lambda: a() & b(), lambda: a() | b(), lambda: ~a(), lambda: a().T, a])
+
+
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 2000), marks=pytest.mark.long)], ids=str)
+def test_what_is_known_of_a_mask_is_what_eager_computes(seeds):
+    i, gap, ones = natural("i"), natural("gap"), torch.ones(8, 8, dtype=torch.bool)
+    places = {(i, i + 1 + gap): ones.triu(1), (i + gap, i): ones.tril(), (i, i): ones.triu().tril()}
+    known = 0
+    for seed in seeds:
+        build = random_mask(random.Random(seed).choice, 2)
+        traced = make_fx(build, core_aten_decompositions(), tracing_mode="fake")()
+        for index, place in places.items():
+            if (element := Elements().at(traced.graph.output_node().args[0], index)) is not None:
+                assert (build()[place] == element).all(), (seed, index)
+                known += 1
+    assert known > len(seeds) / 2
