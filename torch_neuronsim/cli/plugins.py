@@ -33,7 +33,7 @@ def _plugins(arguments: argparse.Namespace) -> None:
     for name, load in idle.items():
         try:
             answers = ask(load(), new_manager())
-            waits = getattr(answers.plugin.hooks, "NEURONSIM_OPT_IN", False) and name not in ambient.plugins
+            waits = answers.plugin.is_opt_in and name not in ambient.plugins
             state = "disabled" if name in ambient.disable else "opt-in" if waits else "on"
             rows.append({"name": name, "state": state, "supplies": _supplied(answers)})
         except PluginError as error:

@@ -28,6 +28,10 @@ class Plugin(NamedTuple):
     def is_builtin(self) -> bool:
         return self.name in DEFAULT_PLUGINS
 
+    @property
+    def is_opt_in(self) -> bool:
+        return bool(getattr(self.hooks, "NEURONSIM_OPT_IN", False))
+
 
 class Request(NamedTuple):
     """Plugins to add, as objects or by name, and the names of plugins and passes to switch off."""
@@ -120,7 +124,7 @@ def select(request: Request, ambient: Request) -> Selection:
     def consider(name: str, load: Callable[[], object], wanted: bool) -> None:
         if name not in off:
             plugin = _loaded(name, load)
-            if wanted or not getattr(plugin.hooks, "NEURONSIM_OPT_IN", False):
+            if wanted or not plugin.is_opt_in:
                 _add(plugin, selection.active)
                 return
         selection.idle[name] = functools.partial(_loaded, name, load)
