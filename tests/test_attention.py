@@ -137,3 +137,9 @@ def test_causal_attention_skips_tiles(train):
     estimate = functools.partial(torch_neuronsim.estimate, args=given, train=train)
     full, causal = (estimate(attend(is_causal=flag)).summary()["matmul_flops"] for flag in (False, True))
     assert causal < 0.55 * full
+
+
+def test_two_cores_share_the_queries_of_one_key_head():
+    q, k, v = operands(heads=4, key_heads=1, length=600)
+    one, two = (check(attend(enable_gqa=True), q, k, v, logical_nc_config=cores) for cores in (1, 2))
+    assert two["device_time_s"] < 0.7 * one["device_time_s"]

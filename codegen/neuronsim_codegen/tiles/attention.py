@@ -12,7 +12,7 @@ from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
 from .copies import broadcast
-from .loops import Starts, as_slice, ceil_div, pieces, shared, step_size
+from .loops import Starts, as_slice, ceil_div, pieces, shared, step_size, target
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
 from .transpose import LANES, fold
@@ -33,6 +33,10 @@ def attention(
     dtype: DType | None = None,
 ) -> None:
     """Fill the output and the log of each row's sum. Tensors are [batch, head, position, feature]."""
+    cores = target().cores
+    if key.shape[:2] == (1, 1) and query.shape[1] % cores == 0 and query.shape[2] > LANES:
+        # Cores share out key heads, so with only one, each takes it for some of the queries.
+        key, value = key.broadcast(1, cores), value.broadcast(1, cores)
     for (k, v), (q, bias, out, log_sum) in key_heads(
         [key, value], [query, spread(mask, query, key), *results]
     ):
