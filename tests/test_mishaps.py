@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+import itertools
 import multiprocessing
 import os
 import resource
 import signal
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,6 +75,12 @@ def killed_past(nbytes, function):
     assert in_processes(run) == [-signal.SIGXFSZ]
 
 
+def is_in_a_guard(frame):
+    """Dynamo takes any exception there for a guard that fails."""
+    nearest = itertools.islice(traceback.walk_stack(frame), 3)
+    return any(each.f_code.co_qualname == "guard_open_blocks.<locals>.holds" for each, _ in nearest)
+
+
 def calls_into_us(function, interrupt_at=None):
     """How many of our functions are entered. Ctrl-C arrives as the given one is."""
     count = 0
@@ -82,7 +90,7 @@ def calls_into_us(function, interrupt_at=None):
         # A generator may be resumed only to be closed, and Python drops an exception from that.
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE) and not is_generator:
-            count += 1
+            count += not is_in_a_guard(frame)
             if count == interrupt_at:
                 raise KeyboardInterrupt
 
@@ -127,8 +135,7 @@ def test_an_interrupt_anywhere_in_a_run(model):
     run()
     run()
     total = calls_into_us(run)
-    # The first few are in a guard, and Dynamo takes any exception there for a guard that fails.
-    for position in range(total, 10, -total // 40):
+    for position in range(total, 0, -total // 40):
         with pytest.raises(KeyboardInterrupt):
             calls_into_us(run, position)
         assert_same(compiled(x), model(x))
