@@ -81,6 +81,13 @@ class Program:
         made = [spec.make(resized or {}) for spec in self.inputs.values()]
         return [x.double() if wide and x.is_floating_point() else x for x in made]
 
+    def growth(self):
+        """Another value for the largest size: past a tile's edge, unless so many axes have it that memory forbids."""
+        largest = max((size for spec in self.inputs.values() for size in spec.shape), default=1)
+        shapes = (v.tensor.shape for v in self.variables)
+        grown = max(math.prod(size + 132 * (size == largest) for size in shape) for shape in shapes)
+        return {largest: largest + (132 if grown < 100 * MOST_ELEMENTS else 3)}
+
     def add(self, step):
         """Keep the step's line if eager takes it."""
         x = self.variables[-1] if self.chance(0.6) else self.random.choice(self.variables)

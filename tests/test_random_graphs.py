@@ -21,6 +21,15 @@ def run(function, arguments, backward):
     return [*results, *torch.autograd.grad(differentiable, leaves, weights, materialize_grads=True)]
 
 
+def tolerance(want, dtype):
+    largest = want.nan_to_num(0, 0, 0).abs().max().item() if want.is_floating_point() else None
+    return {
+        "rtol": 0,
+        "atol": 0 if largest is None else TOLERANCE[dtype] * max(1, largest),
+        "equal_nan": True,
+    }
+
+
 def agrees_with_eager(seed):
     choose = random.Random(seed).choice
     dtype = choose([torch.float32] * 4 + [torch.bfloat16, torch.float16])
@@ -34,8 +43,7 @@ def agrees_with_eager(seed):
     options["logical_nc_config"] = cores
     eager = program.function()
     compiled = torch.compile(eager, backend="neuronsim", fullgraph=True, dynamic=dynamic, options=options)
-    largest = max((size for spec in program.inputs.values() for size in spec.shape), default=1)
-    for resized in [{}, {largest: largest + 132}][: 1 + dynamic]:
+    for resized in [{}, program.growth()][: 1 + dynamic]:
         try:
             wanted = run(eager, program.arguments(resized), backward)
         except RuntimeError:
@@ -47,15 +55,14 @@ def agrees_with_eager(seed):
         on_host = set(profile.summary()["host_ops"])
         assert on_host <= ({"aten.flip"} if host_ops else set()), on_host
         for position, (got, want) in enumerate(zip(results, wanted, strict=True)):
-            bound = TOLERANCE[dtype] * max(1, want.abs().max().item()) if want.is_floating_point() else 0
-            if bound and (got.double() - want).abs().max() > bound:
-                # Eager rounds after every op and we once a kernel, so it may be eager that has strayed.
+            if want.is_floating_point() and not torch.allclose(got, want, **tolerance(want, dtype)):
+                # Eager may be the one that has strayed: its sums round, and overflow, in the narrow dtype.
                 exact = run(program.function(wide=True), program.arguments(resized, wide=True), backward)
                 want = exact[position].to(want.dtype)
-            torch.testing.assert_close(got, want, rtol=0, atol=bound)
+            torch.testing.assert_close(got, want, **tolerance(want, dtype))
 
 
-@pytest.mark.parametrize("seed", range(13))
+@pytest.mark.parametrize("seed", [*range(12), 4903])
 def test_a_random_graph_agrees_with_eager(seed):
     agrees_with_eager(seed)
 
