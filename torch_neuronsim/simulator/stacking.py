@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..machine.isa.tensor import NcMatmul
 from ..machine.memory import Tile, View
@@ -34,7 +33,7 @@ def _stack(steps: list[Step], advance_of: Callable[[Step, Step], _Advance | None
                 View(v.buffer, v.dtype, (stop - start, *v.shape), (delta, *v.strides), v.offset)
                 for v, delta in zip(first.views, advance, strict=True)
             ]
-            first = replace(first, views=[first.views[0], *views[1:]] if first.instruction else views)
+            first = first.on([first.views[0], *views[1:]] if first.instruction else views)
         result.append(first)
         start = stop
     return result
@@ -83,7 +82,7 @@ def _joined(steps: list[Step]) -> list[Step]:
         if result and _is_one_sum(last := result[-1], step):
             stationary, moving = map(_end_to_end, last.views[1:], step.views[1:])
             if stationary and moving:
-                result[-1] = replace(last, views=[last.views[0], stationary, moving])
+                result[-1] = last.on([last.views[0], stationary, moving])
                 continue
         result.append(step)
     return result
@@ -93,5 +92,5 @@ def _end_to_end(view: View, later: View) -> View | None:
     depth, *rest = view.shape
     if not _is_alike(view, later) or later.offset != view.offset + depth * view.strides[0]:
         return None
-    both = replace(view, shape=(depth + later.shape[0], *rest))
+    both = View(view.buffer, view.dtype, (depth + later.shape[0], *rest), view.strides, view.offset)
     return both if view.shape[1:] == later.shape[1:] and is_addressable(both) else None
