@@ -22,7 +22,7 @@ import transformers
 import torch_neuronsim
 from torch_neuronsim import backend
 from torch_neuronsim.runtime.regions import RegionRunner
-from torch_neuronsim.runtime.runner import Runner
+from torch_neuronsim.simulator.core import Core
 
 LENGTHS = (96, 57, 128, 200)
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
@@ -50,7 +50,7 @@ def new_lengths(dynamic):
 
 
 def first_call():
-    """Seconds in our code, by part. `running` is what the first run takes beyond a second one."""
+    """Seconds in our code, by part. `merging` is the executor's work on a block before its first run."""
     # No cache saves an import, so the built-in plugins are loaded before the clock starts, as the core is.
     for package in ("neuronsim_passes", "neuronsim_codegen"):
         importlib.import_module(package)
@@ -70,11 +70,8 @@ def first_call():
     time_calls(backend.Toolchain, "of", "compiling")
     time_calls(backend, "_compile", "compiling")
     time_calls(RegionRunner, "_bind", "binding")
-    time_calls(Runner, "__call__", "running")
-    seconds = bert(dynamic=True)
-    whole, first = seconds(2, 128), spent["running"]
-    seconds(2, 128)
-    spent["running"] = first - (spent["running"] - first) - spent["binding"]
+    time_calls(Core, "_bind", "merging")
+    whole = bert(dynamic=True)(2, 128)
     return {"ours": spent, "whole": whole, "misses": torch_neuronsim.stats()["cache_misses"]}
 
 
