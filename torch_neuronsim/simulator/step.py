@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..machine import patterns
 from ..machine.instruction import Instruction
 from ..machine.memory import Tile, View
 
@@ -30,10 +31,8 @@ def bounds(view: View) -> tuple[int, int]:
     """The bytes that a view of a tile touches within a partition."""
     pitch = view.pitch
     start = view.offset % pitch
-    stop = start + 1
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        stop += (size - 1) * (stride % pitch)
-    return start * view.dtype.itemsize, stop * view.dtype.itemsize
+    length = patterns.span(view.shape, [stride % pitch for stride in view.strides])
+    return start * view.dtype.itemsize, (start + length) * view.dtype.itemsize
 
 
 def is_addressable(view: View) -> bool:
