@@ -54,7 +54,7 @@ class Options:
     """What `torch.compile(..., options={...})` takes. docs/options.md describes each."""
 
     target: str = "trn2"
-    logical_nc_config: Literal[1, 2] = 1
+    logical_nc_config: Literal[1, 2, None] = None
     auto_cast: Literal["none", "matmult", "all"] = "none"
     auto_cast_type: Literal["bf16", "fp16", "tf32", "fp8_e4m3"] = "bf16"
     keep_float32: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class Options:
     model_support_percentage_threshold: float = 0.0
 
     buckets: tuple[Bucket, ...] = ()
-    check_padding: bool = False
+    check_padding: bool = True
     cache: bool = True
     cache_dir: str | None = None
 
@@ -146,11 +146,11 @@ def _covers(pattern: str, module: str) -> bool:
 
 def _checked(name: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
-        if isinstance(get_args(kind)[0], int):
+        if isinstance(get_args(kind)[0], int) and value is not None:
             _checked(name, value, int)
         if value not in get_args(kind):
             raise OptionError(
-                f"Option {name} cannot be {value!r}. {suggest(value, map(str, get_args(kind)))}"
+                f"Option {name} cannot be {value!r}. {suggest(value, map(str, filter(None, get_args(kind))))}"
             )
         return value
     if get_origin(kind) is tuple:

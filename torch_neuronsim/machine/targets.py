@@ -67,6 +67,11 @@ class Target:
     host_bytes_per_ns: float = _published("AWS's The Trainium Memory Hierarchy", 16.0)
 
     @property
+    def default_cores(self) -> int:
+        """From NeuronCore-v3 on, two physical cores make a logical one unless they are told otherwise."""
+        return 2 if self.generation >= 3 else 1
+
+    @property
     def rank_hbm_bytes(self) -> int:
         return self.cores * self.hbm_bytes
 

@@ -1,8 +1,10 @@
 """`nki.jit` and `nki.simulate`."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,12 +59,17 @@ class Kernel:
             isinstance(x, FakeTensor) for x in tree_leaves((args, kwargs))
         ):
             return _operator.call(self._fn, grid, args, kwargs, self._options)
-        toolchain = Toolchain.of(Options.parse(self._options))
-        # AWS's kernel[2] asks for both cores of a logical one.
-        if grid == (2,) and toolchain.target.generation >= 3:
-            toolchain = Toolchain.of(Options.parse({"logical_nc_config": 2} | self._options))
+        options = Options.parse(self._options)
+        # One program runs on one physical core, and its idle neighbour would halve every share of a peak.
+        if math.prod(grid) == 1 and options.logical_nc_config is None:
+            options = replace(options, logical_nc_config=1)
         return _alone.run(
-            self._fn, grid, (args, kwargs), toolchain, strided=self._strided, prefers_arrays=arrays
+            self._fn,
+            grid,
+            (args, kwargs),
+            Toolchain.of(options),
+            strided=self._strided,
+            prefers_arrays=arrays,
         )
 
 

@@ -63,7 +63,7 @@ class Toolchain:
         rules, tracing = _decompositions(builtin, vendors, options)
         switches = _Switches(answers, idle, request.disable, ambient.disable)
         return cls(
-            options,
+            replace(options, logical_nc_config=target.cores),  # type: ignore[arg-type]
             target,
             rules,
             tracing,
@@ -140,10 +140,11 @@ def _target(answers: Sequence[Answers], options: Options) -> Target:
         raise OptionError(
             f"Unknown target {options.target!r}. {suggest(options.target.partition('.')[0], targets)}"
         )
-    target = replace(targets[options.target], cores=options.logical_nc_config)
-    if target.cores > 1 and target.generation < 3:
+    target = targets[options.target]
+    cores = options.logical_nc_config or target.default_cores
+    if cores > target.default_cores:
         raise OptionError(f"{target.name} has no logical cores; set logical_nc_config to 1, or target trn2.")
-    return target
+    return replace(target, cores=cores)
 
 
 def _decompositions(

@@ -9,7 +9,7 @@ from ..options import Options, requested
 
 
 def options_for(compiler_args: Flags, *, needs_target: bool = False, **named: Any) -> Options:
-    """What the flags and the environment ask for, over AWS's default of bf16 products."""
+    """What the flags and the environment ask for."""
     asked = requested(compiler_args)
     if needs_target and "target" not in asked:
         raise OptionError(
@@ -19,4 +19,4 @@ def options_for(compiler_args: Flags, *, needs_target: bool = False, **named: An
         named["dump_dir"] = "neuron_debug"
     if all_bf16 := "1" in (os.environ.get("XLA_USE_BF16"), os.environ.get("XLA_DOWNCAST_BF16")):
         named["stochastic_rounding"] = True
-    return Options.parse({"auto_cast": "all" if all_bf16 else "matmult", **asked, **named})
+    return Options.parse({"auto_cast": "all" if all_bf16 else "none", **asked, **named})
