@@ -23,7 +23,7 @@ def layer(batch=2):
 
 def huge():
     with torch.device("meta"):
-        return nn.Embedding(1 << 20, 4096), torch.zeros(1, dtype=torch.long)
+        return nn.Embedding(1 << 21, 4096), torch.zeros(1, dtype=torch.long)
 
 def formula():
     model = nn.Sequential()
@@ -44,6 +44,10 @@ def broken():
 
 def bare():
     return nn.ReLU()
+
+def lazy(batch=1):
+    dtype = torch.float64 if batch > 1 else torch.float32
+    return lambda x, y: (x @ x, y + 1), (torch.ones(512, 512, dtype=dtype), torch.ones(4))
 """
 
 
@@ -93,6 +97,8 @@ def test_a_host_op_is_explained(file):
         (":layer --target trn1.2xlarge", "Unknown target"),
         (":layer --option logical_nc_config=2.0", "takes int"),
         (":layer --option keep_float32=0", "'0', which names no module"),
+        (":layer --option target=inf2 --target trn1", "given twice"),
+        (":layer --generate --architecture LlamaModel", "leave --architecture out"),
         (":layer --tp 2", "add --generate"),
         (":layer --save absent/p.json", "no folder"),
     ],
@@ -143,7 +149,7 @@ def test_a_target_file_is_a_chip(file, tmp_path):
 def test_ls_follows_a_target_file(tmp_path, axes, links):
     (tmp_path / "few.toml").write_text(f'base = "trn2"\nchip_cores = 16\ntorus_axes = {axes}')
     first, *others = answer("ls", "--target", tmp_path / "few.toml")
-    assert (len(others), first["nc_count"], first["connected_to"]) == (7, 16, links)
+    assert (len(others), first["nc_count"], first["connected_to"]) == (7, 8, links)
 
 
 def test_a_sweep_counts_calls_if_the_batch_is_unknown(file):
@@ -182,6 +188,39 @@ def test_budgets_set_the_exit_code(file, tmp_path):
     assert "not a saved profile" in refusal("diff", old, file)
 
 
+def test_no_budget_passes_on_work_that_the_host_did(file, tmp_path):
+    whole, part = tmp_path / "whole.json", tmp_path / "part.json"
+    before = answer("estimate", f"{file}:lazy", "--save", whole)
+    assert answer("estimate", f"{file}:lazy", "--batch=2", "--save", part)["latency_s"] < before["latency_s"]
+
+    def code(old, *budgets):
+        return command("diff", old, part, *(f"--budget={each}" for each in budgets)).code
+
+    assert (
+        code(whole, "latency=5%") == code(whole, "latency=5%", "host_ops=1") == code(part, "latency=1s") == 1
+    )
+    assert code(part, "latency=5%") == code(whole, "latency=1s", "host_ops=1") == 0
+    assert printed("diff", part, part).startswith("Some ops ran on the host")
+
+
+def test_work_on_the_host_wins_no_sweep_and_is_named_first(file, tmp_path):
+    lines = printed("sweep", f"{file}:lazy", "--batch=1,2").splitlines()
+    assert "aten.mm" in lines[0] and lines[-1].endswith("at batch 1.")
+    (tmp_path / "lengths.txt").write_text("5")
+    (tmp_path / "fft.py").write_text("import torch\ndef make(seq): return torch.fft.rfft, torch.ones(seq)")
+    words = "buckets", tmp_path / "lengths.txt", "--model", f"{tmp_path / 'fft.py'}:make"
+    assert answer(*words)["host_ops"] == ["aten._fft_r2c"] and printed(*words).startswith("Some ops")
+
+
+def test_a_sweep_shows_the_cores_that_each_target_takes(file):
+    assert [row["lnc"] for row in answer("sweep", f"{file}:layer", "--target=inf2,trn2")] == [1, 2]
+
+
+def test_a_repeated_option_adds_to_its_list(file):
+    words = "estimate", f"{file}:layer", "--option=disable=fuse"
+    assert "Did you mean" in refusal(*words[:2], "--option=disable=fuze", words[2])
+
+
 def test_a_saved_profile_becomes_a_trace_and_a_report(file, tmp_path):
     saved, trace, page = (tmp_path / name for name in ("p.json", "trace.json", "report.html"))
     text = printed("estimate", f"{file}:layer", "--save", saved)
@@ -203,7 +242,8 @@ def test_buckets_by_length_and_by_latency(file, tmp_path):
 @pytest.mark.parametrize(
     ("words", "devices", "cores", "gib", "links"),
     [
-        ("trn2 --lnc=2", 16, 4, 96, [1, 3, 4, 12]),
+        ("trn2", 16, 4, 96, [1, 3, 4, 12]),
+        ("trn2 --lnc=1", 16, 8, 96, [1, 3, 4, 12]),
         ("trn1", 16, 2, 32, [1, 3, 4, 12]),
         ("inf2", 12, 2, 32, [1, 11]),
     ],

@@ -55,6 +55,9 @@ def test_lengths_are_read_however_they_are_saved(tmp_path, text, encoding):
         ("id,length\n1,\n2,5", "line 2 has ''"),
         ("id,length\n1,7\nTotal,7", "line 3 is a row of totals"),
         ("input_tokens,output_tokens\n1,2", "--column"),
+        ("id,max_tokens\n1,512", "'max_tokens' may not be the length.*--column"),
+        ("max_tokens\n512", "'max_tokens' may not be"),
+        ('{"prompt": "a", "completion_tokens": 5}', "'completion_tokens' may not be"),
         ("length,count\n7,2", "--column"),
         ("[7, true]", "item 2 has True"),
         ("[7, 8", "not valid JSON"),
@@ -68,6 +71,7 @@ def test_doubtful_lengths_are_refused_with_the_cause(tmp_path, text, message):
 
 def test_a_column_is_chosen_by_name_or_number(tmp_path):
     assert read_lengths(saved(tmp_path, "in,Out\n1,2\n3,4"), "out") == [2, 4]
+    assert read_lengths(saved(tmp_path, "id,max_tokens\n1,2"), "max_tokens") == [2]
     assert read_lengths(saved(tmp_path, "1\t2\n3\t4"), "2") == [2, 4]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import zipfile
 from pathlib import Path
 
@@ -70,10 +71,10 @@ def test_each_family_gets_its_inputs(tmp_path, kind, fields, heading):
 
 
 @pytest.mark.long
-def test_an_8b_llama_fits_one_trn1_core_and_not_one_of_trn2():
+def test_an_8b_llama_fits_one_core_of_trn1_or_trn2():
     folder = Path(__file__).parents[1] / "examples/llama-3.1-8b"
     rows = answer("sweep", folder, "--target", "trn1,trn2")
-    assert [row["fits"] for row in rows] == [True, False]
+    assert [row["fits"] for row in rows] == [True, True]
     assert rows[0]["hbm_bytes"]["weights"] == pytest.approx(2 * 8_030_261_248, rel=1e-4)
 
 
@@ -97,6 +98,35 @@ def test_a_mistaken_hugging_face_model_is_named(tmp_path):
     (tmp_path / "own").mkdir()
     config_folder(tmp_path / "own", "mine", auto_map={"AutoConfig": "mine.Config"})
     assert "own code is not run" in refusal("estimate", tmp_path / "own")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "has a quantization_config"),
+        ({"quantisation_config": {"bits": 4}}, "lacks 'quantization_config'"),
+        ({"intermediate_dim": 64}, "'intermediate_dim'.*lacks 'intermediate_size'"),
+        ({"n_layer": 2}, "lacks 'num_hidden_layers'"),
+        ({"num_kv_heads": 2}, "lacks 'num_key_value_heads'"),
+        ({"architectures": ["LlamaForSequenceClasification"]}, "LlamaForSequenceClasification"),
+    ],
+)
+def test_a_config_is_refused_if_a_setting_would_be_passed_over(tmp_path, fields, message):
+    config_folder(tmp_path, "llama", **fields)
+    for words in (["estimate"], ["sweep"], ["estimate", "--generate"]):
+        assert re.search(message, refusal(*words, tmp_path))
+    assert re.search(message, refusal("generate", tmp_path, "Hello"))
+
+
+def test_nested_configs_are_checked_too(tmp_path):
+    config_folder(tmp_path, "clip", text_config={"hiden_size": 32})
+    assert "lacks 'hidden_size'" in refusal("estimate", tmp_path)
+
+
+def test_the_spare_keys_of_published_configs_are_harmless(tmp_path):
+    spare = {"max_sequence_length": 2048, "rope_interleaved": False, "n_layers": 1, "_num_labels": 1}
+    config_folder(tmp_path, "llama", **TEXT, **spare, architectures=["LLaMAForCausalLM"])
+    assert printed("estimate", tmp_path, "--seq=2").startswith("LlamaForCausalLM")
 
 
 class Counting(nn.Module):

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +41,7 @@ def served(folder, reference):
     return loaded(
         folder,
         tp_degree=3,
+        logical_nc_config=1,
         batch_size=3,
         ctx_batch_size=2,
         is_continuous_batching=True,
@@ -158,10 +158,19 @@ def test_other_architectures(tmp_path, kind, settings):
     assert_generates_alike(loaded(tmp_path), reference, prompt(9), max_new_tokens=3)
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "ranks", "each"),
+    [(32, 8, 12, (3, 3)), (28, 4, 6, (5, 5)), (56, 8, 32, (2, 1)), (32, 8, 2, (16, 4)), (32, 32, 24, (2, 2))],
+)
+def test_a_rank_has_the_heads_that_aws_gives_it(queries, keys, ranks, each):
+    assert tuple(len(heads) / ranks for heads in Heads.shared_out(queries, keys, ranks)) == each
+
+
+@pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (32, 32), (64, 8), (28, 4), (14, 2), (5, 1)])
-def test_every_query_head_meets_its_key_head_once(queries, keys):
+def test_every_query_head_meets_its_key_head_once(queries, keys, compact):
     for ranks in range(1, 66):
-        heads = Heads.shared_out(queries, keys, ranks)
+        heads = Heads.shared_out(queries, keys, ranks, compact)
         group = len(heads.queries) // len(heads.keys)
         pairs = [(head, heads.keys[place // group]) for place, head in enumerate(heads.queries) if head >= 0]
         assert pairs == [(head, head * keys // queries) for head in range(queries)]
@@ -188,6 +197,44 @@ def test_sampling_on_the_device(tmp_path):
             model(input_ids=ids, sampling_params=torch.tensor([wrong] * 4))
     with pytest.raises(AssertionError, match="output_logits"):
         generation.check_accuracy_logits(model, input_ids=ids)
+    with pytest.raises(NotImplementedError, match="RepetitionPenalty"):
+        generate(model, ids, repetition_penalty=1.5)
+
+
+def test_the_device_samples_as_generate_asks(tmp_path):
+    reference, ids = checkpoint(tmp_path), prompt(4)
+    model = loaded(tmp_path, on_device_sampling_config={"do_sample": True, "deterministic": True})
+    best, tokens = reference(ids).logits[0, -1].topk(50)
+    median = tokens[torch.searchsorted((best / 5).softmax(0).cumsum(0), 0.5)]
+    assert generate(model, ids, top_k=50, temperature=5.0, max_new_tokens=1)[0, -1] == median != tokens[0]
+    assert generate(model, ids, do_sample=False, max_new_tokens=1)[0, -1] == tokens[0]
+
+
+def test_a_greedy_device_refuses_to_sample(tmp_path):
+    reference, ids = checkpoint(tmp_path), prompt(4)
+    transformers.GenerationConfig(do_sample=True, temperature=9.0).save_pretrained(tmp_path)
+    model = unloaded(tmp_path, on_device_sampling_config={})
+    model.to_cpu()
+    for settings in ({}, {"do_sample": True, "top_k": 1}):
+        assert torch.equal(generate(model, ids, **settings), generate(reference, ids))
+    with pytest.raises(ValueError, match="compiled to take the best token"):
+        generate(model, ids, do_sample=True)
+
+
+def test_fp8_levels_past_240_are_right_on_trn3_and_refused_before_it(tmp_path):
+    reference, path = checkpoint(tmp_path), tmp_path / "levels.pt"
+    tensors = reference.state_dict()
+    for name, weight in reference.named_parameters():
+        if name.endswith("proj.weight"):
+            scale = weight.abs().amax(1, keepdim=True) / 448
+            tensors |= {name: (weight / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+            weight.copy_(tensors[name].float() * scale)
+    torch.save(tensors, path)
+    options = {"quantized": True, "quantization_dtype": "f8e4m3", "quantized_checkpoints_path": path}
+    options["modules_to_not_convert"] = ["lm_head"]
+    assert_generates_alike(loaded(tmp_path, target="trn3", **options), reference, prompt(5), max_new_tokens=2)
+    with pytest.raises(ValueError, match="reach 448, and e4m3 ends at 240 on trn2"):
+        loaded(tmp_path, **options)
 
 
 @pytest.mark.parametrize(
@@ -216,16 +263,22 @@ def test_quantised_weights_are_the_checkpoints_levels_times_its_scales(tmp_path,
     assert_generates_alike(loaded(tmp_path, **options), reference, prompt(5), max_new_tokens=2)
 
 
-def test_a_quantised_cache_holds_e4m3(tmp_path):
+@pytest.mark.parametrize(("target", "largest"), [("trn2", 240), ("trn3", 448)])
+def test_a_quantised_cache_holds_the_chips_e4m3(tmp_path, target, largest):
     reference, ids = checkpoint(tmp_path), prompt(6)
-    model = loaded(tmp_path, kv_cache_quant=True)
+    reference.model.layers[0].self_attn.v_proj.weight *= 150
+    reference.save_pretrained(tmp_path)
+    model = loaded(tmp_path, kv_cache_quant=True, target=target)
 
     class Rounding(transformers.DynamicCache):
         def update(self, keys, values, *args, **_):
-            held = super().update(*(x.to(torch.float8_e4m3fn).float() for x in (keys, values)), *args)
+            held = super().update(
+                *(x.clamp(-largest, largest).to(torch.float8_e4m3fn).float() for x in (keys, values)), *args
+            )
             return held if keys.shape[2] == 1 else (keys, values)
 
     reference(ids[:, :5], cache=(cache := Rounding()))
+    assert cache.layers[0].values.abs().max() == largest
     model(input_ids=ids[:, :5])
     actual = model(input_ids=ids[:, 5:], position_ids=torch.tensor([[5]])).logits
     torch.testing.assert_close(actual, reference(ids[:, 5:], cache=cache).logits, rtol=1e-4, atol=1e-4)
@@ -270,12 +323,21 @@ def test_bad_requests_are_refused_before_any_work(served, draft):
         "batch_size=4": lambda: generate(served, prompt(3, rows=4)),
         "own slot from 0 to 2": lambda: served(input_ids=one, seq_ids=torch.tensor([3])),
         "outside the vocabulary": lambda: served(input_ids=97 * one),
+        "mix new prompts": lambda: served(
+            input_ids=prompt(2, 2), position_ids=torch.tensor([[0, 1], [5, 6]])
+        ),
+        "sampling_params needs": lambda: generate(served, one, sampling_params=torch.tensor([[5, 1, 1]])),
         "speculation_length": lambda: generate(served, prompt(3), assistant_model=draft),
     }
     with torch_neuronsim.profile() as profile:
         for message, request in refusals.items():
             with pytest.raises(ValueError, match=message):
                 request()
+        for name in ("adapter_ids", "inputs_embeds"):
+            with pytest.raises(NotImplementedError, match=name):
+                served(input_ids=one, **{name: one})
+        with pytest.raises(NotImplementedError, match="guidance_scale"):
+            generate(served, one, guidance_scale=2.0)
     assert profile.summary()["instructions"] == 0
 
 
@@ -284,29 +346,6 @@ def test_bad_models_are_refused_before_any_work(tmp_path):
     with pytest.raises(ValueError, match=r"'gpt2' is not supported.*llama, mistral, qwen2"):
         unloaded(tmp_path)
     transformers.LlamaConfig().save_pretrained(tmp_path)
-    with pytest.raises(DoesNotFitError, match=r"25.10 GiB for weights.*12.00 GiB. tp_degree=4 would do"):
+    with pytest.raises(DoesNotFitError, match=r"25.10 GiB for weights.*tp_degree=2 would do"):
         unloaded(tmp_path).compile(tmp_path / "compiled")
     assert not (tmp_path / "compiled").exists()
-
-
-def test_the_defaults_and_errors_of_a_config(caplog, monkeypatch):
-    config = generation.NeuronConfig(seq_len=700, max_context_length=300, torch_dtype="float16", unheard_of=1)
-    assert (config.max_length, config.max_new_tokens, config.torch_dtype) == (700, 400, torch.float16)
-    assert "unheard_of" in caplog.text
-    assert generation.NeuronConfig().max_new_tokens is None
-    assert [generation.generate_buckets(128, n) for n in (700, 128, 24)] == [[128, 256, 700], [128], [24]]
-    for wrong in ("max_context_length", 129), ("token_generation_buckets", [129]), ("quantized", True):
-        with pytest.raises(AssertionError, match=wrong[0]):
-            generation.NeuronConfig(**dict([wrong]))
-    with pytest.raises(AssertionError, match="hidden_size"):
-        generation.LlamaInferenceConfig(config)
-    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "2")
-    assert generation.NeuronConfig(logical_nc_config=1).logical_nc_config == 2
-
-
-def test_a_config_of_the_first_format_loads():
-    config = generation.LlamaInferenceConfig.load(
-        Path(__file__).parent / "fixtures/generation_v1", vocab_size=9
-    )
-    assert (config.hidden_size, config.vocab_size, config.neuron_config.tp_degree) == (48, 9, 3)
-    assert config.neuron_config.on_device_sampling_config.top_k == 5

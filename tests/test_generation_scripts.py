@@ -1,7 +1,9 @@
 """Generation as scripts and the command line reach it."""
 
+import importlib
 import json
 import re
+import sys
 
 import pytest
 import tokenizers
@@ -9,7 +11,8 @@ import torch
 import transformers
 
 import torch_neuronsim
-from language_models import checkpoint, config, generate, loaded, prompt
+from language_models import checkpoint, config, generate, loaded, prompt, unloaded
+from torch_neuronsim import generation
 from torch_neuronsim.cli import main
 from torch_neuronsim.generation import check_accuracy_logits
 
@@ -34,7 +37,7 @@ def test_the_command_streams_the_models_tokens_and_ends_with_a_rate(tmp_path, ca
     ("model", "message"),
     [
         (transformers.GPT2Config, "'gpt2' is not supported"),
-        (transformers.LlamaConfig, "tp_degree=2 would do"),
+        (lambda: transformers.LlamaConfig(num_hidden_layers=64), "tp_degree=2 would do"),
     ],
 )
 def test_the_command_refuses_from_a_config_alone(tmp_path, capsys, model, message):
@@ -51,6 +54,36 @@ def test_an_estimate_from_the_command_line(tmp_path, capsys):
     summary = json.loads(capsys.readouterr().out)
     assert summary["kv_cache_bytes"] == 7 * 2 * 30 * 8 * 2
     assert summary["throughput_tokens_per_s"] == pytest.approx(10 / summary["latency_s"])
+
+
+def test_an_older_transformers_is_named(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.6")
+    with pytest.raises(ImportError, match=r"transformers 5 or later, not 4\.57\.6"):
+        importlib.reload(torch_neuronsim.generation)
+
+
+def test_the_helpers_of_aws_s_accuracy_module_run_on_the_host_too(tmp_path):
+    reference, tokenizer = checkpoint(tmp_path), tokenizer_in(tmp_path)
+    tokenizer.add_special_tokens({"pad_token": "w0"})
+    prompts = ["w5 w9 w2 w7", "w3 w4"]
+    model = unloaded(tmp_path, tp_degree=2, batch_size=2)
+    model.to_cpu()
+    with torch_neuronsim.profile() as profile:
+        _, ours = generation.get_generate_outputs(model, prompts, tokenizer, max_new_tokens=3)
+    assert ours == generation.get_generate_outputs(reference, prompts, tokenizer, True, max_new_tokens=3)[1]
+    assert not (model.is_loaded_to_neuron or profile.summary()["instructions"])
+    with pytest.raises(RuntimeError, match="to_cpu"):
+        generation.benchmark_sampling(model)
+
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    ids, mask = inputs.input_ids, inputs.attention_mask
+    expected = generation.generate_expected_logits(model, ids, mask, None, 2)
+    torch.testing.assert_close(expected[0, 1], reference(ids[1:, :2]).logits[0, -1])
+    check_accuracy_logits(model, inputs=inputs, num_tokens_to_check=2, execution_mode="sync")
+    with pytest.raises(generation.LogitMatchingValidationError):
+        generation.check_accuracy_logits_v2(model, 2 * expected, ids, mask, None)
+    with pytest.raises(NotImplementedError, match="input_start_offsets"):
+        check_accuracy_logits(model, inputs=inputs, input_start_offsets=[4])
 
 
 def test_a_script_for_aws_runs(tmp_path):

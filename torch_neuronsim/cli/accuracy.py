@@ -11,9 +11,7 @@ from . import console, flags
 def add_to(subcommands: Any) -> None:
     summary = "give each module's error against float32 eager, and the first NaN or overflow"
     parser = flags.add_command(subcommands, "accuracy", summary, _accuracy)
-    parser.epilog = (
-        "A float32 model is checked under --auto-cast matmult, as AWS compiles it, unless you choose."
-    )
+    parser.epilog = "A float32 model is checked under --auto-cast matmult, unless you choose."
     flags.add_model_flags(parser)
     flags.add_compile_flags(parser)
     parser.add_argument("--text", help="what a Hugging Face model reads (default: two plain sentences)")

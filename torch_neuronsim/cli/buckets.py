@@ -51,11 +51,12 @@ def _buckets(arguments: argparse.Namespace) -> None:
     with console.working(arguments.model or arguments.lengths, len(candidates)) as begin:
 
         @functools.cache
-        def latency_s(seq: int) -> float:
+        def summary_at(seq: int) -> dict[str, Any]:
             begin(f"seq {seq}")
-            return estimate.predict(argparse.Namespace(**vars(arguments), seq=seq)).profile.summary()[
-                "latency_s"
-            ]
+            return estimate.predict(argparse.Namespace(**vars(arguments), seq=seq)).profile.summary()
+
+        def latency_s(seq: int) -> float:
+            return summary_at(seq)["latency_s"]
 
         cost = latency_s if arguments.model else float
         sizes = suggest_buckets(lengths, arguments.budget, cost=cost, candidates=candidates)
@@ -63,16 +64,24 @@ def _buckets(arguments: argparse.Namespace) -> None:
     padded = sum(bucket * count for bucket, count in held.items())
     padding = padded - sum(lengths)
     latencies = [latency_s(bucket) for bucket in sizes] if arguments.model else None
+    summaries = {bucket: summary_at(bucket) for bucket in sizes if arguments.model}
+    host_ops = sorted({op for each in summaries.values() for op in each["host_ops"]})
+    fits = [each["fits"] for each in summaries.values()]
     if arguments.format == "json":
         answer = {
             "buckets": sizes,
             "counts": [held[each] for each in sizes],
             "padding_fraction": padding / padded,
         }
-        console.print_json(answer | ({"latency_s": latencies} if latencies else {}))
+        console.print_json(
+            answer | ({"latency_s": latencies, "fits": fits, "host_ops": host_ops} if latencies else {})
+        )
         return
     columns: dict[str, list[Any]] = {"bucket": sizes, "lengths": [held[each] for each in sizes]}
     columns |= {"latency": list(map(duration, latencies))} if latencies else {}
+    columns |= {} if all(fits) else {"fits": ["yes" if each else "no" for each in fits]}
+    if host_ops:
+        print(console.uncounted(host_ops), end="\n\n")
     print(
         f"Pad these {len(lengths):,} lengths to {sizes}. Padding is then {share(padding, padded)} of the elements.\n"
     )

@@ -4,7 +4,8 @@ import argparse
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import ProfileError, suggest
@@ -32,7 +33,8 @@ class _Budget(NamedTuple):
     amount: float
     unit: str
 
-    def breach(self, old: Figures, new: Figures) -> str | None:
+    def breach(self, old: Figures, new: Figures, uncounted: Iterable[str]) -> str | None:
+        """`uncounted` are the host ops that could account for a pass."""
         shared = old.keys() & new.keys()
         name = next(
             (x for x in (self.figure, f"{self.figure}_s", f"{self.figure}_bytes") if x in shared), None
@@ -51,14 +53,17 @@ class _Budget(NamedTuple):
             if self.unit == "%"
             else self.amount * units[self.unit]
         )
-        if worse * (new[name] - limit) <= 0 or math.isclose(new[name], limit):
-            return None
-        return f"{name} is {_shown(name, new[name])}, and its budget is {_shown(name, limit)}."
+        if not (worse * (new[name] - limit) <= 0 or math.isclose(new[name], limit)):
+            return f"{name} is {_shown(name, new[name])}, and its budget is {_shown(name, limit)}."
+        if name != "host_ops" and (ops := ", ".join(uncounted)):
+            remedy = "" if self.unit == "%" else " To accept that, add a budget for host_ops."
+            return f"{name} leaves out ops that ran on the host: {ops}.{remedy}"
+        return None
 
 
 def add_to(subcommands: Any) -> None:
     parser = flags.add_command(subcommands, "diff", "compare two saved profiles, with budgets for CI", _diff)
-    parser.epilog = "The exit code is 1 if a budget is broken. A model that stops fitting breaks any budget."
+    parser.epilog = "The exit code is 1 if a budget is broken. Ceasing to fit, or a new host op, breaks any."
     parser.add_argument("old", metavar="OLD", help="a file from --save, or the output of --json")
     parser.add_argument("new", metavar="NEW")
     parser.add_argument(
@@ -81,9 +86,7 @@ def _budget(text: str) -> _Budget:
 def _diff(arguments: argparse.Namespace) -> int:
     (before, old_modules), (after, new_modules) = _read(arguments.old), _read(arguments.new)
     old, new = dict(_figures(before)), dict(_figures(after))
-    breaches = [text for each in arguments.budget if (text := each.breach(old, new))]
-    if arguments.budget and before["fits"] and not after["fits"]:
-        breaches.append("The model no longer fits.")
+    breaches = list(_breaches(arguments.budget, before, after))
     figures = {name: (old[name], new[name]) for name in old if name in new and old[name] != new[name]}
     times = {name: (old_modules.get(name, 0), new_modules.get(name, 0)) for name in old_modules | new_modules}
     moved = [each for each in times.items() if each[1][0] != each[1][1] and old_modules and new_modules]
@@ -94,6 +97,8 @@ def _diff(arguments: argparse.Namespace) -> int:
         )
     else:
         facts = {key: (before.get(key), after.get(key)) for key in ("target", "fits", "bound_by")}
+        if host_ops := {**before.get("host_ops", {}), **after.get("host_ops", {})}:
+            print(console.uncounted(host_ops), end="\n\n")
         print(_as_text(facts, figures, modules))
         if arguments.budget:
             print(
@@ -102,6 +107,21 @@ def _diff(arguments: argparse.Namespace) -> int:
                 sep="\n",
             )
     return 1 if breaches else 0
+
+
+def _breaches(budgets: list[_Budget], before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    old, new = dict(_figures(before)), dict(_figures(after))
+    on_host = Counter[str](after.get("host_ops"))
+    added = on_host - Counter(before.get("host_ops"))
+    is_accepted = any(each.figure == "host_ops" for each in budgets)
+    for each in budgets:
+        # A percentage compares like with like if both leave out the same work. A limit needs all of it.
+        if text := each.breach(old, new, added if each.unit == "%" else () if is_accepted else on_host):
+            yield text
+    if budgets and before.get("kernels") and after.get("kernels") == 0:
+        yield "Nothing runs on the device any more."
+    elif budgets and before["fits"] and not after["fits"]:
+        yield "The model no longer fits."
 
 
 def _read(path: str) -> tuple[dict[str, Any], Figures]:

@@ -42,6 +42,8 @@ def add_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:
 def check_flags(arguments: argparse.Namespace) -> None:
     if (arguments.tp or arguments.new_tokens) and not arguments.generate:
         raise ValueError("--tp and --new-tokens describe generation; add --generate.")
+    if arguments.architecture and arguments.generate:
+        raise ValueError("--generate always takes the causal language model; leave --architecture out.")
 
 
 def predict(arguments: argparse.Namespace) -> Prediction:

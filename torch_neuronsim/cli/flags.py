@@ -48,7 +48,7 @@ def _one_of(*choices: str, **short: str) -> Callable[[str], str]:
 # What one estimate is made for. A sweep takes a list of each, and varies the last fastest.
 SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "target": (str, "CHIP", "trn1, inf2, trn2 (the default), trn3, a plugin's chip, or a FILE.toml"),
-    "lnc": (positive, "N", "physical cores in a logical one: 1, or on trn2 and trn3 also 2"),
+    "lnc": (positive, "N", "physical cores in a logical one: 1 or 2 (default: 2 on trn2 and trn3, else 1)"),
     "tp": (positive, "N", "ranks of tensor parallelism (default: 1)"),
     "dtype": (
         _one_of(*_DTYPES.values(), **_DTYPES),
@@ -145,7 +145,13 @@ def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """What the flags ask of the backend. It is checked here, before any slow work."""
     given = vars(arguments) | {"logical_nc_config": arguments.lnc}
     names = ("target", "logical_nc_config", "auto_cast", "auto_cast_type", "keep_float32")
-    options = dict(given.get("option") or ()) | {name: given[name] for name in names if given.get(name)}
+    options: dict[str, Any] = {}
+    for name, value in [*(given.get("option") or ()), *((x, given[x]) for x in names if given.get(x))]:
+        earlier = options.setdefault(name, value)
+        if earlier != value and isinstance(earlier, list) and isinstance(value, list):
+            options[name] = earlier + value
+        elif earlier != value:
+            raise ValueError(f"{name} is given twice, as {earlier!r} and as {value!r}. Give it once.")
     if (target := options.get("target", "")).lower().endswith(".toml") or "/" in target:
         options["target"] = load_target(target)
     if Options.parse(options).auto_cast == "none" and "auto_cast_type" in options:

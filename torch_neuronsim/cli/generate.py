@@ -56,9 +56,12 @@ def _answer(arguments: argparse.Namespace, config: Any, dtype: Any, target: str)
             torch_dtype=dtype,
             tp_degree=arguments.tp or 1,
             target=target,
-            logical_nc_config=arguments.lnc,
         )
-        described = generation.InferenceConfig(serving, generation.load_pretrained_config(hf_config=config))
+        # As in every other command, the flag comes before the environment.
+        serving.logical_nc_config = arguments.lnc or serving.logical_nc_config
+        described = generation.InferenceConfig(
+            serving, load_config=generation.load_pretrained_config(hf_config=config)
+        )
         return generation.NeuronBaseForCausalLM(arguments.model, described)
 
     # A model that cannot serve even the shortest prompt is refused before more of it is fetched.

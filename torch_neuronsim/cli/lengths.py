@@ -14,6 +14,11 @@ _LARGEST_FILE = 64 << 20
 _LONGEST = 1 << 31
 _DELIMITERS = "\t;|, "
 _LIKELY_NAME = re.compile(r"len(gth)?s?(?![a-z])|tokens", re.IGNORECASE)
+# Limits, rates, answers and other units, whose names are like those of an input's length.
+_UNLIKELY_NAME = re.compile(
+    r"max|(?<![a-z])(min|per|out|new|gen)(?![a-z])|limit|budget|avg|mean|total|cached"
+    r"|output|completion|response|answer|generated|bytes|char|content.length"
+)
 _COUNT_NAME = re.compile(r"counts?|freq(uency)?", re.IGNORECASE)
 # A comment, a code fence or Excel's hint at the delimiter, but not an error such as #N/A.
 _REMARK = re.compile(r"^ *(#(?![A-Z/0]+[!?]?$)|//|```|sep=).*", re.MULTILINE)
@@ -72,6 +77,10 @@ def _chosen(names: list[str], column: str | None) -> int:
     if len(likely) != 1 or (len(names) > 1 and any(map(_COUNT_NAME.fullmatch, folded))):
         raise ValueError(
             f"it has the columns {', '.join(names)}. Name the one with a length for each sample by --column."
+        )
+    if _UNLIKELY_NAME.search(folded[likely[0]]):
+        raise ValueError(
+            f"its column {names[likely[0]]!r} may not be the length of each input. If it is, name it by --column."
         )
     return likely[0]
 

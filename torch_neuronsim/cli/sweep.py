@@ -24,6 +24,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "samples_per_s": ("samples/s", "{:,.1f}".format),
     "calls_per_s": ("calls/s", "{:,.1f}".format),
     "bound_by": ("bound by", str),
+    "host_ops": ("host ops", lambda ops: str(sum(ops.values()))),
 }
 
 
@@ -81,6 +82,7 @@ def _row(arguments: argparse.Namespace) -> Row:
             raise
         return asked | {"error": console.message(error)}
     known = asked | {name: value for name, value in settings.items() if value} | {"target": summary["target"]}
+    known["lnc"] = flags.toolchain_of(flags.options_of(arguments)).target.cores
     row = {name: known[name] for name in flags.SETTINGS if name in known}
     if not arguments.generate and summary["latency_s"]:
         row["samples_per_s" if "batch" in row else "calls_per_s"] = row.get("batch", 1) / summary["latency_s"]
@@ -93,24 +95,24 @@ def _described(row: Row, names: list[str]) -> str:
 
 def _as_text(model: str, rows: list[Row], varied: list[str]) -> str:
     answered = [row for row in rows if "error" not in row]
-    fixed = [
-        name
-        for name in flags.SETTINGS
-        if len({row.get(name) for row in answered}) == 1 and name not in varied
+    # The default number of cores follows the target.
+    shown = [
+        name for name in flags.SETTINGS if name in varied or len({row.get(name) for row in answered}) > 1
     ]
-    figures = {key: form for key, form in _FIGURES.items() if any(key in row for row in answered)}
-    header = [*(name.replace("_", " ") for name in varied), *(heading for heading, _ in figures.values())]
+    fixed = [name for name in flags.SETTINGS if name not in shown]
+    figures = {key: form for key, form in _FIGURES.items() if any(row.get(key, {}) != {} for row in answered)}
+    header = [*(name.replace("_", " ") for name in shown), *(heading for heading, _ in figures.values())]
     cells = [
         [
-            *(row.get(name) for name in varied),
+            *(row.get(name) for name in shown),
             *("-" if row.get(key) is None else form(row[key]) for key, (_, form) in figures.items()),
         ]
         for row in rows
     ]
     notes = [f"No estimate for {_described(row, varied)}: {row['error']}" for row in rows if "error" in row]
-    if host_ops := dict.fromkeys(op for row in answered for op in row["host_ops"]):
-        notes.append(f"Some ops ran on the host, and their time is not counted: {', '.join(host_ops)}.")
+    host_ops = dict.fromkeys(op for row in answered for op in row["host_ops"])
     paragraphs = (
+        *([console.uncounted(host_ops)] if host_ops else []),
         f"{model}: {_described(answered[0], fixed)}",
         table(header, cells, left=("target", "dtype", "bound by")),
         "\n".join([_best(answered, varied), *notes]),
@@ -120,7 +122,9 @@ def _as_text(model: str, rows: list[Row], varied: list[str]) -> str:
 
 def _best(rows: list[Row], varied: list[str]) -> str:
     key = next((key for key in rows[0] if key in _FIGURES and key.endswith("_per_s")), "calls_per_s")
-    best = max((row for row in rows if row["fits"]), key=lambda row: row.get(key) or 0, default=None)
+    fitting = [row for row in rows if row["fits"]]
+    # Leaving more work to the host makes no setting the best.
+    best = max(fitting, key=lambda row: (-sum(row["host_ops"].values()), row.get(key) or 0), default=None)
     if best is None:
         return "None of these fits."
     unit, form = _FIGURES[key]

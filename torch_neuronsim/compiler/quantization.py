@@ -1,6 +1,6 @@
 """Tensors of one byte an element, and the ops that read them.
 
-The chip's e4m3 ends at 240 and PyTorch's at 448, so no fp8 dtype enters a graph. These ops take the bytes.
+Before trn3 the chip's e4m3 ends at 240, and PyTorch's at 448, so no fp8 dtype enters a graph. These ops take the bytes.
 """
 
 import torch
@@ -11,7 +11,7 @@ from ..machine.dtypes import float8_e4m3
 from .primitives import define
 
 LEVEL_DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
-# Rounding a scale to bfloat16 must not take a level past the chip's largest.
+# Rounding a scale to bfloat16 must not take a level past any chip's largest.
 _LARGEST_LEVEL = {"int8": 126.5, "f8e4m3": 239.0, "f8e5m2": 57000.0}
 
 
@@ -43,7 +43,7 @@ scaled_mm = define(
     _scaled_mm,
     lambda x, levels, scales, kind: x.new_empty(x.shape[0], levels.shape[1]),
 )
-# The bytes of the nearest finite e4m3.
+# The bytes of the nearest finite e4m3. On the host, that is one which every chip can read.
 to_e4m3 = define(
     "to_e4m3(Tensor x) -> Tensor",
     lambda x: x.clamp(-float8_e4m3.largest, float8_e4m3.largest).to(torch.float8_e4m3fn).view(torch.uint8),

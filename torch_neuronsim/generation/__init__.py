@@ -5,8 +5,20 @@ from typing import Any
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError("Generation needs transformers: pip install 'torch-neuronsim[transformers]'")
+if int((_version := importlib.import_module("transformers").__version__).partition(".")[0]) < 5:
+    raise ImportError(
+        f"Generation needs transformers 5 or later, not {_version}: pip install -U transformers"
+    )
 
-from .accuracy import LogitMatchingValidationError, check_accuracy, check_accuracy_logits
+from .accuracy import (
+    LogitMatchingValidationError,
+    check_accuracy,
+    check_accuracy_logits,
+    check_accuracy_logits_v2,
+    generate_expected_logits,
+    get_generate_outputs,
+    prepare_inputs_from_prompt,
+)
 from .adapter import HuggingFaceGenerationAdapter
 from .application import (
     NeuronBaseForCausalLM,
@@ -43,8 +55,12 @@ __all__ = [
     "benchmark_sampling",
     "check_accuracy",
     "check_accuracy_logits",
+    "check_accuracy_logits_v2",
     "estimate_generation",
+    "generate_expected_logits",
+    "get_generate_outputs",
     "load_pretrained_config",
+    "prepare_inputs_from_prompt",
     "prepare_sampling_params",
 ]
 
@@ -56,7 +72,14 @@ _HOMES: dict[str, tuple[Any, ...]] = {
     "models.qwen2.modeling_qwen2": (NeuronQwen2ForCausalLM, Qwen2InferenceConfig),
     "modules.autobucketing": (generate_buckets,),
     "modules.generation.sampling": (prepare_sampling_params, validate_sampling_params),
-    "utils.accuracy": (check_accuracy, check_accuracy_logits),
+    "utils.accuracy": (
+        check_accuracy,
+        check_accuracy_logits,
+        check_accuracy_logits_v2,
+        generate_expected_logits,
+        get_generate_outputs,
+        prepare_inputs_from_prompt,
+    ),
     "utils.benchmark": (benchmark_sampling,),
     "utils.exceptions": (LogitMatchingValidationError,),
     "utils.hf_adapter": (HuggingFaceGenerationAdapter, load_pretrained_config),

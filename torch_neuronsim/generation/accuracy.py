@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .adapter import HuggingFaceGenerationAdapter
 from .application import NeuronBaseForCausalLM, dispatcher_of
+from .aws_options import refuse_unsupported
 from .decoding import Session
 
 _PROMPT = "Hello, I am a language model, and I am here to"
@@ -33,24 +34,29 @@ def check_accuracy(
     do_sample: bool = False,
     draft_model: NeuronBaseForCausalLM | None = None,
     prompt: str | None = None,
+    image: None = None,
+    input_start_offsets: list[int] | None = None,
+    execution_mode: str = "config",
     *,
     input_ids: Tensor | None = None,
 ) -> None:
     """`expected_token_ids` start with the prompt. `num_tokens_to_check` counts the tokens after it."""
+    _refuse(image=image)
+    adapter = HuggingFaceGenerationAdapter(neuron_model, input_start_offsets)
     ids = _prompt_ids(neuron_model, tokenizer, prompt, input_ids)
-    width = ids.shape[1]
+    width, expected_token_ids = ids.shape[1], getattr(expected_token_ids, "sequences", expected_token_ids)
     given = None if expected_token_ids is None else expected_token_ids.shape[1] - width
     settings = {
         "attention_mask": torch.ones_like(ids),
         "generation_config": generation_config,
         "do_sample": do_sample,
-        "max_new_tokens": _count(neuron_model, ids, num_tokens_to_check, given),
+        "max_new_tokens": _count(neuron_model, torch.ones_like(ids), num_tokens_to_check, given),
     }
     if expected_token_ids is None:
         with torch.random.fork_rng(devices=[]):
-            expected_token_ids = _on_cpu(neuron_model).generate(ids, **settings)
+            expected_token_ids = neuron_model.load_hf_model(neuron_model.model_path).generate(ids, **settings)
     expected = expected_token_ids[:, : width + settings["max_new_tokens"]].expand(len(ids), -1)
-    actual = HuggingFaceGenerationAdapter(neuron_model).generate(ids, assistant_model=draft_model, **settings)
+    actual = adapter.generate(ids, assistant_model=draft_model, **settings)
     if not torch.equal(actual, expected):
         raise AssertionError(
             f"The tokens differ.\n  expected {expected.tolist()}\n  got      {actual.tolist()}\n"
@@ -67,23 +73,60 @@ def check_accuracy_logits(
     divergence_difference_tol: float = 0.001,
     tol_map: Mapping[int | None, tuple[float, float]] | None = None,
     num_tokens_to_check: int | None = None,
+    execution_mode: str = "config",
+    draft_model: NeuronBaseForCausalLM | None = None,
+    image: None = None,
+    num_image_per_prompt: int = 1,
+    inputs: Mapping[str, Tensor] | None = None,
+    input_start_offsets: list[int] | None = None,
+    pad_token_id: int = 0,
+    image_processor: None = None,
+    tensor_capture_hook: None = None,
+    generate_fn_divergence: bool = False,
     *,
     input_ids: Tensor | None = None,
+) -> list[list[dict[str, Any]]]:
+    """As `check_accuracy_logits_v2`, from a prompt. A draft has no bearing on the model's logits."""
+    _refuse(image=image, tensor_capture_hook=tensor_capture_hook)
+    ids = _prompt_ids(neuron_model, tokenizer, prompt, inputs["input_ids"] if inputs else input_ids)
+    return check_accuracy_logits_v2(
+        neuron_model,
+        expected_logits,
+        ids,
+        (inputs or {}).get("attention_mask", torch.ones_like(ids)),
+        generation_config,
+        divergence_difference_tol,
+        tol_map,
+        num_tokens_to_check,
+        input_start_offsets,
+    )
+
+
+def check_accuracy_logits_v2(
+    neuron_model: NeuronBaseForCausalLM,
+    expected_logits: Tensor | None,
+    inputs_input_ids: Tensor,
+    inputs_attention_mask: Tensor,
+    generation_config: Any = None,
+    divergence_difference_tol: float = 0.001,
+    tol_map: Mapping[int | None, tuple[float, float]] | None = None,
+    num_tokens_to_check: int | None = None,
+    input_start_offsets: list[int] | None = None,
+    additional_input_args: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
 ) -> list[list[dict[str, Any]]]:
     """`expected_logits` is [token, row, vocabulary]. The model always goes on from the expected token.
 
     The logits are compared before any processing, so `generation_config` has no effect.
     """
-    config = neuron_model.neuron_config
+    _refuse(input_start_offsets=any(input_start_offsets or ()) or None, **additional_input_args or {})
+    config, ids, mask = neuron_model.neuron_config, inputs_input_ids, inputs_attention_mask
     if config.on_device_sampling_config and not config.output_logits:
         raise AssertionError("With on-device sampling the model gives no logits. Set output_logits=True.")
-    ids = _prompt_ids(neuron_model, tokenizer, prompt, input_ids)
-    count = _count(
-        neuron_model, ids, num_tokens_to_check, None if expected_logits is None else len(expected_logits)
-    )
     if expected_logits is None:
-        expected_logits = _greedy_logits(_on_cpu(neuron_model), ids, count)
-    session = Session(dispatcher_of(neuron_model), ids, torch.ones_like(ids))
+        expected_logits = generate_expected_logits(neuron_model, ids, mask, None, num_tokens_to_check)
+    count = _count(neuron_model, mask, num_tokens_to_check, len(expected_logits))
+    session = Session(dispatcher_of(neuron_model), ids, mask)
     tolerances = {**_TOLERANCES, **(tol_map or {})}
     results: list[list[dict[str, Any]]] = [[] for _ in ids]
     for expected in expected_logits[:count].float().expand(-1, len(ids), -1):
@@ -102,6 +145,64 @@ def check_accuracy_logits(
             f"The logits differ in {len(faults)} checks:{''.join(faults[:8])}", results
         )
     return results
+
+
+def generate_expected_logits(
+    neuron_model: NeuronBaseForCausalLM,
+    input_ids: Tensor,
+    inputs_attention_mask: Tensor,
+    generation_config: Any = None,
+    num_tokens: int | None = None,
+    additional_input_args: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+) -> Tensor:
+    """Greedy logits of [token, row, vocabulary], with no setting of a generation config, such as an end token."""
+    _refuse(**additional_input_args or {})
+    room = neuron_model.token_generation_model.buckets[-1] - int(inputs_attention_mask.sum(1).max())
+    model = neuron_model.load_hf_model(neuron_model.model_path)
+    model.generation_config = transformers.GenerationConfig(output_logits=True, return_dict_in_generate=True)
+    # transformers needs the padding on the left.
+    mask, order = inputs_attention_mask.long().sort(dim=1, stable=True)
+    count = _at_least_one(min(room, num_tokens or room))
+    return torch.stack(
+        model.generate(input_ids.gather(1, order), attention_mask=mask, max_new_tokens=count).logits
+    )
+
+
+def prepare_inputs_from_prompt(
+    neuron_model: NeuronBaseForCausalLM, tokenizer: Any, prompt: str | None = None
+) -> Any:
+    """The prompt in every row of a batch."""
+    if tokenizer is None:
+        raise ValueError("There is no prompt to check with. Give a tokenizer, or input_ids.")
+    return tokenizer([prompt or _PROMPT] * neuron_model.neuron_config.batch_size, return_tensors="pt")
+
+
+def get_generate_outputs(
+    model: Any,
+    prompts: list[str],
+    tokenizer: Any,
+    is_hf: bool = False,
+    draft_model: NeuronBaseForCausalLM | None = None,
+    device: str = "neuron",
+    input_capture_hook: None = None,
+    input_start_offsets: list[int] | None = None,
+    **generate_kwargs: Any,
+) -> tuple[Any, list[str]]:
+    """What `generate` returns, and its text. With `is_hf`, the model is one of transformers."""
+    _refuse(input_capture_hook=input_capture_hook, input_start_offsets=any(input_start_offsets or ()) or None)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(prompts, padding=True, padding_side="left" if is_hf else "right", return_tensors="pt")
+    if not is_hf:
+        model = HuggingFaceGenerationAdapter(model)
+        generate_kwargs.setdefault("assistant_model", draft_model)
+    outputs = model.generate(inputs.input_ids, attention_mask=inputs.attention_mask, **generate_kwargs)
+    return outputs, tokenizer.batch_decode(getattr(outputs, "sequences", outputs), skip_special_tokens=True)
+
+
+def _refuse(**arguments: Any) -> None:
+    refuse_unsupported(arguments, dict.fromkeys(arguments))
 
 
 def _compared(
@@ -130,25 +231,15 @@ def _compared(
 def _prompt_ids(
     model: NeuronBaseForCausalLM, tokenizer: Any, prompt: str | None, ids: Tensor | None
 ) -> Tensor:
-    if ids is not None:
-        return ids
-    if tokenizer is None:
-        raise ValueError("There is no prompt to check with. Give a tokenizer, or input_ids.")
-    return tokenizer([prompt or _PROMPT] * model.neuron_config.batch_size, return_tensors="pt").input_ids
+    return prepare_inputs_from_prompt(model, tokenizer, prompt).input_ids if ids is None else ids
 
 
-def _count(model: NeuronBaseForCausalLM, ids: Tensor, *limits: int | None) -> int:
-    room = dispatcher_of(model).room - dispatcher_of(model).prompt_length(ids.shape[1])
-    if (count := min(limit for limit in (room, *limits) if limit is not None)) < 1:
-        raise AssertionError(f"There is no token to check after the prompt's {ids.shape[1]}.")
+def _count(model: NeuronBaseForCausalLM, mask: Tensor, *limits: int | None) -> int:
+    room = dispatcher_of(model).room - dispatcher_of(model).prompt_length(int(mask.sum(1).max()))
+    return _at_least_one(min(limit for limit in (room, *limits) if limit is not None))
+
+
+def _at_least_one(count: int) -> int:
+    if count < 1:
+        raise AssertionError("There is no token to check after the prompt. Shorten it, or raise seq_len.")
     return count
-
-
-def _on_cpu(model: NeuronBaseForCausalLM) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(model.model_path, dtype=torch.float32)
-
-
-def _greedy_logits(model: Any, ids: Tensor, count: int) -> Tensor:
-    """With none of the checkpoint's own settings, such as a token that ends the text."""
-    model.generation_config = transformers.GenerationConfig(output_logits=True, return_dict_in_generate=True)
-    return torch.stack(model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count).logits)

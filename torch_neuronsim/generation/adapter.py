@@ -2,28 +2,69 @@
 
 import copy
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from .application import CausalLMOutput, NeuronBaseForCausalLM, dispatcher_of
+from .aws_options import refuse_unsupported
 from .decoding import Guesser, Session, decode, look_up
 from .dispatch import Results
-from .sampling import prepare_sampling_params
+from .sampling import OnDeviceSamplingConfig, is_greedy, prepare_sampling_params
+
+_UNSUPPORTED_ARGUMENTS = dict.fromkeys(
+    ["adapter_ids", "cache", "inputs_embeds", "past_key_values", "position_ids"]
+)
+# Settings that need another loop than ours, each with the value that does not.
+_UNSUPPORTED_SETTINGS = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "constraints": None,
+    "force_words_ids": None,
+    "guidance_scale": 1,
+    "assistant_early_exit": None,
+    "use_mtp": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+}
+_DEVICE_PROCESSORS = (
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+)
 
 
 class HuggingFaceGenerationAdapter(PreTrainedModel, GenerationMixin):
-    def __init__(self, model: NeuronBaseForCausalLM) -> None:
+    def __init__(
+        self,
+        model: NeuronBaseForCausalLM,
+        input_start_offsets: list[int] | None = None,
+        capture_draft_logits: bool = False,
+    ) -> None:
+        refuse_unsupported(
+            {
+                "input_start_offsets": any(input_start_offsets or ()) or None,
+                "capture_draft_logits": capture_draft_logits,
+            },
+            {"input_start_offsets": None, "capture_draft_logits": False},
+        )
         config = copy.deepcopy(model.hf_config)
         super().__init__(config)
         self.neuron_model, self.neuron_config = model, model.neuron_config
         try:
             self.generation_config = GenerationConfig.from_pretrained(model.model_path, local_files_only=True)
         except OSError:
+            if Path(model.model_path, "generation_config.json").exists():
+                raise
             self.generation_config = GenerationConfig.from_model_config(config)
+        if sampling := model.neuron_config.on_device_sampling_config:
+            vars(self.generation_config).update(_defaults_from(sampling))
 
     @property
     def device(self) -> torch.device:
@@ -45,11 +86,15 @@ class HuggingFaceGenerationAdapter(PreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> Any:
         def setting(name: str) -> Any:
-            found = kwargs.get(name), getattr(generation_config, name, None)
+            if name in kwargs:
+                return kwargs[name]
+            found = (getattr(each, name, None) for each in (generation_config, self.generation_config))
             return next((each for each in found if each is not None), None)
 
-        if (setting("num_beams") or 1) > 1:
-            raise NotImplementedError("Beam search is not supported. Leave num_beams at 1.")
+        refuse_unsupported(kwargs, _UNSUPPORTED_ARGUMENTS)
+        refuse_unsupported({name: setting(name) for name in _UNSUPPORTED_SETTINGS}, _UNSUPPORTED_SETTINGS)
+        if (cache := setting("cache_implementation")) in ("paged", "quantized"):
+            raise NotImplementedError(f"A {cache} cache is not supported. Leave cache_implementation out.")
         tokenizer = kwargs.pop("tokenizer", None)
         if strings := setting("stop_strings"):
             # The library gives a loop of ours no tokenizer.
@@ -58,7 +103,8 @@ class HuggingFaceGenerationAdapter(PreTrainedModel, GenerationMixin):
         if (mask := kwargs.get("attention_mask")) is not None:
             # The library would warn of padding on the right, which does no harm here.
             kwargs["attention_mask"] = torch.ones_like(mask)
-        has_limit = bool(setting("max_new_tokens") or setting("max_length"))
+        limits = "max_new_tokens", "max_length"
+        has_limit = any(kwargs.get(name) or getattr(generation_config, name, None) for name in limits)
         request = _Request(mask, assistant_model, streamer, sampling_params, has_limit)
         return super().generate(inputs, generation_config, custom_generate=request.answer, **kwargs)
 
@@ -82,6 +128,7 @@ class _Request(NamedTuple):
         **model_kwargs: Any,
     ) -> Any:
         model, config, sequences = adapter.neuron_model, generation_config, input_ids.long()
+        _check_device_can_choose(model, config, logits_processor)
         mask = self._mask(sequences, model_kwargs.get("attention_mask"))
         session = Session(dispatcher_of(model), sequences, mask, self._params(model, config, len(sequences)))
         count = config.max_length - sequences.shape[1]
@@ -111,7 +158,15 @@ class _Request(NamedTuple):
 
     def _params(self, model: NeuronBaseForCausalLM, config: Any, rows: int) -> Tensor | None:
         sampling = model.neuron_config.on_device_sampling_config
-        if self.params is not None or not (sampling and sampling.dynamic):
+        # AWS's examples send parameters that they overrule in this way.
+        if (sampling is None or is_greedy(sampling)) and config.top_k == 1:
+            return None
+        if sampling is None and self.params is not None:
+            raise ValueError(
+                "sampling_params needs a model compiled with on_device_sampling_config. Give generate() its "
+                "own do_sample, top_k, top_p and temperature."
+            )
+        if sampling is None or self.params is not None:
             return self.params
         settings = (config.top_k or -1, config.top_p, config.temperature) if config.do_sample else ()
         return prepare_sampling_params(rows, *settings)
@@ -121,12 +176,46 @@ class _Request(NamedTuple):
             self.streamer.put(tokens)
 
 
+def _defaults_from(sampling: OnDeviceSamplingConfig) -> dict[str, Any]:
+    """What the device was told comes before the checkpoint's generation config, and after a call's own."""
+    if is_greedy(sampling):
+        return {"do_sample": False, "top_k": None, "top_p": None, "temperature": None}
+    plain, names = OnDeviceSamplingConfig(), ("do_sample", "top_k", "top_p", "temperature")
+    told = {
+        name: getattr(sampling, name) for name in names if getattr(sampling, name) != getattr(plain, name)
+    }
+    # In transformers, it is 0 that means every token, and a temperature of 0 is an error.
+    if sampling.top_k < 1:
+        told["top_k"] = 0
+    if "temperature" in told:
+        told["temperature"] = float(sampling.temperature) or None
+        told |= {} if sampling.temperature else {"do_sample": False}
+    return told
+
+
+def _check_device_can_choose(model: NeuronBaseForCausalLM, config: Any, processors: Any) -> None:
+    if model.neuron_config.on_device_sampling_config is None:
+        return
+    if others := [type(each).__name__ for each in processors if not isinstance(each, _DEVICE_PROCESSORS)]:
+        raise NotImplementedError(
+            f"The device chooses tokens by top_k, top_p and temperature alone, and cannot apply {others[0]}. "
+            "Turn its setting off in the call, as in repetition_penalty=1.0, for it may be the checkpoint's, "
+            "or compile without on_device_sampling_config."
+        )
+    if (config.output_scores or config.output_logits) and not model.neuron_config.output_logits:
+        raise ValueError(
+            "With on-device sampling the model gives no logits. Compile with output_logits=True."
+        )
+
+
 def _choose(
     process: Any, do_sample: bool, sequences: Tensor, results: Results
 ) -> tuple[Tensor, Tensor | None]:
-    if "tokens" in results:
-        return results["tokens"], results.get("logits")
+    if "logits" not in results:
+        return results["tokens"], None
     scores = process(sequences, results["logits"].clone())
+    if "tokens" in results:
+        return results["tokens"], scores
     return scores.softmax(-1).multinomial(1)[:, 0] if do_sample else scores.argmax(-1), scores
 
 

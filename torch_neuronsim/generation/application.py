@@ -3,17 +3,20 @@
 import copy
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ..parallel import NxDParallelState, shard_checkpoint
 from ..serving import ModelBuilder, NxDModel
 from . import checkpoints
+from .aws_options import refuse_unsupported
 from .config import (
     CONFIG_FILE,
     DecoderInferenceConfig,
@@ -23,22 +26,28 @@ from .config import (
     MistralInferenceConfig,
     NeuronConfig,
     Qwen2InferenceConfig,
+    adopt_dtype,
     compiler_args,
     for_transformers,
     load_pretrained_config,
+    target_of,
 )
 from .decoder import Decoder
 from .dispatch import Dispatcher
 from .families import CONTEXT_ENCODING_MODEL_TAG, SPECULATION_MODEL_TAG, TOKEN_GENERATION_MODEL_TAG, families
 from .fitting import check_fit
+from .heads import Heads
+from .host import HostModel
 
 _MODEL_FILE = "model.pt"
-_UNSUPPORTED = ("enable_fused_speculation", "is_medusa", "is_block_kv_layout", "is_prefix_caching")
+_IDLE_ARGUMENTS = {"return_dict", "use_cache"}
+_OUTPUTS_OFF = {"output_attentions": False, "output_hidden_states": False}
 # Options that may differ between a compile and a load.
 _HOST_OPTIONS = (
     "allow_input_truncation",
     "async_mode",
     "max_new_tokens",
+    "overrides_torch_dtype",
     "padding_side",
     "quantized_checkpoints_path",
     "save_sharded_checkpoint",
@@ -78,8 +87,10 @@ class NeuronBaseForCausalLM(nn.Module):
         """Without a `config`, `model_path` is a compiled model, or a checkpoint that has a `neuron_config`."""
         super().__init__()
         is_compiled = Path(model_path, CONFIG_FILE).exists()
+        # It may take the checkpoint's dtype, and may serve another checkpoint too.
+        neuron_config = copy.copy(neuron_config)
         if config is None and neuron_config and not is_compiled:
-            config = self._config_cls(neuron_config, load_pretrained_config(model_path))
+            config = self._config_cls(neuron_config, load_config=load_pretrained_config(model_path))
         elif config is None:
             config = self._config_cls.load(model_path)
         self.model_path = model_path
@@ -88,13 +99,10 @@ class NeuronBaseForCausalLM(nn.Module):
         if neuron_config:
             config = copy.copy(config)
             config.neuron_config = neuron_config
+            adopt_dtype(config)
         self.config, self.neuron_config = config, config.neuron_config
         self.hf_config = for_transformers(self._config_cls(**vars(self.config)))
-        if asked := [name for name in _UNSUPPORTED if getattr(self.neuron_config, name)]:
-            raise NotImplementedError(
-                f"{asked[0]} is not supported. Leave it off; speculation works with speculation_length and "
-                "a separate draft model."
-            )
+        refuse_unsupported(vars(self.neuron_config))
         found = families(self.neuron_config)
         self.context_encoding_model = found[CONTEXT_ENCODING_MODEL_TAG]
         self.token_generation_model = found[TOKEN_GENERATION_MODEL_TAG]
@@ -110,6 +118,12 @@ class NeuronBaseForCausalLM(nn.Module):
     def get_neuron_config_cls(cls) -> type[NeuronConfig]:
         return NeuronConfig
 
+    @staticmethod
+    def load_hf_model(model_path: Folder, **kwargs: Any) -> Any:
+        """The checkpoint as transformers runs it, in float32 unless a dtype is given."""
+        dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", torch.float32)
+        return transformers.AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype, **kwargs)
+
     @classmethod
     def save_quantized_state_dict(cls, model_path: Folder, config: InferenceConfig) -> None:
         """Writes `quantized_checkpoints_path`: a folder, or a .safetensors or .pt file."""
@@ -122,14 +136,24 @@ class NeuronBaseForCausalLM(nn.Module):
 
     @property
     def is_loaded_to_neuron(self) -> bool:
-        return self._dispatcher is not None
+        return self._dispatcher is not None and isinstance(self._dispatcher.graphs, NxDModel)
 
     def check_fit(self) -> None:
         """Raise `DoesNotFitError` if the weights and the cache exceed a rank's HBM."""
         check_fit(self.hf_config, self.neuron_config)
 
-    def compile(self, compiled_model_path: Folder, debug: bool = False) -> None:
-        """With `debug`, the compiler's work folder is kept in `compiled_model_path`."""
+    def compile(
+        self,
+        compiled_model_path: Folder,
+        debug: bool = False,
+        pre_shard_weights_hook: Callable[[Any], object] | None = None,
+        dry_run: bool = False,
+        disable_fail_fast: bool = False,
+    ) -> None:
+        """With `debug`, the compiler's work folder is kept in `compiled_model_path`.
+
+        A dry run compiles, and writes only the config. It leaves alone that of a model which is there already.
+        """
         config, folder = self.neuron_config, Path(compiled_model_path).absolute()
         self.check_fit()
         with self._as_rank(), tempfile.TemporaryDirectory() as scratch:
@@ -139,35 +163,57 @@ class NeuronBaseForCausalLM(nn.Module):
                     builder.trace(kwargs=family.blank_inputs(bucket, config), tag=family.key(bucket))
             graphs = builder.compile(None, folder / "debug" if debug else scratch, compiler_args(config))
         folder.mkdir(parents=True, exist_ok=True)
-        if config.save_sharded_checkpoint:
-            self._sharded(folder / "weights")
-        graphs.save(folder / _MODEL_FILE)
-        saved, source = copy.copy(self.config), Path(self.model_path)
-        vars(saved).update(model_type=self.hf_config.model_type)
-        vars(saved).update(_name_or_path=str(source.absolute() if source.exists() else source))
-        saved.save(folder)
-        self._compiled = {folder: graphs}
+        if not dry_run:
+            if pre_shard_weights_hook:
+                pre_shard_weights_hook(self)
+            if config.save_sharded_checkpoint:
+                self._sharded(folder / "weights")
+            graphs.save(folder / _MODEL_FILE)
+            self._compiled = {folder: graphs}
+        if not (dry_run and (folder / _MODEL_FILE).exists()):
+            self._stored_config().save(folder)
 
-    def load(self, compiled_model_path: Folder, skip_warmup: bool = False) -> None:
+    def load(
+        self,
+        compiled_model_path: Folder,
+        start_rank_id: int | None = None,
+        local_ranks_size: int | None = None,
+        skip_warmup: bool = False,
+    ) -> None:
         """Every graph is made ready to run, so there is no warm-up to skip."""
+        self._check_holds_all_ranks(start_rank_id, local_ranks_size)
         folder = Path(compiled_model_path).absolute()
         self._check_compiled_alike(folder)
         graphs = self._compiled.pop(folder, None) or NxDModel.load(folder / _MODEL_FILE)
         graphs.replace_weights(self._weights(folder))
         self._dispatcher = Dispatcher(graphs, self.neuron_config, self.hf_config.vocab_size)
 
-    def load_weights(self, compiled_model_path: Folder) -> None:
+    def load_weights(
+        self,
+        compiled_model_path: Folder,
+        start_rank_id: int | None = None,
+        local_ranks_size: int | None = None,
+    ) -> None:
         """Reads the weights again, and empties the cache."""
-        if self._dispatcher is None:
-            self.load(compiled_model_path)
-        else:
+        self._check_holds_all_ranks(start_rank_id, local_ranks_size)
+        if self._dispatcher and isinstance(self._dispatcher.graphs, NxDModel):
             self._dispatcher.graphs.replace_weights(self._weights(Path(compiled_model_path)))
+        else:
+            self.load(compiled_model_path)
+
+    def to_cpu(self) -> None:
+        """In the place of `compile` and `load`: later calls run in eager PyTorch, and not on the chip."""
+        host = HostModel(self.hf_config, self.neuron_config, self._checkpoint())
+        self._dispatcher = Dispatcher(host, self.neuron_config, self.hf_config.vocab_size)
 
     def reset(self) -> None:
         """Nothing is left to do: a prompt starts its slot anew, and later positions are masked."""
 
     def reset_kv_cache(self) -> None:
         graphs = dispatcher_of(self).graphs
+        if isinstance(graphs, HostModel):
+            graphs.reset_cache()
+            return
         assert graphs.state_initializer is not None
         for rank, zeros in enumerate(graphs.state_initializer()):
             for name, tensor in zeros.items():
@@ -180,9 +226,10 @@ class NeuronBaseForCausalLM(nn.Module):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         sampling_params: Tensor | None = None,
-        **_: Any,
+        **others: Any,
     ) -> CausalLMOutput:
         """Prompts, if the smallest position is 0. Otherwise the next tokens of the slots that `seq_ids` names."""
+        refuse_unsupported(others, dict.fromkeys(others.keys() - _IDLE_ARGUMENTS) | _OUTPUTS_OFF)
         if input_ids.dim() != 2 or (position_ids is not None and position_ids.shape != input_ids.shape):
             raise ValueError(
                 f"input_ids has shape {list(input_ids.shape)}. Give [batch, tokens], and position_ids alike."
@@ -202,28 +249,54 @@ class NeuronBaseForCausalLM(nn.Module):
     def _plain_checkpoint(self) -> dict[str, Tensor]:
         return checkpoints.read_checkpoint(checkpoints.model_folder(self.model_path))
 
-    def _weights(self, folder: Path) -> list[dict[str, Tensor]]:
-        if not InferenceConfig.load(folder).neuron_config.save_sharded_checkpoint:
-            return self._sharded()
-        names = (f"tp{rank}_sharded_checkpoint.safetensors" for rank in range(self.neuron_config.tp_degree))
-        return [checkpoints.read_checkpoint(folder / "weights" / name) for name in names]
-
-    def _sharded(self, save_to: Path | None = None) -> list[dict[str, Tensor]]:
+    def _checkpoint(self) -> dict[str, Tensor]:
         config = self.neuron_config
         path = config.quantized_checkpoints_path if config.quantized else None
         if path and not Path(path).exists():
             raise FileNotFoundError(f"There is no {path}. Write it with save_quantized_state_dict().")
-        whole = checkpoints.read_checkpoint(path) if path else self._plain_checkpoint()
+        return checkpoints.read_checkpoint(path) if path else self._plain_checkpoint()
+
+    def _weights(self, folder: Path) -> list[dict[str, Tensor]]:
+        config = self.neuron_config
+        if InferenceConfig.load(folder).neuron_config.save_sharded_checkpoint:
+            names = (f"tp{rank}_sharded_checkpoint.safetensors" for rank in range(config.tp_degree))
+            shards = [checkpoints.read_checkpoint(folder / "weights" / name) for name in names]
+        else:
+            shards = self._sharded()
+        if config.quantized and config.quantization_dtype == "f8e4m3":
+            target = target_of(config)
+            for shard in shards:
+                checkpoints.check_e4m3_range(shard, target)
+        return shards
+
+    def _sharded(self, save_to: Path | None = None) -> list[dict[str, Tensor]]:
         with self._as_rank():
-            decoder = Decoder(self.hf_config, config)
-            return shard_checkpoint(
-                checkpoints.by_decoder_names(whole, decoder), decoder, serialize_path=save_to
-            )
+            decoder = Decoder(self.hf_config, self.neuron_config)
+            whole = checkpoints.by_decoder_names(self._checkpoint(), decoder)
+            return shard_checkpoint(whole, decoder, serialize_path=save_to)
+
+    def _stored_config(self) -> InferenceConfig:
+        """With what the environment and the working folder decided."""
+        stored, source = copy.copy(self.config), Path(self.model_path)
+        stored.neuron_config = copy.copy(self.neuron_config)
+        stored.neuron_config.target = target_of(self.neuron_config).name
+        vars(stored).update(model_type=self.hf_config.model_type)
+        vars(stored).update(_name_or_path=str(source.absolute() if source.exists() else source))
+        return stored
 
     def _graph_settings(self) -> dict[str, Any]:
-        options = json.loads(self.config.to_json_string())["neuron_config"]
-        of_model = {name: getattr(self.hf_config, name, None) for name in _BAKED_ATTRIBUTES}
+        model, options = self.hf_config, json.loads(self._stored_config().to_json_string())["neuron_config"]
+        counts = model.num_attention_heads, model.num_key_value_heads, options["tp_degree"]
+        # For most numbers of ranks it makes no difference.
+        options["compact_kv_heads"] &= Heads.shared_out(*counts) != Heads.shared_out(*counts, compact=True)
+        of_model = {name: getattr(model, name, None) for name in _BAKED_ATTRIBUTES}
         return {name: value for name, value in options.items() if name not in _HOST_OPTIONS} | of_model
+
+    def _check_holds_all_ranks(self, start_rank_id: int | None, local_ranks_size: int | None) -> None:
+        refuse_unsupported(
+            {"start_rank_id": start_rank_id, "local_ranks_size": local_ranks_size},
+            {"start_rank_id": 0, "local_ranks_size": self.neuron_config.tp_degree},
+        )
 
     def _check_compiled_alike(self, folder: Path) -> None:
         now = self._graph_settings()
@@ -243,15 +316,18 @@ def dispatcher_of(model: NeuronBaseForCausalLM) -> Dispatcher:
 
 def _prompts(input_ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[Tensor]:
     """Each row without its padding."""
-    if positions is not None and input_ids.shape[1] == 1 and positions.max() > 0:
-        raise ValueError(
-            f"The positions {positions.flatten().tolist()} mix new prompts with later tokens. Send them apart."
-        )
-    if mask is None and positions is not None:
-        return [row[: last + 1] for row, last in zip(input_ids, positions.amax(1), strict=True)]
-    if mask is None:
+    if mask is not None:
+        is_real = mask[:, : input_ids.shape[1]].bool()
+    elif positions is not None:
+        is_real = torch.arange(input_ids.shape[1]) <= positions.amax(1, keepdim=True)
+    else:
         return list(input_ids)
-    return [row[real.bool()] for row, real in zip(input_ids, mask[:, : input_ids.shape[1]], strict=True)]
+    if positions is not None and (positions != is_real.cumsum(1) - 1)[is_real].any():
+        raise ValueError(
+            "position_ids mix new prompts with later tokens, or skip some. Send them apart, with each prompt's "
+            "positions counting from 0, and with an attention_mask if it is padded on the left."
+        )
+    return [row[real] for row, real in zip(input_ids, is_real, strict=True)]
 
 
 class NeuronLlamaForCausalLM(NeuronBaseForCausalLM):

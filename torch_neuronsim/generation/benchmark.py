@@ -43,6 +43,8 @@ def benchmark_sampling(
     longest = model.context_encoding_model.buckets[-1]
     shape = config.batch_size, longest if longest < room else room // 2
     ids = torch.randint(model.hf_config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    # Many checkpoints have a penalty, which the device cannot apply, and which would cost it no time.
+    settings: dict[str, Any] = {"repetition_penalty": 1.0} if config.on_device_sampling_config else {}
     with ExitStack() as stack:
         calls = stack.enter_context(dispatcher_of(model).timed())
         drafts = stack.enter_context(dispatcher_of(draft_model).timed()) if draft_model else []
@@ -53,6 +55,7 @@ def benchmark_sampling(
             max_new_tokens=room - shape[1],
             eos_token_id=None,
             assistant_model=draft_model,
+            **settings,
         )
     whole_s = sum(call.latency_s for call in (*calls, *drafts))
     report = {_END_TO_END: _figures([whole_s], room * config.max_batch_size)}

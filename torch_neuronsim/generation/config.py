@@ -13,6 +13,10 @@ import transformers
 from ..compiler.quantization import LEVEL_DTYPES
 from ..errors import suggest
 from ..files import read_text, write_atomically
+from ..machine.targets import Target
+from ..options import Options
+from ..plugins import Toolchain
+from .aws_options import DERIVED, KERNEL_CHOICES, UNSUPPORTED, refuse_unsupported
 from .sampling import OnDeviceSamplingConfig
 
 Folder = str | os.PathLike[str]
@@ -20,7 +24,7 @@ Folder = str | os.PathLike[str]
 CONFIG_FILE = "neuron_config.json"
 MODEL_TYPES = ("llama", "mistral", "qwen2")
 
-_FORMAT = 1
+_FORMAT = 2
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CHOICES = {
     "padding_side": ("right", "left"),
@@ -50,10 +54,14 @@ class NeuronConfig:
         self.n_active_tokens: int = take_or("n_active_tokens", self.seq_len)
         self.max_new_tokens = take_or("max_new_tokens", self.seq_len - self.max_context_length) or None
 
-        self.torch_dtype = _dtype(take("torch_dtype", torch.bfloat16))
+        dtype = take("torch_dtype", None)
+        self.torch_dtype = _dtype(dtype or torch.bfloat16)
+        self.overrides_torch_dtype: bool = take("overrides_torch_dtype", dtype is not None)
         self.tp_degree: int = take("tp_degree", 1)
+        self.compact_kv_heads: bool = take("compact_kv_heads", False)
         self.target: str | None = take("target", None)
-        self.logical_nc_config = _logical_cores(take("logical_nc_config", None))
+        cores = take_or("logical_nc_config", take("logical_neuron_cores", None))
+        self.logical_nc_config = _logical_cores(cores, self.target)
         self.fused_qkv: bool = take("fused_qkv", False)
         self.sequence_parallel_enabled: bool = take("sequence_parallel_enabled", False)
         self.async_mode: bool = take("async_mode", False)
@@ -98,9 +106,27 @@ class NeuronConfig:
         self.pa_block_size: int = take_or("pa_block_size", self.seq_len)
         self.prefix_buckets = _sorted(take("prefix_buckets", None))
 
-        if kwargs:
-            _log.warning("NeuronConfig ignores these unknown options: %s", ", ".join(kwargs))
         self._check()
+        self._check_others(kwargs)
+
+    @property
+    def world_size(self) -> int:
+        return self.tp_degree
+
+    def _check_others(self, given: dict[str, Any]) -> None:
+        neutral = UNSUPPORTED | {
+            "world_size": self.tp_degree,
+            "local_ranks_size": self.tp_degree,
+            "kv_cache_batch_size": max(self.batch_size, self.max_batch_size),
+        }
+        known = {*vars(self), *neutral, *KERNEL_CHOICES, *DERIVED}
+        for name in given:
+            if name not in known:
+                raise TypeError(f"NeuronConfig has no option {name!r}. {suggest(name, known)}")
+        for name in ("attention_dtype", "rpl_reduce_dtype"):
+            if given.get(name) and _dtype(given[name]) == self.torch_dtype and self.overrides_torch_dtype:
+                del given[name]
+        refuse_unsupported(given, neutral)
 
     def _check(self) -> None:
         for name in _COUNTS:
@@ -127,6 +153,16 @@ def compiler_args(config: NeuronConfig) -> list[str]:
     return ["--auto-cast=none", f"--lnc={config.logical_nc_config}", *target]
 
 
+def target_of(config: NeuronConfig) -> Target:
+    return Toolchain.of(Options.parse({"compiler_args": compiler_args(config)})).target
+
+
+def adopt_dtype(config: "InferenceConfig") -> None:
+    """A model is served in its checkpoint's dtype, unless another was asked for."""
+    if (dtype := vars(config).get("dtype")) and not config.neuron_config.overrides_torch_dtype:
+        config.neuron_config.torch_dtype = _dtype(dtype)
+
+
 def _dtype(given: torch.dtype | str) -> torch.dtype:
     if (name := str(given).removeprefix("torch.")) not in _DTYPES:
         raise ValueError(f"torch_dtype cannot be {given!r}. {suggest(name, _DTYPES)}")
@@ -139,24 +175,43 @@ def _sorted(sizes: Sequence[int] | None) -> list[int] | None:
     return sorted(set(sizes)) if sizes else None
 
 
-def _logical_cores(given: int | None) -> int:
+def _logical_cores(given: int | None, target: str | None) -> int:
     ambient = os.environ.get("NEURON_LOGICAL_NC_CONFIG")
     if ambient and given not in (None, int(ambient)):
         _log.warning("NEURON_LOGICAL_NC_CONFIG=%s overrides logical_nc_config=%s.", ambient, given)
-    return int(ambient or given or 1)
+    if ambient or given is not None:
+        return int(ambient or given or 0)
+    return Toolchain.of(Options.parse({"target": target} if target else {})).target.cores
 
 
 class InferenceConfig:
     """A `neuron_config`, and the model's own attributes: those that `load_config` sets, then the keywords."""
 
     def __init__(
-        self, neuron_config: NeuronConfig, load_config: Callable[[Any], None] | None = None, **kwargs: Any
+        self,
+        neuron_config: NeuronConfig,
+        fused_spec_config: None = None,
+        load_config: Callable[[Any], None] | None = None,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
-        self.neuron_config = neuron_config
-        if load_config is not None:
-            load_config(self)
+        if callable(fused_spec_config):
+            raise TypeError("The second argument is fused_spec_config. Pass load_config= by keyword.")
+        refuse_unsupported({"fused_spec_config": fused_spec_config}, {"fused_spec_config": None})
+        self.neuron_config, self.fused_spec_config, self.metadata = neuron_config, None, metadata
+        (load_config or type(self).load_config)(self)
         vars(self).update(kwargs)
+        self.add_derived_config()
         self.validate_config()
+
+    def load_config(self) -> None:
+        """For a subclass to set the model's attributes, where no `load_config` is given."""
+
+    def add_derived_config(self) -> None:
+        """For a subclass to set attributes that follow from the others."""
+
+    def get_text_config(self) -> Any:
+        return getattr(self, "text_config", None) or self
 
     def get_required_attributes(self) -> list[str]:
         return []
@@ -175,24 +230,57 @@ class InferenceConfig:
     def to_json_string(self) -> str:
         return json.dumps({"format_version": _FORMAT, **vars(self)}, indent=2, default=_plain) + "\n"
 
+    def to_json_file(self, json_file: Folder) -> None:
+        write_atomically(Path(json_file), self.to_json_string().encode())
+
     def save(self, model_path: Folder) -> None:
         Path(model_path).mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(model_path, CONFIG_FILE), self.to_json_string().encode())
+        self.to_json_file(Path(model_path, CONFIG_FILE))
 
     @classmethod
     def load(cls, model_path: Folder, **overrides: Any) -> Self:
-        path = Path(model_path, CONFIG_FILE)
+        if not (path := Path(model_path, CONFIG_FILE)).exists():
+            raise FileNotFoundError(f"There is no {path}. Give a folder that compile() wrote.")
+        return cls.from_json_file(path, **overrides)
+
+    @classmethod
+    def from_json_file(cls, json_file: Folder, **overrides: Any) -> Self:
+        return cls._parsed(read_text(json_file), str(json_file), overrides)
+
+    @classmethod
+    def from_json_string(cls, json_string: str, **overrides: Any) -> Self:
+        return cls._parsed(json_string, "The text", overrides)
+
+    @classmethod
+    def _parsed(cls, text: str, source: str, overrides: dict[str, Any]) -> Self:
         try:
-            fields = json.loads(read_text(path))
+            fields = json.loads(text)
             version, options = fields.pop("format_version", _FORMAT), dict(fields.pop("neuron_config"))
-        except FileNotFoundError:
-            raise FileNotFoundError(f"There is no {path}. Give a folder that compile() wrote.") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not a saved config ({error!r}). Compile the model again.") from None
-        if version != _FORMAT:
-            raise ValueError(f"{path} has format {version}, and this release reads {_FORMAT}. Upgrade it.")
+            raise ValueError(
+                f"{source} is not a saved config ({error!r}). Compile the model again."
+            ) from None
+        if version not in range(1, _FORMAT + 1):
+            raise ValueError(f"{source} has format {version}, and this release reads {_FORMAT}. Upgrade it.")
+        if version == 1:
+            options = _from_first_format(options)
         options |= {name: overrides.pop(name) for name in options if name in overrides}
-        return cls(**{"neuron_config": cls.get_neuron_config_cls()(**options)} | fields | overrides)
+        neuron_config = cls.get_neuron_config_cls()(**options)
+        # The environment has no say in what was stored.
+        neuron_config.logical_nc_config = options.get("logical_nc_config") or neuron_config.logical_nc_config
+        return cls(**{"neuron_config": neuron_config} | fields | overrides)
+
+
+def _from_first_format(options: dict[str, Any]) -> dict[str, Any]:
+    """Today's options for the graphs that were compiled with these."""
+    sampling = options.get("on_device_sampling_config")
+    if sampling and sampling.get("do_sample") and not sampling.get("dynamic"):
+        # Such a graph sorts only its own top_k logits.
+        top_k = sampling.get("top_k", 1)
+        sampling["do_sample"] = top_k != 1
+        if top_k > 1:
+            sampling["global_topk"] = top_k
+    return {"logical_nc_config": 1, "torch_dtype": "bfloat16", "compact_kv_heads": True} | options
 
 
 def _plain(item: object) -> object:
@@ -213,12 +301,21 @@ class DecoderInferenceConfig(InferenceConfig):
                 f"The architecture {self.model_type!r} is not supported for generation, which takes "
                 f"{', '.join(MODEL_TYPES)}. Other models run under torch.compile(backend='neuronsim')."
             )
+        if vars(self).get("quantization_config") and not self.neuron_config.quantized:
+            raise NotImplementedError(
+                "The model's config has a quantization_config, and such checkpoints are not modelled. Use the "
+                "unquantised model, to which NeuronConfig(quantized=True) gives int8 or fp8 weights."
+            )
+        for name in vars(self).get("architectures") or ():
+            if "For" in name and not name.endswith("ForCausalLM"):
+                raise ValueError(f"The model is a {name}, which makes no text. Give a causal language model.")
         super().validate_config()
 
 
 def for_transformers(config: DecoderInferenceConfig) -> Any:
     """The library's own config, which fills in its defaults and reads older spellings."""
-    fields = {name: x for name, x in vars(config).items() if name not in ("neuron_config", "model_type")}
+    ours = "neuron_config", "fused_spec_config", "metadata", "model_type"
+    fields = {name: x for name, x in vars(config).items() if name not in ours}
     return transformers.AutoConfig.for_model(config.model_type, **json.loads(json.dumps(fields, default=str)))
 
 
@@ -244,5 +341,6 @@ def load_pretrained_config(
     def load_config(config: InferenceConfig) -> None:
         source = hf_config or transformers.AutoConfig.from_pretrained(model_path_or_name)
         vars(config).update(source.to_dict())
+        adopt_dtype(config)
 
     return load_config

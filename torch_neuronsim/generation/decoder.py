@@ -65,7 +65,7 @@ class Attention(nn.Module):
         super().__init__()
         hidden, self.width, self.window = model.hidden_size, _head_width(model), window
         counts = model.num_attention_heads, model.num_key_value_heads
-        heads = Heads.shared_out(*counts, config.tp_degree)
+        heads = Heads.shared_out(*counts, config.tp_degree, config.compact_kv_heads)
         self.query_heads, self.key_heads = (len(each) // config.tp_degree for each in heads)
         q, kv = ((n * self.width, features(each, self.width)) for n, each in zip(counts, heads, strict=True))
         sources = [Source(f"{path}.{name}_proj", hidden, *x) for name, x in (("q", q), ("k", kv), ("v", kv))]

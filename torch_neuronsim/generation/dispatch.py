@@ -18,6 +18,7 @@ from .families import (
     cache_shape,
     families,
 )
+from .host import HostModel
 from .sampling import is_greedy, validate_sampling_params
 
 # "logits", "tokens" or both, each by row and position.
@@ -30,7 +31,7 @@ class TimedCall(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, graphs: NxDModel, config: NeuronConfig, vocab_size: int) -> None:
+    def __init__(self, graphs: NxDModel | HostModel, config: NeuronConfig, vocab_size: int) -> None:
         self.graphs, self._config, self._vocab_size = graphs, config, vocab_size
         self._families, self._slots = families(config), cache_shape(config)[0]
         self._timings: list[list[TimedCall]] = []
@@ -99,6 +100,10 @@ class Dispatcher:
     @contextmanager
     def timed(self) -> Iterator[list[TimedCall]]:
         """The calls that are made inside the block, with their predicted latencies."""
+        if isinstance(self.graphs, HostModel):
+            raise RuntimeError(
+                "After to_cpu() nothing runs on the chip, so there is no time. Call load(path)."
+            )
         self._timings.append([])
         try:
             yield self._timings[-1]
@@ -125,12 +130,17 @@ class Dispatcher:
             validate_sampling_params(params, sampling)
             if len(params) != rows:
                 raise ValueError(f"sampling_params has {len(params)} rows. Give one for each of the {rows}.")
+            if is_greedy(sampling) and ((params[:, 0] != 1) & (params[:, 2] != 0)).any():
+                raise ValueError(
+                    "Sampling is asked for, and the model was compiled to take the best token. Ask for "
+                    "do_sample=False or top_k=1, or compile with OnDeviceSamplingConfig(do_sample=True)."
+                )
 
     def _call(
         self, family: Family, bucket: int, inputs: dict[str, Tensor], rows: Tensor, params: Tensor | None
     ) -> Results:
         if (sampling := self._config.on_device_sampling_config) and not is_greedy(sampling):
-            if sampling.dynamic and params is not None:
+            if params is not None:
                 inputs["sampling_params"][rows] = params.float()
             if not sampling.deterministic:
                 inputs["draws"].uniform_()

@@ -13,6 +13,7 @@ from ..parallel import NxDParallelState
 from ..reports.profile import Profile
 from ..reports.recording import profile_of
 from ..runtime import events
+from .aws_options import refuse_unsupported
 from .config import DecoderInferenceConfig, NeuronConfig, for_transformers, load_pretrained_config
 from .decoder import Decoder
 from .depth import deepened, traced_depth
@@ -26,16 +27,20 @@ def estimate_generation(
     prompt_length: int = 128,
     new_tokens: int = 128,
     tp_degree: int = 1,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = None,
     options: Mapping[str, Any] | None = None,
     **neuron_options: Any,
 ) -> Profile:
     """The profile of one rank over a whole request, in which every step is taken to be the median one.
 
     `config` is a config of transformers, `options` are the compiler's, and the rest are `NeuronConfig`'s.
+    The dtype is by default the config's, or else bfloat16.
     """
     if min(prompt_length, new_tokens) < 1:
         raise ValueError(f"The prompt has {prompt_length} tokens, and {new_tokens} are new. Give 1 or more.")
+    chip = {name: x for name in ("target", "logical_nc_config") if (x := neuron_options.pop(name, None))}
+    if twice := chip.keys() & (options or {}).keys():
+        raise ValueError(f"{min(twice)} is given both as a keyword and in options. Give it once.")
     serving = NeuronConfig(
         batch_size=batch_size,
         seq_len=prompt_length + new_tokens,
@@ -49,8 +54,9 @@ def estimate_generation(
         **{"on_device_sampling_config": {}, "sequence_parallel_enabled": prompt_length > PARTITIONS}
         | neuron_options,
     )
-    model = for_transformers(DecoderInferenceConfig(serving, load_pretrained_config(hf_config=config)))
-    (prompt, step), cache_bytes = _dry_runs(model, serving, options)
+    refuse_unsupported(vars(serving))
+    described = DecoderInferenceConfig(serving, load_config=load_pretrained_config(hf_config=config))
+    (prompt, step), cache_bytes = _dry_runs(for_transformers(described), serving, {**(options or {}), **chip})
     first_s, next_s = (profile_of(heard).summary()["latency_s"] for heard in (prompt, step))
     figures = {
         "time_to_first_token_s": first_s,

@@ -13,14 +13,23 @@ class Heads(NamedTuple):
     keys: list[int]
 
     @classmethod
-    def shared_out(cls, queries: int, keys: int, ranks: int) -> Self:
-        """Each key head has some copies, which split its queries: as many as leave a rank the fewest heads."""
+    def shared_out(cls, queries: int, keys: int, ranks: int, compact: bool = False) -> Self:
+        """Each key head has some copies, which split its queries.
+
+        As on AWS, unless one of `keys` and `ranks` divides the other, each query head gets a copy.
+        With `compact`, there are as many as leave a rank the fewest heads.
+        """
         group = queries // keys
 
         def heads_of_a_rank(copies: int) -> int:
             return -(-keys * copies // ranks) * (-(-group // copies) + 1)
 
-        copies = min(range(1, group + 1), key=heads_of_a_rank)
+        if compact:
+            copies = min(range(1, group + 1), key=heads_of_a_rank)
+        elif keys % ranks and ranks % keys:
+            copies = group
+        else:
+            copies = min(group, -(-ranks // keys))
         share = -(-group // copies)
         spare = -keys * copies % ranks
         in_order = [

@@ -6,12 +6,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
+
+from ..errors import suggest
+from .aws_options import refuse_unsupported
 
 Setting = float | Sequence[float] | Tensor
 
+# What would change the choice of a token, with the value that does not.
+_UNSUPPORTED = {
+    "sampling_dp_degree": 1,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_p": 0,
+    "typical_p": 1,
+    "num_beams": 1,
+}
+
 
 class OnDeviceSamplingConfig:
-    """Other keywords are passed over, so that those of a whole generation config may be given."""
+    """The keywords of a whole generation config may be given. Lengths and special tokens are for `generate`."""
 
     def __init__(
         self,
@@ -22,15 +36,21 @@ class OnDeviceSamplingConfig:
         dynamic: bool = False,
         deterministic: bool = False,
         global_topk: int = 256,
-        **_: Any,
+        **others: Any,
     ) -> None:
         self.do_sample, self.top_k, self.top_p, self.temperature = do_sample, top_k, top_p, temperature
         self.dynamic, self.deterministic, self.global_topk = dynamic, deterministic, global_topk
+        of_aws = "on_device_sampling_config", "top_k_kernel_enabled"
+        known = {*vars(self), *vars(GenerationConfig()), *_UNSUPPORTED, *of_aws}
+        for name in others:
+            if name not in known:
+                raise TypeError(f"OnDeviceSamplingConfig has no option {name!r}. {suggest(name, known)}")
+        refuse_unsupported(others, _UNSUPPORTED)
         validate_sampling_params(default_params(self, 1), self)
 
 
 def is_greedy(config: OnDeviceSamplingConfig) -> bool:
-    return not config.dynamic and (not config.do_sample or config.top_k == 1)
+    return not (config.dynamic or config.do_sample)
 
 
 def default_params(config: OnDeviceSamplingConfig, batch_size: int) -> Tensor:
@@ -65,8 +85,7 @@ def validate_sampling_params(params: Tensor, config: OnDeviceSamplingConfig) -> 
 
 def sample(logits: Tensor, params: Tensor, draws: Tensor, config: OnDeviceSamplingConfig) -> Tensor:
     """Tokens for logits of [row, position, vocabulary], by a uniform draw for each. A top-k below 1 is all."""
-    count = config.global_topk if config.dynamic or config.top_k < 1 else config.top_k
-    best, tokens = logits.topk(min(count or logits.shape[-1], logits.shape[-1]))
+    best, tokens = logits.topk(min(config.global_topk or logits.shape[-1], logits.shape[-1]))
     top_k, top_p, temperature = params[:, None].split(1, -1)
     place = torch.arange(best.shape[-1], dtype=torch.float32)
     scaled = (best - best[..., :1]) / temperature.clamp(min=1e-10)

@@ -63,6 +63,11 @@ BY_NAME = {t.name: t for t in list(globals().values()) if isinstance(t, DType)}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def e4m3_of(generation: int) -> DType:
+    """How a NeuronCore reads the bytes of torch's float8_e4m3fn. Only from v4 on does it have that type."""
+    return float8_e4m3fn if generation >= 4 else float8_e4m3
+
+
 def bits(stored: torch.Tensor) -> torch.Tensor:
     """The same memory as signed integers, which torch can select and index whatever the width."""
     return stored.view(_SIGNED[stored.itemsize])

@@ -4,29 +4,34 @@ from collections.abc import Iterator, Sequence
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
-from torch_neuronsim.machine.dtypes import DType, float8_e4m3
+from torch_neuronsim.machine.dtypes import DType, e4m3_of, float8_e4m3fn
 from torch_neuronsim.machine.memory import View
 
 from .attention import attention
+from .loops import target
 from .matmul import matmul
 from .walks import elements
 from .window import Window
+
+
+def _e4m3() -> DType:
+    return e4m3_of(target().generation)
 
 
 def matmul_by_levels(
     a: View, b: View, walked: Sequence[View], live: int = 1, *, levels: DType, dtype: DType | None = None
 ) -> Iterator[tuple[Window, View]]:
     """As `matmul`, where the bytes of `b` hold elements of type `levels`."""
-    return matmul(a, b.view(levels), walked, live, dtype)
+    return matmul(a, b.view(_e4m3() if levels is float8_e4m3fn else levels), walked, live, dtype)
 
 
 def to_e4m3(out: View, x: View) -> None:
     for window in elements([x, out], live=2):
-        tile, most = nl.ndarray(window.shape, float8_e4m3), float8_e4m3.largest
+        tile, most = nl.ndarray(window.shape, _e4m3()), _e4m3().largest
         wide = nl.broadcast_to(window.load(x), window.shape)
         nisa.tensor_scalar(tile, wide, nl.minimum, most, op1=nl.maximum, operand1=-most)
         window.store(out, tile.view(nl.uint8))
 
 
 def attend_to_e4m3(out: View, query: View, key: View, value: View, mask: View) -> None:
-    attention((out, None), query, key.view(float8_e4m3), value.view(float8_e4m3), 0.0, False, mask, None)
+    attention((out, None), query, key.view(_e4m3()), value.view(_e4m3()), 0.0, False, mask, None)

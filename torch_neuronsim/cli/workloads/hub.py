@@ -1,6 +1,7 @@
 """A Hugging Face model, from its name or its folder. No code that comes with a model is run."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -14,6 +15,7 @@ import torch
 
 from ...errors import suggest
 from ...files import read_text
+from .config_keys import misspelt_keys
 from .workload import Request, Workload
 
 TOKENS = 128
@@ -58,6 +60,18 @@ def load(name: str, request: Request, architecture: str | None, text: str | None
 
 @functools.cache
 def load_config(name: str) -> Any:
+    config = _config_of(name)
+    # MLX and older releases of llm-compressor have keys of their own.
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if any(getattr(part, key, None) for part in (config, config.get_text_config())):
+            raise ValueError(
+                f"The config of {name} has a {key}, and quantised checkpoints are not modelled. Name the "
+                f"unquantised model, or a copy of the config.json without {key}."
+            )
+    return config
+
+
+def _config_of(name: str) -> Any:
     path = Path(name).expanduser()
     if path.is_file() and path.suffix != ".json":
         raise ValueError(
@@ -91,7 +105,13 @@ def _config_in(path: Path) -> Any:
             f"The model_type of {path} is {kind!r}, which transformers does not have, and a model's own code is "
             "not run. Build the model in a function, and name that as FILE.py:FACTORY."
         )
-    return kinds[kind].from_dict(fields)
+    config = kinds[kind].from_dict(copy.deepcopy(fields))
+    for key, meant in misspelt_keys(fields, config):
+        raise ValueError(
+            f"{path} has {key!r}, which a {kind} does not read, and lacks {meant!r}, which would take its "
+            "default. Rename the key, or delete it."
+        )
+    return config
 
 
 def dtype_for(config: Any, asked: str | None) -> torch.dtype:
@@ -112,11 +132,16 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 def _model_class(config: Any, asked: str | None) -> Any:
     transformers, kind = _transformers(), type(config)
-    if found := getattr(transformers, asked or next(iter(config.architectures or ()), ""), None):
+    named = asked or next(iter(config.architectures or ()), "")
+    if found := getattr(transformers, named, None):
         return found
-    if asked:
-        family = [name for name in dir(transformers) if name.startswith(kind.__name__.removesuffix("Config"))]
-        raise ValueError(f"transformers has no class {asked!r}. {suggest(asked, family)}")
+    family = [name for name in dir(transformers) if name.startswith(kind.__name__.removesuffix("Config"))]
+    # Older checkpoints say LLaMAForCausalLM, or T5WithLMHeadModel.
+    if respelt := [name for name in family if name.lower() == named.lower()]:
+        return getattr(transformers, respelt[0])
+    if asked or (named and not named.endswith("WithLMHeadModel")):
+        source = "" if asked else ", which the config names; correct that, or give --architecture"
+        raise ValueError(f"transformers has no class {named!r}{source}. {suggest(named, family)}")
     if kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[kind]
     is_encoder = config.is_encoder_decoder or kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -152,6 +177,10 @@ def _inputs(model: Any, batch: int, seq: int | None, dtype: torch.dtype) -> tupl
         # Where there is a decoder, --seq counts its tokens.
         shape = _signal(main, config, None if decodes else seq)
         inputs[main], length = torch.randn(batch, *shape, dtype=dtype), shape[-1]
+        if seq and not decodes and length != seq:
+            raise ValueError(
+                f"--seq has no effect: this model's {main} have the shape {list(shape)}. Leave it out."
+            )
     if decodes:
         inputs["decoder_input_ids"] = _tokens(config, batch, length := seq or _usual_length(config))
     return inputs, length
