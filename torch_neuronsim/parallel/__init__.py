@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from . import grads, mappings, pad, parallel_state, random, utils
+from . import grads, logger, mappings, pad, parallel_state, random, utils
 from .checkpointing import load, save
 from .context import NxDParallelState, as_rank
 from .convolution import InputChannelParallelConv2d, OutputChannelParallelConv2d
@@ -85,5 +85,6 @@ AWS_MODULES: dict[str, dict[str, object]] = {
     "neuronx_distributed.parallel_layers.random": _RANDOM | _named(random.XLARNGStatesTracker),
     "neuronx_distributed.parallel_layers.utils": _UTILS | _named(utils.divide),
     "neuronx_distributed.parallel_state": _STATE,
+    "neuronx_distributed.utils.logger": _named(logger.get_logger, logger.get_log_level),
     "neuronx_distributed.utils.model_utils": _named(init_on_device, move_model_to_device),
 }

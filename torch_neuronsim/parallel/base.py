@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import mappings
 from .core import host_device
 from .grid import grid_for_layer, groups_of
 from .groups import Groups
@@ -23,12 +24,13 @@ UNSHARDED = Groups((), 1)
 
 @dataclass(frozen=True)
 class Split:
-    """Along `dim` lie fused matrices of `sizes`. Each grows with zeros to `padded`, and is shared out evenly."""
+    """Along `dim` lie fused matrices of `sizes`. Each grows with `fill` to `padded`, and is shared out evenly."""
 
     dim: int
     groups: Groups
     sizes: tuple[int, ...]
     padded: tuple[int, ...]
+    fill: float = 0.0
 
     @staticmethod
     def of(dim: int, groups: Groups, size: int, stride: int = 1, pad_to: int | None = None) -> "Split":
@@ -58,14 +60,25 @@ class Split:
         place, pieces = self.groups.place(rank), []
         for matrix, share in zip(whole.split(list(sizes), self.dim), self.local_sizes, strict=True):
             piece = matrix[(slice(None),) * self.dim + (slice(place * share, (place + 1) * share),)]
-            pieces.append(padded_to(piece, self.dim, share))
+            pieces.append(padded_to(piece, self.dim, share, self.fill))
         return torch.cat(pieces, self.dim).contiguous()
 
+    def pad(self, whole: Tensor) -> Tensor:
+        matrices = zip(whole.split(list(self.sizes), self.dim), self.padded, strict=True)
+        return torch.cat([padded_to(x, self.dim, size, self.fill) for x, size in matrices], self.dim)
 
-def padded_to(x: Tensor, dim: int, size: int) -> Tensor:
+    def unpadded_mask(self) -> Tensor:
+        """For each position of the running rank's shard, whether it is not padding."""
+        place = mappings.own_place(self.groups) if self.groups.size > 1 else 0
+        matrices = zip(self.local_sizes, self.sizes, strict=True)
+        return torch.cat([torch.arange(n, dtype=torch.int32) + place * n < size for n, size in matrices])
+
+
+def padded_to(x: Tensor, dim: int, size: int, fill: float = 0.0) -> Tensor:
     if x.shape[dim] == size:
         return x
-    return F.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (0, size - x.shape[dim]))
+    fill = fill and max(fill, torch.finfo(x.dtype).min)
+    return F.pad(x, (0, 0) * (x.dim() - 1 - dim % x.dim()) + (0, size - x.shape[dim]), value=fill or None)
 
 
 def plus_bias(output: Tensor, bias: Tensor) -> Tensor:
@@ -99,6 +112,7 @@ class ParallelLayer(Marking):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    pad = False
 
     def __init__(
         self,
@@ -167,6 +181,14 @@ class ParallelLayer(Marking):
     @torch.no_grad()
     def _fill(self, name: str, whole: Tensor) -> None:
         getattr(self, name).copy_(self._splits[name].shard(whole, self._global_rank))
+
+    def preshard_hook(self, model_state_dict: dict[str, Any], prefix: str) -> None:
+        """Pad the entry `prefix` of a whole checkpoint. One of another shape is left for sharding to report."""
+        split, whole = self._splits.get(prefix.rpartition(".")[2]), model_state_dict.get(prefix)
+        if not (self.pad and split and split.padding and isinstance(whole, Tensor)):
+            return
+        if whole.dim() > split.dim and whole.shape[split.dim] == sum(split.sizes):
+            model_state_dict[prefix] = split.pad(whole)
 
     def _adapt_checkpoint(self, checkpoint: dict[str, Any], prefix: str) -> None:
         """Bring this layer's entries of a whole checkpoint into the form that its splits expect."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import suggest
 from . import mappings
-from .base import UNSHARDED, Initializer, ParallelLayer, Split, plus_bias
+from .base import UNSHARDED, Initializer, ParallelLayer, Split, padded_to, plus_bias
 
 Pair = int | Sequence[int]
 
@@ -50,6 +50,12 @@ class _ParallelConv2d(ParallelLayer):
             totals = [2 * size for size in _pair(padding)]
         self._margins = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
+    def _split_channels(self, dim: int, count: int, pad: bool) -> Split:
+        split = Split.of(dim, self._rank_groups, count, pad_to=1 if pad else None)
+        self.pad = self.partition_pad = pad
+        self.partition_pad_size = split.padding
+        return split
+
     def _convolve(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.padding_mode == "zeros":
             return F.conv2d(x, self.weight, bias, self.stride, self.padding, self.dilation)
@@ -80,11 +86,12 @@ class OutputChannelParallelConv2d(_ParallelConv2d):
         gather_output: bool = True,
         init_method: Initializer | None = None,
         keep_master_weight: bool = False,
+        partition_pad: bool = False,
     ) -> None:
         super().__init__(dtype or torch.get_default_dtype(), device, init_method, keep_master_weight)
         self._set_window(kernel_size, stride, padding, dilation, groups, padding_mode)
         self.in_channels, self.out_channels, self.gather_output = in_channels, out_channels, gather_output
-        split = Split.of(0, self._rank_groups, out_channels)
+        split = self._split_channels(0, out_channels, partition_pad)
         self._add_shard("weight", (out_channels, in_channels, *self.kernel_size), split)
         self._add_bias(bias, Split.of(0, UNSHARDED, out_channels) if gather_output else split)
         self._initialize()
@@ -93,7 +100,10 @@ class OutputChannelParallelConv2d(_ParallelConv2d):
         x = mappings.copy(input, self._rank_groups)
         if not self.gather_output:
             return self._convolve(x, self.bias)
-        return self._biased(mappings.gather(self._convolve(x), _CHANNELS, self._rank_groups))
+        output = mappings.gather(self._convolve(x), _CHANNELS, self._rank_groups)
+        if self.partition_pad_size:
+            output = output.narrow(_CHANNELS, 0, self.out_channels).contiguous()
+        return self._biased(output)
 
 
 class InputChannelParallelConv2d(_ParallelConv2d):
@@ -115,6 +125,7 @@ class InputChannelParallelConv2d(_ParallelConv2d):
         input_is_parallel: bool = False,
         init_method: Initializer | None = None,
         keep_master_weight: bool = False,
+        partition_pad: bool = False,
     ) -> None:
         super().__init__(dtype or torch.get_default_dtype(), device, init_method, keep_master_weight)
         self._set_window(kernel_size, stride, padding, dilation, groups, padding_mode)
@@ -123,11 +134,15 @@ class InputChannelParallelConv2d(_ParallelConv2d):
             out_channels,
             input_is_parallel,
         )
-        split = Split.of(1, self._rank_groups, in_channels)
+        split = self._split_channels(1, in_channels, partition_pad)
         self._add_shard("weight", (out_channels, in_channels, *self.kernel_size), split)
         self._add_bias(bias, Split.of(0, UNSHARDED, out_channels))
         self._initialize()
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input if self.input_is_parallel else mappings.scatter(input, _CHANNELS, self._rank_groups)
+        x = input
+        if not self.input_is_parallel:
+            if self.partition_pad_size and x.shape[_CHANNELS] == self.in_channels:
+                x = padded_to(x, _CHANNELS, self.in_channels + self.partition_pad_size)
+            x = mappings.scatter(x, _CHANNELS, self._rank_groups)
         return self._biased(mappings.reduce(self._convolve(x), self._rank_groups))

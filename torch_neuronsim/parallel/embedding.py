@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from . import mappings
 from .base import Initializer, ParallelLayer, Split, padded_to
+from .grid import groups_of
 from .groups import Groups
 
 
@@ -17,9 +18,10 @@ class SPMDRank(ParallelLayer):
 
     rank: nn.Parameter
 
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, tensor_model_parallel_size: int | None = None) -> None:
         super().__init__(torch.int32, None, process_group=Groups.strided(world_size, world_size))
         self.world_size = world_size
+        self.tensor_model_parallel_size = tensor_model_parallel_size or groups_of(None).size
         own = torch.tensor([self._rank_groups.place(self._global_rank)], dtype=torch.int32)
         self._set_shard("rank", own, Split.of(0, self._rank_groups, world_size))
 

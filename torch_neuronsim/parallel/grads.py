@@ -72,60 +72,104 @@ def model_axes() -> list[Groups]:
     return [grid().axes["tensor"], grid().axes["pipeline"]]
 
 
-def get_grad_norm(parameters: Tensor | Iterable[Tensor], norm_type: float = 2) -> Tensor:
-    return _clip_all(parameters, None, norm_type)
+def get_grad_norm(
+    parameters: Tensor | Iterable[Tensor],
+    norm_type: float = 2,
+    zero1_optimizer: bool = False,
+    zero1_optimizer_groups: Sequence[Sequence[int]] | None = None,
+    force_spmd: bool = True,
+) -> Tensor:
+    """With `zero1_optimizer`, the gradients are slices, of which the replicas or the given groups hold the rest."""
+    return _clip_all(parameters, None, norm_type, _norm_axes(zero1_optimizer, zero1_optimizer_groups))
 
 
-def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+def clip_grad_norm(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2,
+    zero1_optimizer: bool = False,
+    zero1_optimizer_groups: Sequence[Sequence[int]] | None = None,
+    force_spmd: bool = True,
+) -> Tensor:
     """Scale the gradients so that the whole model's norm is at most `max_norm`, and return the norm that it had."""
-    return _clip_all(parameters, float(max_norm), norm_type)
+    return _clip_all(
+        parameters, float(max_norm), norm_type, _norm_axes(zero1_optimizer, zero1_optimizer_groups)
+    )
+
+
+def _norm_axes(is_sliced: bool, groups: Sequence[Sequence[int]] | None) -> list[Groups]:
+    if not is_sliced:
+        if groups is not None:
+            raise ValueError("zero1_optimizer_groups needs zero1_optimizer=True")
+        return model_axes()
+    return [grid().replicas if groups is None else Groups.listed(groups), *model_axes()]
 
 
 def average_gradients(parameters: Iterable[Tensor], groups: Groups | None = None) -> None:
     """Replace each gradient with its mean over the groups, by default the data-parallel ones."""
-    _reduce_all(_gradients(parameters).values(), groups or grid().axes["data"], mean=True)
+    groups = groups or grid().axes["data"]
+    _reduce_all(_gradients(parameters).values(), groups, groups.size)
 
 
-def bucket_allreduce_gradients(grads_list: Iterable[Tensor]) -> None:
-    _reduce_all(grads_list, grid().axes["data"], mean=True)
+def bucket_allreduce_gradients(grads_list: Iterable[Tensor], reduce_over_ep_group: bool = False) -> None:
+    """The replicas' mean. With experts it takes two calls: over the ranks with the same experts, then across them."""
+    tensor, context, expert, data = (grid().axes[axis] for axis in ("tensor", "context", "expert", "data"))
+    if reduce_over_ep_group:
+        _reduce_all(grads_list, expert)
+    elif expert.size == 1:
+        _reduce_all(grads_list, data, data.size)
+    elif context.size == 1:
+        alike = Groups.strided(grid().world_size, data.size // expert.size, tensor.size * expert.size)
+        _reduce_all(grads_list, alike, data.size)
+    else:
+        raise NotImplementedError("Expert and context parallelism do not combine; set one of the sizes to 1")
 
 
 def allreduce_sequence_parallel_gradients(optimizer: torch.optim.Optimizer) -> None:
     """Sum over the tensor-parallel ranks the gradients to which each gave only its part of the sequence."""
     tagged = [each for each in parameters_of(optimizer) if getattr(each, "sequence_parallel_enabled", False)]
-    _reduce_all(_gradients(tagged).values(), grid().axes["tensor"], mean=False)
+    _reduce_all(_gradients(tagged).values(), grid().axes["tensor"])
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def refuse_experts(parameters: Iterable[Tensor]) -> None:
+    """Their gradients would be averaged with those of other experts."""
+    if any(getattr(x, "expert_model_parallel", False) for x in parameters) and grid().axes["expert"].size > 1:
+        raise NotImplementedError(
+            "Parameters marked expert_model_parallel cannot be trained; set the expert-parallel size to 1"
+        )
+
+
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    refuse_experts(listed)
     return {parameter: parameter.grad for parameter in listed if parameter.grad is not None}
 
 
 @torch.no_grad()
-def _reduce_all(grads: Iterable[Tensor], groups: Groups, mean: bool) -> None:
-    if groups.size > 1 and (grads := list(grads)):
-        _reduce(grads, groups, mean)
+def _reduce_all(grads: Iterable[Tensor], groups: Groups, divisor: int = 1) -> None:
+    if max(groups.size, divisor) > 1 and (grads := list(grads)):
+        _reduce(grads, groups, divisor)
 
 
 @on_core
-def _reduce(grads: list[Tensor], groups: Groups, mean: bool) -> None:
+def _reduce(grads: list[Tensor], groups: Groups, divisor: int) -> None:
     for grad in grads:
         total = mappings.combine(grad, groups)
-        grad.copy_(total / groups.size if mean else total)
+        grad.copy_(total / divisor if divisor > 1 else total)
 
 
 @torch.no_grad()
-def _clip_all(parameters: Tensor | Iterable[Tensor], max_norm: float | None, order: float) -> Tensor:
+def _clip_all(
+    parameters: Tensor | Iterable[Tensor], max_norm: float | None, order: float, axes: list[Groups]
+) -> Tensor:
     if not float(order) > 0:
         raise ValueError(f"norm_type must be positive or inf, not {order}")
     grads = _gradients(parameters)
-    return _clip(
-        list(grads.values()), [Share.of(each) for each in grads], model_axes(), float(order), max_norm
-    )
+    return _clip(list(grads.values()), [Share.of(each) for each in grads], axes, float(order), max_norm)
 
 
 @on_core

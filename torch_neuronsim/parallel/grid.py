@@ -50,6 +50,12 @@ class Grid:
     def place(self, axis: str) -> int:
         return self.axes[axis].place(self.rank)
 
+    @property
+    def replicas(self) -> Groups:
+        """The ranks that hold the same weights: the data and context axes together."""
+        size = self.axes["data"].size * self.axes["context"].size
+        return Groups.strided(self.world_size, size, self.axes["tensor"].size)
+
     def open_process_groups(self) -> None:
         opened = {}
         for groups in dict.fromkeys(self.axes.values()):

@@ -1,6 +1,7 @@
 """Linear layers whose weight is shared out by output features (columns) or by input features (rows)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class ColumnParallelLinear(ParallelLayer):
         super().__init__(dtype, device, init_method, keep_master_weight, tensor_model_parallel_group)
         self.input_size, self.gather_output, self.stride = input_size, gather_output, stride
         self.skip_bias_add, self.reduce_dtype = skip_bias_add, reduce_dtype
-        self.pad, self.keep_padded_output = pad, keep_padded_output
+        self.pad, self.keep_padded_output, self.add_bias = pad, keep_padded_output, bias
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_axis(sequence_parallel_enabled, sequence_dimension)
         owners = self._rank_groups.reordered(rank_ordering)
@@ -51,19 +52,34 @@ class ColumnParallelLinear(ParallelLayer):
         self.output_size_per_partition = sum(split.local_sizes)
         self._add_shard("weight", (output_size, input_size), split)
         whole = Split(0, UNSHARDED, split.sizes, split.padded if keep_padded_output else split.sizes)
-        self._add_bias(bias, whole if gather_output else split)
+        # So that a padded logit wins no argmax, and takes no share of a softmax.
+        lowest = torch.finfo(dtype).min if split.padding and dtype.is_floating_point else 0.0
+        self._add_bias(bias, replace(whole if gather_output else split, fill=lowest))
         self._initialize()
 
-    def forward(self, input: Tensor) -> Any:
-        x = enter_columns(self, input)
+    def forward(self, input: Tensor, slice_indices: Tensor | None = None) -> Any:
+        """`slice_indices` picks output features from each rank's share."""
+        x, weight, bias = enter_columns(self, input), self.weight, self.bias
+        if slice_indices is not None:
+            if self.pad_size and self.gather_output:
+                raise NotImplementedError("With slice_indices, a padded layer needs gather_output=False")
+            weight = weight[slice_indices]
+            if bias is not None:
+                bias = bias.view(-1, self.output_size_per_partition)[:, slice_indices].flatten()
         if not self.gather_output and not self.skip_bias_add:
-            return F.linear(x, self.weight, self.bias)
-        output = F.linear(x, self.weight)
+            return self._frozen_padding(F.linear(x, weight, bias), slice_indices)
+        output = self._frozen_padding(F.linear(x, weight), slice_indices)
         if self.gather_output:
             output = mappings.gather(output, -1, self._splits["weight"].groups)
             if self.pad_size and not self.keep_padded_output:
                 output = output[..., : self.output_size - self.pad_size].contiguous()
-        return _biased(output, self.bias, self.skip_bias_add)
+        return _biased(output, bias, self.skip_bias_add)
+
+    def _frozen_padding(self, output: Tensor, slice_indices: Tensor | None) -> Tensor:
+        """The gradient of an activation may be NaN at the lowest float, and must not reach the input."""
+        if not (self.pad and self.pad_size and output.requires_grad):
+            return output
+        return torch.where(_unpadded(self, slice_indices), output, output.detach())
 
 
 class RowParallelLinear(ParallelLayer):
@@ -94,6 +110,7 @@ class RowParallelLinear(ParallelLayer):
         if sequence_parallel_enabled and not input_is_parallel:
             raise RuntimeError("To enable `sequence_parallel_enabled`, pass `input_is_parallel=True`")
         self.output_size, self.input_is_parallel, self.stride = output_size, input_is_parallel, stride
+        self.add_bias = bias
         self.skip_bias_add, self.reduce_output, self.reduce_dtype = skip_bias_add, reduce_output, reduce_dtype
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_axis(sequence_parallel_enabled, sequence_dimension)
@@ -113,12 +130,20 @@ class RowParallelLinear(ParallelLayer):
         if (bias := getattr(self, "bias", None)) is not None:
             vars(bias).update(sequence_parallel_enabled=self.sequence_parallel_enabled)
 
-    def forward(self, input_: Tensor) -> Any:
+    def forward(self, input_: Tensor, slice_indices: Tensor | None = None) -> Any:
+        """`slice_indices` picks input features from each rank's share, and the input has only those."""
         if not self.input_is_parallel:
-            if self.pad_size and input_.shape[-1] == self.input_size - self.pad_size:
+            if (
+                self.pad_size
+                and slice_indices is None
+                and input_.shape[-1] == self.input_size - self.pad_size
+            ):
                 input_ = padded_to(input_, -1, self.input_size)
             input_ = mappings.scatter(input_, -1, self._splits["weight"].groups)
-        output = F.linear(input_, self.weight)
+        if self.pad and self.pad_size:
+            # A column's padding is the lowest float or -Inf, which a weight of zero would turn into NaN.
+            input_ = torch.where(_unpadded(self, slice_indices), input_, 0)
+        output = F.linear(input_, self.weight if slice_indices is None else self.weight[:, slice_indices])
         if self.reduce_output and self.sequence_parallel_enabled:
             output = mappings.scatter(
                 output, self.sequence_dimension, self._rank_groups, sums=True, sum_dtype=self.reduce_dtype
@@ -137,6 +162,11 @@ def enter_columns(layer: Any, x: Tensor) -> Tensor:
     return mappings.gather(
         x, layer.sequence_dimension, layer._rank_groups, sums_gradient=True, sum_dtype=layer.reduce_dtype
     )
+
+
+def _unpadded(layer: ParallelLayer, slice_indices: Tensor | None) -> Tensor:
+    mask = layer._splits["weight"].unpadded_mask()
+    return mask if slice_indices is None else mask[slice_indices]
 
 
 def _biased(output: Tensor, bias: Tensor | None, apart: bool) -> Any:

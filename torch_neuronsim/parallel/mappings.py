@@ -57,25 +57,40 @@ def _step(kind: str, x: Tensor, dim: int, groups: Groups, sum_dtype: torch.dtype
 class _Paired(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, forward: str, backward: str, dim: int, groups: Groups, dtype: Any
+        ctx: Any,
+        x: Tensor,
+        forward: str,
+        backward: str,
+        dim: int,
+        groups: Groups,
+        dtype: Any,
+        gradient_dtype: torch.dtype,
     ) -> Tensor:
         ctx.backward_step, ctx.dim, ctx.groups, ctx.dtype = backward, dim, groups, dtype
+        ctx.gradient_dtype = gradient_dtype
         out = _step(forward, x, dim, groups, dtype)
         # Autograd forbids writing in place to a view that a Function made.
         return out.clone() if forward in ("all_gather", "reduce_scatter") else out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _step(ctx.backward_step, grad, ctx.dim, ctx.groups, ctx.dtype), None, None, None, None, None
+        moved = _step(ctx.backward_step, grad.to(ctx.gradient_dtype), ctx.dim, ctx.groups, ctx.dtype)
+        return moved.to(grad.dtype), None, None, None, None, None, None
 
 
 def _paired(
-    x: Tensor, forward: str, backward: str, dim: int, groups: Groups, dtype: torch.dtype | None
+    x: Tensor,
+    forward: str,
+    backward: str,
+    dim: int,
+    groups: Groups,
+    dtype: torch.dtype | None,
+    gradient_dtype: torch.dtype | None = None,
 ) -> Tensor:
     if groups.size == 1:
         return x
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Paired.apply(x, forward, backward, dim, groups, dtype)
+        return _Paired.apply(x, forward, backward, dim, groups, dtype, gradient_dtype or x.dtype)
     return _step(forward, x, dim, groups, dtype)
 
 
@@ -95,14 +110,21 @@ def gather(
 
 
 def scatter(
-    x: Tensor, dim: int, groups: Groups, sums: bool = False, sum_dtype: torch.dtype | None = None
+    x: Tensor,
+    dim: int,
+    groups: Groups,
+    sums: bool = False,
+    sum_dtype: torch.dtype | None = None,
+    gradient_dtype: torch.dtype | None = None,
 ) -> Tensor:
     dim = _axis(x, dim)
     if x.shape[dim] % groups.size:
         raise (RuntimeError if sums else AssertionError)(
             f"Dimension {dim} has size {x.shape[dim]}, which is not divisible by {groups.size} ranks; pad it"
         )
-    return _paired(x, "reduce_scatter" if sums else "own_slice", "all_gather", dim, groups, sum_dtype)
+    return _paired(
+        x, "reduce_scatter" if sums else "own_slice", "all_gather", dim, groups, sum_dtype, gradient_dtype
+    )
 
 
 def _axis(x: Tensor, dim: int) -> int:
@@ -134,12 +156,17 @@ def scatter_to_sequence_parallel_region(
 
 
 def gather_from_sequence_parallel_region(
-    input_: Tensor, sequence_dimension: int = 0, to_model_parallel: bool = True, process_group: Any = None
+    input_: Tensor,
+    sequence_dimension: int = 0,
+    to_model_parallel: bool = True,
+    process_group: Any = None,
+    tile_cc: bool = False,
 ) -> Tensor:
     return gather(input_, sequence_dimension, groups_of(process_group), sums_gradient=to_model_parallel)
 
 
 def reduce_scatter_to_sequence_parallel_region(
-    input_: Tensor, sequence_dimension: int = 0, process_group: Any = None
+    input_: Tensor, sequence_dimension: int = 0, process_group: Any = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return scatter(input_, sequence_dimension, groups_of(process_group), sums=True)
+    """The gradient is gathered as `dtype`."""
+    return scatter(input_, sequence_dimension, groups_of(process_group), sums=True, gradient_dtype=dtype)

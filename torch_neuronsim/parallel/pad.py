@@ -70,7 +70,8 @@ def _pad_shards(layer: ParallelLayer, names: Sequence[str], ratio: Fraction) -> 
     ranks = layer._rank_groups.size
     for name in names:
         old, shard = layer._splits[name], layer.get_parameter(name)
-        new = replace(old, padded=tuple(math.ceil(size * ratio / ranks) * ranks for size in old.sizes))
+        padded = tuple(math.ceil(size * ratio / ranks) * ranks for size in old.sizes)
+        new = replace(old, padded=padded, fill=0.0)
         matrices = zip(shard.detach().split(old.local_sizes, old.dim), new.local_sizes, strict=True)
         layer._set_shard(name, torch.cat([padded_to(x, old.dim, size) for x, size in matrices], old.dim), new)
         layer.get_parameter(name).requires_grad_(shard.requires_grad)

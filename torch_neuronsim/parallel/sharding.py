@@ -92,6 +92,8 @@ def _run_hooks(module: nn.Module, checkpoint: dict[str, Any], prefix: str) -> No
     hook: Any = getattr(module, "preshard_hook", None)
     if hook is not None:
         hook(checkpoint, f"{prefix}weight")
+        if getattr(module, "add_bias", False):
+            hook(checkpoint, f"{prefix}bias")
         return
     for name, child in module.named_children():
         _run_hooks(child, checkpoint, as_in_state_dict(f"{prefix}{name}."))
@@ -112,8 +114,9 @@ def _splits(model: nn.Module, held: Mapping[str, Tensor]) -> dict[str, Split]:
             splits[key] = declared[local]
         elif marks.get("tensor_model_parallel"):
             dim = marks["partition_dim"] % local.dim()
+            owners = groups.reordered(marks.get("rank_ordering"))
             splits[key] = Split.of(
-                dim, groups, local.shape[dim] * groups.size, marks.get("partition_stride", 1)
+                dim, owners, local.shape[dim] * groups.size, marks.get("partition_stride", 1)
             )
     return {key: split for key, split in splits.items() if split.groups != UNSHARDED or split.padding}
 

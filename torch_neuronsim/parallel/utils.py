@@ -1,7 +1,7 @@
 """Small helpers that tensor-parallel scripts import."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .core import host_device, is_core, place
+from .grid import groups_of
 
 
 def also_named(**aliases: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -39,12 +40,20 @@ def split_tensor_along_last_dim(
 
 
 def set_tensor_model_parallel_attributes(
-    tensor: Tensor, is_parallel: bool, dim: int, stride: int = 1, num_partitions: int | None = None
+    tensor: Tensor,
+    is_parallel: bool,
+    dim: int,
+    stride: int = 1,
+    num_partitions: int | None = None,
+    rank_ordering: Sequence[int] | None = None,
 ) -> None:
     """Mark a parameter as one rank's shard, so that checkpoints are cut to fit it."""
     vars(tensor).update(tensor_model_parallel=is_parallel, partition_dim=dim, partition_stride=stride)
-    if num_partitions is not None:
+    if num_partitions not in (None, -1):
         vars(tensor).update(num_partitions=num_partitions)
+    if rank_ordering is not None:
+        groups_of(None).reordered(rank_ordering)
+        vars(tensor).update(rank_ordering=list(rank_ordering))
 
 
 def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:

@@ -53,8 +53,25 @@ class NxDPPModel(LocalParts):
         manual_pp_loss_fn: Callable[..., Tensor] | None = None,
         *,
         options: Mapping[str, Any] | None = None,
+        _delay_tracing: bool = False,
+        _turn_off_odd_even_scheduler: bool = False,
+        _all_reduce_send_recv: bool = False,
+        _fused_send_recv: bool = False,
+        _fused_fwd_bwd: bool = False,
+        _mark_step_before_pp_runtime: bool = True,
+        _mark_step_after_pp_runtime: bool = True,
+        _deallocate_send_tensors: bool = True,
+        _use_gloo_for_metadata_comm: bool = False,
+        _debug_mode: bool = False,
+        _debug_pp_size: int = 8,
+        _debug_pp_rank: int = 0,
     ) -> None:
         super().__init__()
+        if _debug_mode:
+            raise NotImplementedError(
+                "_debug_mode is not provided. To see one rank's stages, build the model inside "
+                f"parallel.as_rank({_debug_pp_size}, {_debug_pp_rank}, 1, {_debug_pp_size})."
+            )
         ranks = grid(RuntimeError)
         if transformer_layer_cls is None and not manual_pp_partition:
             raise ValueError("Pass transformer_layer_cls, the class of the model's repeated layers")
@@ -99,6 +116,15 @@ class NxDPPModel(LocalParts):
     @property
     def _num_stages(self) -> int:
         return self.pipeline_parallel_size * self.virtual_pipeline_size
+
+    def get_current_stage(self, model_chunk_id: int) -> int:
+        return model_chunk_id * self.pipeline_parallel_size + self.pipeline_parallel_rank
+
+    def is_last_pp_rank_last_model_chunk(self, model_chunk_id: int) -> bool:
+        return self.get_current_stage(model_chunk_id) == self._num_stages - 1
+
+    def is_last_stage(self) -> bool:
+        return self.is_last_pp_rank_last_model_chunk(self.virtual_pipeline_size - 1)
 
     def _passes(self, training: bool) -> list[Pass]:
         sizes = self.num_microbatches, self.virtual_pipeline_size, self.pipeline_parallel_size

@@ -20,7 +20,7 @@ from ..parallel.grid import Grid, grid_if_any
 from ..parallel.saving import load_into, local_path, state_of, together
 from ..parallel.utils import also_named
 from . import tags
-from .zero import NeuronZero1Optimizer
+from .zero import NeuronZero1Optimizer, file_number
 
 _AXES = ("tensor", "pipeline")
 _POLL_SECONDS = 0.05
@@ -42,17 +42,20 @@ def save_checkpoint(
     num_kept_ckpts: int | None = None,
     async_save: bool = False,
     zero1_optimizer: bool = False,
+    use_zero1_dcp: bool = False,
+    avoid_saving_lower_precision_weights: bool = False,
 ) -> None:
     """All ranks call this together. With `async_save`, it returns once it has a copy of the state."""
     grid, root = _grid(), local_path(path)
     folder = tags.folder_of(root, tag)
-    is_sharded = zero1_optimizer or _zero_in(optimizer) is not None
+    slices = _slices_of(optimizer)
+    is_sharded = zero1_optimizer or slices > 0
     subjects = {"model": model, "optim": optimizer, "scheduler": scheduler, "user_content": user_content}
     # Ranks that would write the same file leave it to the first of them.
     writers: dict[Path, tuple[int, str]] = {}
     for rank, (part, subject) in itertools.product(range(grid.world_size), subjects.items()):
         if subject is not None:
-            replica = grid.axes["data"].place(rank) if is_sharded and part == "optim" else 0
+            replica = file_number(grid, rank, slices) if is_sharded and part == "optim" else 0
             writers.setdefault(folder / _file(part, grid, rank, replica), (rank, part))
     own: dict[Path, Any] = {}
     seconds = processes.timeout().total_seconds()
@@ -110,6 +113,7 @@ def load_checkpoint(
     scheduler: Any = None,
     num_workers: int = 8,
     strict: bool = True,
+    use_zero1_dcp: bool = False,
 ) -> Any:
     """Fill what is given from the tag, by default the newest finished one, and return the user content.
 
@@ -138,10 +142,10 @@ def load_checkpoint(
         if zero := _zero_in(optimizer):
             return zero._own_state(lambda replica: read("optim", replica))
         # A script may have saved the states of its replicas as plain dicts.
-        replica = grid.place("data")
-        state = read(
-            "optim", replica if (saved.files / _file("optim", grid, grid.rank, replica)).exists() else 0
-        )
+        state = read("optim")
+        replica = file_number(grid, grid.rank, _slices_of(state))
+        if replica and (saved.files / _file("optim", grid, grid.rank, replica)).exists():
+            state = read("optim", replica)
         if "slice" in state and not isinstance(optimizer, dict):
             raise RuntimeError(f"{saved.tag} has the state of ZeRO-1, so resume with ZeRO-1")
         return state
@@ -167,6 +171,13 @@ def _grid() -> Grid:
 def _zero_in(optimizer: Any) -> NeuronZero1Optimizer | None:
     inner = getattr(optimizer, "optimizer", optimizer)
     return inner if isinstance(inner, NeuronZero1Optimizer) else None
+
+
+def _slices_of(optimizer: Any) -> int:
+    """Into how many slices ZeRO-1 has cut an optimizer or its state dict, or 0."""
+    if zero := _zero_in(optimizer):
+        return zero._replicas.size
+    return optimizer["slice"][1] if isinstance(optimizer, dict) and "slice" in optimizer else 0
 
 
 def _file(part: str, grid: Grid, rank: int, replica: int) -> str:

@@ -1,5 +1,6 @@
 """The dict that describes a training job to the trainer's other entry points."""
 
+import difflib
 import warnings
 from typing import Any
 
@@ -88,4 +89,7 @@ def set_up_ranks(config: Config) -> None:
 def _filled(name: str, given: Config | None, **defaults: Any) -> Config:
     if given is not None and not isinstance(given, dict):
         raise AssertionError(f"{name}_config must be a dict, not a {type(given).__name__}")
+    for key in (given or {}).keys() - defaults.keys():
+        if meant := difflib.get_close_matches(str(key), defaults, 1, 0.8):
+            raise ValueError(f"{name}_config has the unknown key {key!r}. Did you mean {meant[0]!r}?")
     return defaults | (given or {})

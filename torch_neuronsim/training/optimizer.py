@@ -36,18 +36,19 @@ class NxDOptimizer(Optimizer):
             loss = closure() if closure else None
         parameters, settings = grads.parameters_of(self), self.nxd_config["optimizer_config"]
         grads.allreduce_sequence_parallel_gradients(self)
-        grads.average_gradients(parameters, grid().axes["context"])
         if isinstance(self.optimizer, NeuronZero1Optimizer):
+            if self.optimizer._replicas != grid().replicas:
+                grads.average_gradients(parameters, grid().axes["context"])
             self.optimizer.step()
             self.grad_norm = self.optimizer.grad_norm
         else:
-            grads.average_gradients(parameters)
+            grads.average_gradients(parameters, grid().replicas)
             if settings["grad_clipping"]:
                 self.grad_norm = grads.clip_grad_norm(parameters, settings["max_grad_norm"])
             self.optimizer.step()
         return loss
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, set_to_none: bool = False) -> None:
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -78,10 +79,10 @@ def initialize_parallel_optimizer(
         else tensors[0].dtype,
         "grad_clipping": settings["grad_clipping"],
         "max_norm": settings["max_grad_norm"],
+        "sharding_groups": grid(RuntimeError).replicas.as_lists(),
+        "use_grad_acc_hook": precision["use_fp32_grad_acc"],
+        "higher_cc_precision": precision["use_fp32_grad_acc"],
     }
-    for tensor in tensors if precision["use_fp32_grad_acc"] else ():
-        if tensor.requires_grad and tensor.dtype.itemsize < 4:
-            tensor.grad_dtype = torch.float32
     return NxDOptimizer(NeuronZero1Optimizer(parameters, optimizer_class, **own | defaults), nxd_config)
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..parallel import checkpoint_files, grads, mappings
 from ..parallel.core import on_core
-from ..parallel.grid import grid
+from ..parallel.grid import Grid, grid
 from ..parallel.groups import Groups
 from ..parallel.saving import local_path, together
 from ..parallel.stepping import step_on_core
@@ -34,6 +34,12 @@ class NeuronZero1Optimizer(Optimizer):
         sharding_groups: Sequence[Sequence[int]] | None = None,
         grad_norm_groups: Sequence[Sequence[int]] | None = None,
         lazy_init: bool = False,
+        bucket_cap_mb_all_gather: int = 0,
+        bucket_cap_mb_reduce_scatter: int = 0,
+        use_grad_acc_hook: bool = False,
+        save_master_weights: bool = False,
+        higher_cc_precision: bool = True,
+        coalesce_cc: bool = False,
         **defaults: Any,
     ) -> None:
         ranks = grid(RuntimeError)
@@ -43,6 +49,7 @@ class NeuronZero1Optimizer(Optimizer):
         self._place = self._replicas.place(ranks.rank)
         self.optimizer_class, self.optimizer_dtype = optimizer_class, optimizer_dtype or torch.float32
         self.grad_clipping, self.max_norm = grad_clipping, 1.0 if max_norm is None else max_norm
+        self.use_grad_acc_hook, self.higher_cc_precision = use_grad_acc_hook, higher_cc_precision
         self.grad_norm: Tensor | None = None
         self._masters: dict[Tensor, Tensor] = {}
         self._may_be_stale = True
@@ -104,7 +111,7 @@ class NeuronZero1Optimizer(Optimizer):
     def save_sharded_state_dict(
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
     ) -> None:
-        path = _file(output_dir, grid().place("data"))
+        path = _file(output_dir, file_number(grid(), grid().rank, self._replicas.size))
         together(
             "writing a checkpoint",
             lambda: checkpoint_files.write(path, self.state_dict(), tensors_apart=False),
@@ -118,11 +125,11 @@ class NeuronZero1Optimizer(Optimizer):
         )
 
     def _own_state(self, read: Callable[[int], Any]) -> Any:
-        """This rank's state dict, given a way to read what each data-parallel rank of an earlier job saved."""
+        """This rank's state dict, given a way to read what each replica of an earlier job saved."""
         state = read(0)
         if "slice" in state and (count := state["slice"][1]) != self._replicas.size:
             state = resliced([state, *map(read, range(1, count))], self._place, self._replicas.size)
-        elif "slice" in state and (own := grid().place("data")):
+        elif "slice" in state and (own := file_number(grid(), grid().rank, self._replicas.size)):
             state = read(own)
         self._check_fit(state)
         return state
@@ -131,7 +138,13 @@ class NeuronZero1Optimizer(Optimizer):
         whole, shares = [each.grad for each in learning], [self._share(each) for each in learning]
         max_norm = float(self.max_norm) if self.grad_clipping else None
         slices, self.grad_norm = _scatter(
-            whole, shares, self._replicas, grads.model_axes(), self.optimizer_dtype, max_norm
+            whole,
+            shares,
+            self._replicas,
+            grads.model_axes(),
+            self.optimizer_dtype,
+            self.higher_cc_precision,
+            max_norm,
         )
         for master, grad in zip(learning.values(), slices, strict=True):
             master.grad = grad
@@ -143,7 +156,10 @@ class NeuronZero1Optimizer(Optimizer):
                 f"The parameters are on {sorted(map(str, devices))}, and all must be on the core. Move the model "
                 "there first; with a pipeline, pass model.local_parameters()."
             )
+        grads.refuse_experts(group["params"])
         for each in group["params"]:
+            if self.use_grad_acc_hook and each.requires_grad and each.dtype.itemsize < 4:
+                each.grad_dtype = torch.float32
             self._masters[each] = nn.Parameter(self._own_slice(each).to(self.optimizer_dtype, copy=True))
         return group | {"params": [self._masters[each] for each in group["params"]]}
 
@@ -179,6 +195,12 @@ class NeuronZero1Optimizer(Optimizer):
             )
 
 
+def file_number(ranks: Grid, rank: int, slices: int) -> int:
+    """The `dp_rank` in the name of a rank's file. It counts context ranks too if the state is cut over them."""
+    data = ranks.axes["data"]
+    return (ranks.replicas if slices > data.size else data).place(rank)
+
+
 def _file(folder: str | os.PathLike[str], data: int) -> Path:
     tensor, pipeline = map(grid().place, ("tensor", "pipeline"))
     # AWS's name has no stage, so its stages would overwrite each other.
@@ -198,11 +220,12 @@ def _scatter(
     replicas: Groups,
     model_axes: list[Groups],
     dtype: torch.dtype,
+    sums_in_dtype: bool,
     max_norm: float | None,
 ) -> tuple[list[Tensor], Tensor | None]:
     """This rank's slice of each mean gradient, clipped, and the norm before clipping."""
-    whole = [padded(grad.to(dtype), replicas.size) for grad in whole]
-    slices = [mappings.scatter(x, 0, replicas, sums=True) / replicas.size for x in whole]
+    whole = [padded(grad.to(dtype) if sums_in_dtype else grad, replicas.size) for grad in whole]
+    slices = [mappings.scatter(x, 0, replicas, sums=True).to(dtype) / replicas.size for x in whole]
     if max_norm is None:
         return slices, None
     norm = grads.norm_over(slices, shares, [replicas, *model_axes], 2)
