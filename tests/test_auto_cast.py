@@ -91,3 +91,25 @@ def test_stochastic_rounding_is_unbiased_and_follows_its_seed(monkeypatch):
     assert first.unique().tolist() == [1, 1 + 2.0**-7]
     assert (first > 1).float().mean().item() == pytest.approx(0.25, abs=0.01)
     assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp16"])
+def test_a_saturated_infinity_stays_in_its_row(kind):
+    x, weight = torch.randn(128, 128), torch.randn(128, 128) / 128
+    x[3, 5] = torch.inf
+    flags = f"--target=trn1 --auto-cast=matmult --auto-cast-type={kind}"
+    assert run(torch.mm, x, weight, compiler_args=flags)[0].isnan().any(1).sum() > 1
+    got, _ = run(torch.mm, x, weight, compiler_args=f"{flags} --enable-saturate-infinity")
+    largest = torch.finfo(LIKE[kind]).max
+    want = x.clamp(max=largest).to(LIKE[kind]).float() @ weight.to(LIKE[kind]).float()
+    assert_same(got, want, rtol=1e-5, atol=1e-4)
+
+
+def test_attention_saturates_too():
+    query, key = torch.randn(2, 1, 1, 64, 64)
+    key[..., 5] = 0
+    want = F.scaled_dot_product_attention(query, key, key)
+    query[0, 0, 0, 5] = torch.inf
+    options = {"target": "trn1", "auto_cast": "matmult", "saturate_infinity": True}
+    got, _ = run(F.scaled_dot_product_attention, query, key, key, **options)
+    assert_same(got, want, rtol=0, atol=2e-2)

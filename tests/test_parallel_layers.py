@@ -24,11 +24,13 @@ from torch_neuronsim.parallel import (
     pad_model,
     parallel_state,
     shard_checkpoint,
+    utils,
 )
 from torch_neuronsim.parallel import RowParallelLinear as Row
 from torch_neuronsim.runtime.ranks import run_ranks
 
 TP = 4
+LOWEST = torch.finfo(torch.float32).min
 
 
 def seeded(make):
@@ -74,10 +76,10 @@ CASES = {
     "strided and padded pair": (
         lambda: nn.Sequential(
             Column(6, 10, gather_output=False, stride=2, pad=True),
-            nn.ReLU(),
+            nn.GELU("tanh"),
             Row(10, 6, input_is_parallel=True, stride=2, pad=True),
         ),
-        lambda: nn.Sequential(nn.Linear(6, 10), nn.ReLU(), nn.Linear(10, 6)),
+        lambda: nn.Sequential(nn.Linear(6, 10), nn.GELU("tanh"), nn.Linear(10, 6)),
         features(3, 6),
     ),
     "reordered ranks": (
@@ -106,6 +108,16 @@ CASES = {
         lambda: InputChannelParallelConv2d(8, 3, (2, 3), **MIRRORED),
         lambda: nn.Conv2d(8, 3, (2, 3), **MIRRORED),
         features(8, 5, 6),
+    ),
+    "padded output channels": (
+        lambda: OutputChannelParallelConv2d(3, 6, 3, partition_pad=True),
+        lambda: nn.Conv2d(3, 6, 3),
+        features(2, 3, 4, 4),
+    ),
+    "padded input channels": (
+        lambda: InputChannelParallelConv2d(6, 3, 3, partition_pad=True),
+        lambda: nn.Conv2d(6, 3, 3),
+        features(2, 6, 4, 4),
     ),
     "convolution pair": (
         lambda: nn.Sequential(
@@ -136,7 +148,9 @@ def test_initial_weights_outputs_and_gradients_equal_the_plain_layers(case, tp):
 
     assert_same(run_ranks(lambda rank: step(models[rank]), range(tp)), [step(reference)] * tp)
     assert_same([model.state_dict() for model in models], sharded(reference.state_dict(), models[0], tp))
-    assert_same([gradients(model) for model in models], sharded(gradients(reference), models[0], tp))
+    shards = sharded(gradients(reference), models[0], tp)
+    zero_padded = [{name: x.masked_fill(x == LOWEST, 0) for name, x in each.items()} for each in shards]
+    assert_same([gradients(model) for model in models], zero_padded)
 
 
 def with_one_compile(work, ranks=TP):
@@ -346,6 +360,57 @@ def test_pad_model_adds_whole_heads_that_change_nothing():
     assert models[0][0].qkv.weight.shape == (24, 12)
     assert hooked == [(model[0], 4 / 3) for model in models]
     assert_same(run_ranks(lambda rank: models[rank](x), range(2)), [reference(x)] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("kept", [{"gather_output": False}, {"keep_padded_output": True}])
+def test_a_padded_logit_takes_no_share_of_a_softmax(kept, dtype):
+    plain, x = seeded(lambda: nn.Linear(6, 9)), features(3, 6)
+    layers = on_each_rank(lambda: Column(6, 9, pad=True, dtype=dtype, **kept))
+    for layer, shard in zip(layers, sharded(plain.state_dict(), layers[0]), strict=True):
+        assert_same(layer.bias.detach(), shard["bias"].to(dtype))
+    parts = run_ranks(lambda rank: layers[rank](x.to(dtype)), range(TP))
+    logits = parts[0] if "keep_padded_output" in kept else torch.cat(parts, -1)
+    assert_same(logits.float().softmax(-1), F.pad(plain(x).softmax(-1), (0, 3)), rtol=0, atol=1e-3)
+
+
+def test_a_layers_own_hook_pads_a_checkpoint():
+    with as_rank(TP, 0, TP):
+        layer = Column(2, 3, pad=True, gather_output=False)
+    state = {"head.weight": torch.ones(3, 2), "head.bias": torch.ones(3)}
+    for key in state:
+        layer.preshard_hook(state, key)
+    assert state["head.weight"][:, 0].tolist() == [1, 1, 1, 0]
+    assert state["head.bias"].tolist() == [1, 1, 1, LOWEST]
+
+
+@pytest.mark.parametrize("gather", [True, False])
+def test_slice_indices_pick_from_each_share(gather):
+    models = on_each_rank(
+        lambda: (Column(6, 12, gather_output=gather), Row(12, 5, input_is_parallel=not gather))
+    )
+    up, down = seeded(lambda: (nn.Linear(6, 12), nn.Linear(12, 5)))
+    x, picked = features(3, 6), torch.tensor([2, 0])
+    got = run_ranks(lambda rank: models[rank][1](models[rank][0](x, picked), picked), range(TP))
+    assert_same(got, [down(up(x) * torch.tensor([1, 0, 1]).repeat(TP))] * TP)
+
+
+def test_a_marked_parameter_follows_its_rank_ordering():
+    model = nn.ParameterDict({"scale": nn.Parameter(torch.empty(1))})
+    with as_rank(TP, 0, TP):
+        utils.set_tensor_model_parallel_attributes(model["scale"], True, 0, 1, rank_ordering=[2, 0, 3, 1])
+        assert SPMDRank(TP, tensor_model_parallel_size=2).tensor_model_parallel_size == 2
+    assert [each["scale"].item() for each in sharded({"scale": torch.arange(4.0)}, model)] == [2, 0, 3, 1]
+
+
+def test_a_reduce_scatter_gathers_its_gradient_in_the_given_dtype():
+    def gradient(rank):
+        x = torch.ones(TP, requires_grad=True)
+        out = mappings.reduce_scatter_to_sequence_parallel_region(x, dtype=torch.bfloat16)
+        return torch.autograd.grad(out, x, torch.tensor([1.001 + rank]))[0].tolist()
+
+    with as_rank(TP, 0, TP):
+        assert run_ranks(gradient, range(TP)) == [[1, 2, 3, 4]] * TP
 
 
 def test_collectives_and_biases_can_be_left_to_the_caller():

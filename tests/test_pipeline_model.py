@@ -10,7 +10,7 @@ from torch import nn
 import torch_neuronsim
 from pipeline_models import Block, LlamaLayer, Tied, in_one_process, llama, tied, tokens
 from torch_neuronsim.parallel import as_rank, load, save
-from torch_neuronsim.pipeline import NxDPPModel
+from torch_neuronsim.pipeline import NxDPPModel, estimate_step
 
 NAMES = ["input_ids", "labels"]
 AUTO = {"transformer_layer_cls": Block, "input_names": NAMES, "auto_partition": True}
@@ -233,3 +233,62 @@ def test_other_hugging_face_models(alone, family):
     gradients = {name: x.grad for name, x in model.named_parameters(remove_duplicate=False)}
     torch.testing.assert_close((loss, gradients), expected)
     assert profile.summary()["host_ops"] == {}
+
+
+def test_a_rank_knows_its_stages():
+    config = AUTO | {"virtual_pipeline_size": 2, "num_microbatches": 2, "_fused_send_recv": True}
+    for rank in range(2):
+        with as_rank(2, rank, 1, 2):
+            model = NxDPPModel(Tied(), _use_gloo_for_metadata_comm=True, **config)
+            assert (model.get_current_stage(1), model.is_last_stage()) == (2 + rank, rank == 1)
+            with pytest.raises(NotImplementedError, match="as_rank"):
+                NxDPPModel(Tied(), _debug_mode=True, **config)
+
+
+class Around(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        self.layer, self.code = nn.Linear(4, 4), code
+
+    def forward(self, x):
+        return self.code(self.layer, x).sum()
+
+
+def around(code):
+    return NxDPPModel(Around(code), nn.Linear, input_names=["x"], auto_partition=True)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (lambda layer, x: layer(x) + 2 * torch.randn(4), "same at every step"),
+        (lambda layer, x: layer(x) * torch.ones(2, 4).bernoulli_(0.5)[0], "same at every step"),
+        (lambda layer, x: layer(x if torch.rand([]) < 0.5 else -x), "same at every step"),
+        (lambda layer, x: torch.autocast("cpu")(layer.__call__)(x), "autocast block"),
+    ],
+)
+def test_what_tracing_would_lose_is_refused(alone, code, message):
+    with pytest.raises(torch.fx.proxy.TraceError, match=message):
+        around(code)
+
+
+def test_a_block_that_turns_autocast_off_is_refused_only_under_autocast(alone):
+    def code(layer, x):
+        with torch.autocast("cpu", enabled=False):
+            return layer(-x if torch.rand([]) < 0.0 else x)
+
+    model, x = around(code), torch.ones(1, 4)
+    torch.testing.assert_close(model.run_train(x=x), model.original_torch_module(x))
+    with torch.autocast("cpu"), pytest.raises(RuntimeError, match="autocast block"):
+        model.run_train(x=x)
+
+
+def test_a_step_under_the_bf16_variable_is_predicted_as_bf16(monkeypatch):
+    def figures(model):
+        ids = torch.zeros(2, 4, dtype=torch.int64)
+        summary = estimate_step(model, dict.fromkeys(NAMES, ids), transformer_layer_cls=Block).summary()
+        return summary["hbm_bytes"]["weights"]
+
+    wide = figures(Tied(1))
+    monkeypatch.setenv("XLA_USE_BF16", "1")
+    assert figures(Tied(1)) == wide / 2

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import torch_neuronsim
 from torch_neuronsim import parallel, training
 from torch_neuronsim.parallel import as_rank, parallel_state
+from torch_neuronsim.runtime.ranks import run_ranks
 from torch_neuronsim.training import NeuronZero1Optimizer, load_checkpoint, save_checkpoint
 
 FIXTURE = Path(__file__).parent / "fixtures" / "trainer_checkpoint_v1"
@@ -41,7 +42,7 @@ def test_the_config_has_the_documented_defaults_and_errors(alone):
         "max_grad_norm": 1.0,
     }
     assert not any(config["mixed_precision_config"].values())
-    with as_rank(2, 0), pytest.warns(UserWarning, match="destroy_model_parallel"):
+    with as_rank(2, 0), pytest.raises(RuntimeError, match="destroy_model_parallel"):
         training.neuronx_distributed_config(tensor_parallel_size=2)
     with pytest.raises(AssertionError, match="pipeline_config"):
         training.neuronx_distributed_config(pipeline_config=[])
@@ -229,3 +230,100 @@ def test_a_checkpoint_of_the_first_version_loads_on_any_number_of_replicas(repli
         assert_close(model.weight, -0.5 * gradient)
         assert optimizer.param_groups[0]["lr"] == 0.5
     assert_close(torch.cat(momenta)[:3], gradient)
+
+
+def test_a_parameter_that_a_step_does_not_use_still_decays(alone):
+    config, weight = training.neuronx_distributed_config(), nn.Parameter(torch.ones(2))
+    optimizer = training.initialize_parallel_optimizer(
+        config, torch.optim.SGD, [weight], lr=1, weight_decay=0.5
+    )
+    weight.grad = torch.ones(2)
+    optimizer.zero_grad()
+    optimizer.step()
+    assert weight.tolist() == [0.5, 0.5]
+
+
+def test_a_misspelt_key_of_the_config_is_refused():
+    with pytest.raises(ValueError, match="mean 'zero_one_enabled'"):
+        training.neuronx_distributed_config(optimizer_config={"zero_one_enable": True})
+
+
+def test_the_arguments_that_awss_trainer_passes_are_taken(alone, tmp_path):
+    model = filled(1).bfloat16()
+    given = {"save_master_weights": True, "coalesce_cc": True, "bucket_cap_mb_all_gather": 130}
+    given |= {"use_grad_acc_hook": True, "higher_cc_precision": True, "bucket_cap_mb_reduce_scatter": 130}
+    optimizer = NeuronZero1Optimizer(model.parameters(), torch.optim.SGD, lr=0.1, **given)
+    for scale in (1, 2**-10):
+        (model.bias.sum() * scale).backward()
+    assert model.bias.grad.tolist() == [1 + 2**-10] * 3
+    save_checkpoint(tmp_path, "one", model, optimizer, avoid_saving_lower_precision_weights=True)
+    load_checkpoint(tmp_path, model=(other := filled(2).bfloat16()), use_zero1_dcp=True)
+    assert_close(other.state_dict(), model.state_dict())
+
+
+def test_the_norm_of_sliced_gradients_spans_the_replicas():
+    def norms(rank):
+        weight = nn.Parameter(torch.ones(1))
+        weight.grad = torch.tensor([3.0 + rank])
+        sliced = parallel.grads.get_grad_norm([weight], zero1_optimizer=True, force_spmd=False)
+        grouped = parallel.clip_grad_norm([weight], 9, 2, True, [[0], [1]])
+        return [sliced.item(), grouped.item()]
+
+    with as_rank(2, 0):
+        assert_close(run_ranks(norms, range(2)), [[5.0, 3.0], [5.0, 4.0]])
+
+
+def test_gradients_are_reduced_within_experts_and_then_across_them():
+    def means(rank):
+        parallel.grads.bucket_allreduce_gradients([grad := torch.tensor([4.0 * rank])])
+        within = grad.item()
+        parallel.grads.bucket_allreduce_gradients([grad], reduce_over_ep_group=True)
+        return within, grad.item()
+
+    expert = nn.Parameter(torch.ones(1))
+    expert.expert_model_parallel = True
+    with parallel.NxDParallelState(4, expert_model_parallel_size=2):
+        assert run_ranks(means, range(4)) == [(2, 6), (4, 6)] * 2
+        with pytest.raises(NotImplementedError, match="expert_model_parallel"):
+            NeuronZero1Optimizer([expert], torch.optim.SGD)
+
+
+def test_zero_shards_over_data_and_context_ranks():
+    ranks = []
+    for rank in range(4):
+        with parallel.NxDParallelState(4, rank, context_parallel_size=2):
+            config = training.neuronx_distributed_config(
+                context_parallel_size=2, optimizer_config={"zero_one_enabled": True, "grad_clipping": False}
+            )
+            weight = nn.Parameter(torch.zeros(8))
+            weight.grad = torch.arange(8.0) * rank
+            ranks.append(
+                (weight, training.initialize_parallel_optimizer(config, torch.optim.SGD, [weight], lr=1))
+            )
+    with parallel.NxDParallelState(4, context_parallel_size=2):
+        run_ranks(lambda rank: ranks[rank][1].step(), range(4))
+    assert [optimizer.state_dict()["slice"] for _, optimizer in ranks] == [[rank, 4] for rank in range(4)]
+    assert_close([weight.detach() for weight, _ in ranks], [torch.arange(8.0) * -1.5] * 4)
+
+
+@pytest.mark.parametrize(
+    ("variable", "master"), [("XLA_USE_BF16", torch.bfloat16), ("XLA_DOWNCAST_BF16", torch.float32)]
+)
+def test_only_downcasting_keeps_float32_masters(alone, monkeypatch, variable, master):
+    monkeypatch.setenv(variable, "1")
+    config = training.neuronx_distributed_config(optimizer_config={"zero_one_enabled": True})
+    model = training.initialize_parallel_model(config, filled, 1)
+    optimizer = training.initialize_parallel_optimizer(config, torch.optim.SGD, model.parameters(), lr=2**-12)
+    (model(torch.ones(2))[0] / 4).backward()
+    optimizer.step()
+    weight, bias = optimizer.base_optimizer.param_groups[0]["params"]
+    assert (weight.dtype, next(model.parameters()).dtype) == (master, torch.bfloat16)
+    assert (bias[0].item() == 1 - 2**-14) == (master is torch.float32)
+
+
+@pytest.mark.parametrize(("rank", "lines"), [(0, 2), (1, 1)])
+def test_only_the_first_rank_logs_by_default(rank, lines, capsys):
+    with as_rank(2, rank):
+        parallel.logger.get_logger(f"script {rank}").info("loss")
+        parallel.logger.get_logger(f"script {rank}", rank0_only=False).info("loss")
+    assert capsys.readouterr().out.count("loss") == lines

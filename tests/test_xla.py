@@ -167,3 +167,39 @@ def test_the_children_of_a_hooked_module_keep_their_names():
     with torch.no_grad(), torch_neuronsim.profile() as profile:
         model(torch.randn(2, 8))
     assert [row["name"] for row in profile.by("module") if row["kernels"]] == ["0.linear"]
+
+
+@pytest.mark.parametrize("variable", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16"])
+def test_the_bf16_variables_give_the_values_time_and_memory_of_bf16(monkeypatch, variable):
+    def outcome(model, x):
+        with torch_neuronsim.profile() as profile:
+            (out := model.to(xm.xla_device())(x)).backward(torch.ones_like(out))
+        figures = [profile.summary()[name] for name in ("latency_s", "peak_hbm_bytes", "host_ops")]
+        return out, model[0].weight.grad, figures
+
+    xm, _ = imports()
+    x = batches()[0][0]
+    out, grad, figures = outcome(mlp().bfloat16(), x.bfloat16())
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setenv("NEURON_RT_STOCHASTIC_ROUNDING_EN", "0")
+    *got, got_figures = outcome(model := mlp(), x)
+    assert_close(got, [out.float(), grad], rtol=0, atol=0)
+    assert got_figures == figures
+    assert_close(model.cpu().state_dict(), mlp().bfloat16().float().state_dict(), rtol=0, atol=0)
+
+
+def test_bf16_training_rounds_stochastically_and_takes_float32_code(monkeypatch):
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.add_(1).float() + torch.zeros(64))
+
+    xm, _ = imports()
+    monkeypatch.setenv("XLA_USE_BF16", "1")
+    model, x = Shifted(64, 64), torch.zeros(64)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.to(xm.xla_device()).parameters(), lr=2**-10)
+    model(x).sum().backward()
+    optimizer.step()
+    assert x.tolist() == [1] * 64
+    # The step is a quarter of the way to the next bf16.
+    assert 0.2 < (model.weight < 1).float().mean() < 0.3

@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 import os
-import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
+from .aws_flags import requested
 from .errors import OptionError, suggest
 from .machine.targets import Target
 
-_FLAGS = {
-    "--target": "target",
-    "--auto-cast": "auto_cast",
-    "--auto-cast-type": "auto_cast_type",
-    **dict.fromkeys(("--logical-nc-config", "--lnc", "-lnc"), "logical_nc_config"),
-    "--cache_dir": "cache_dir",
-}
-# Weakest first.
-_FLAG_OF_VARIABLE = {
-    "NEURON_PLATFORM_TARGET_OVERRIDE": "--target",
-    "NEURON_RT_VIRTUAL_CORE_SIZE": "--lnc",
-    "NEURON_LOGICAL_NC_CONFIG": "--lnc",
-}
-
-Flags = str | Sequence[str] | None
+_DOWNCAST_OPS = ("dot", "scatter", "all_reduce", "reduce_scatter", "pow")
 
 
 class Bucket(NamedTuple):
@@ -60,6 +46,9 @@ class Options:
     keep_float32: tuple[str, ...] = ()
     stochastic_rounding: bool = False
     stochastic_rounding_seed: int = 0
+    saturate_infinity: bool = False
+    native_int64: Literal["default", "enabled", "disabled", None] = None
+    implicit_integer_downcast: str | None = None
 
     fallback: Literal["warn", "allow", "error"] = "warn"
     ops_to_partition: tuple[str, ...] = ()
@@ -90,6 +79,18 @@ class Options:
             raise OptionError(f"stochastic_rounding_seed is {seed}; give a number that fits in 64 bits.")
         if not 0 <= (share := self.model_support_percentage_threshold) <= 1:
             raise OptionError(f"model_support_percentage_threshold is {share}; give a fraction from 0 to 1.")
+        for op in self.downcast_ops() - set(_DOWNCAST_OPS):
+            raise OptionError(
+                f"implicit_integer_downcast has {op!r}, and takes 'all', 'none' or ops with commas between them. "
+                + suggest(op, _DOWNCAST_OPS)
+            )
+
+    def downcast_ops(self) -> set[str]:
+        """The kinds of integer op that `implicit_integer_downcast` lets lose precision."""
+        given = self.implicit_integer_downcast
+        if given is None or given == "none":
+            return set()
+        return set(_DOWNCAST_OPS if given in ("all", "default") else given.split(","))
 
     def sends_to_host(self, overload: str) -> bool:
         """Whether `ops_to_partition` names an overload such as 'aten::add.Tensor'."""
@@ -133,7 +134,7 @@ def _op_name(given: str) -> str:
     import torch
 
     namespace, _, name = given.replace("::", ".").partition(".")
-    if not name.isidentifier() or (namespace == "aten" and not hasattr(torch.ops.aten, name)):
+    if not name.isidentifier() or not hasattr(getattr(torch.ops, namespace), name):
         raise OptionError(f"ops_to_partition has {given!r}, which is no op. Name one as in 'aten::gelu'.")
     return f"{namespace}::{name}"
 
@@ -190,46 +191,3 @@ def _buckets(given: Any, fills: Any) -> list[Bucket]:
                 )
             buckets.append(Bucket(name, axis, tuple(sorted(set(sizes))) if is_list else (), fill))
     return buckets
-
-
-def requested(compiler_args: Flags) -> dict[str, Any]:
-    """The options that AWS's variables set, overridden by NEURON_CC_FLAGS, overridden by `compiler_args`."""
-    found: dict[str, Any] = {}
-    for variable, flag in _FLAG_OF_VARIABLE.items():
-        if value := os.environ.get(variable, "").strip():
-            found |= _from_flags([f"{flag}={value}"], variable)
-    found |= _from_flags(os.environ.get("NEURON_CC_FLAGS"), "NEURON_CC_FLAGS")
-    found |= _from_flags(compiler_args, "compiler_args")
-    found["stochastic_rounding"] = os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_EN") == "1"
-    seed = os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_SEED") or "0"
-    if not seed.isdecimal():
-        raise OptionError(f"NEURON_RT_STOCHASTIC_ROUNDING_SEED is {seed!r}; set it to a whole number.")
-    return found | {"stochastic_rounding_seed": int(seed)}
-
-
-def _from_flags(flags: Flags, source: str) -> dict[str, Any]:
-    """The options that flags of AWS's compiler set. Flags that mean nothing here are passed over."""
-    if flags is None:
-        return {}
-    if not isinstance(flags, str | list | tuple):
-        raise OptionError(f"{source} takes a string or a list of strings, not {flags!r}.")
-    try:
-        words = shlex.split(flags) if isinstance(flags, str) else [w for f in flags for w in _words(str(f))]
-    except ValueError as error:
-        raise OptionError(f"{source} cannot be read ({error}); check its quotes: {flags!r}") from None
-    found: dict[str, Any] = {"cache": False} if "--no_cache" in words else {}
-    for position, word in enumerate(words):
-        flag, equals, value = word.partition("=")
-        if flag in _FLAGS:
-            following = words[position + 1 : position + 2]
-            if not equals and (not following or following[0].startswith("-")):
-                raise OptionError(f"{flag} in {source} has no value; write {flag}=VALUE.")
-            found[_FLAGS[flag]] = value if equals else following[0]
-    if found.get("logical_nc_config", "").isdecimal():
-        found["logical_nc_config"] = int(found["logical_nc_config"])
-    return found
-
-
-def _words(item: str) -> list[str]:
-    """An item of a list is one word, unless it holds one of our flags and its value."""
-    return shlex.split(item) if item.lstrip().startswith(tuple(_FLAGS)) else [item]

@@ -12,6 +12,7 @@ from torch_neuronsim.compiler.plan import Group, KernelCall
 from torch_neuronsim.compiler.sizes import size_of
 from torch_neuronsim.machine.dtypes import FROM_TORCH
 
+from . import tiles
 from .expression import Value, constant
 from .loops import Load, Store, write_loop
 from .lowerings.registry import Site, parameters
@@ -20,6 +21,8 @@ from .source import Source, sequence
 
 def emit_kernel(group: Group, context: Context) -> KernelCall:
     source = Source(group, context)
+    if context.options.saturate_infinity and any(node in context.multiplied_as for node in group.nodes):
+        source.lines.append(f"{source.function(tiles.saturate_infinity)}()")
     if context.lowering(group.nodes[0]).kind is Kind.KERNEL:
         return _emit_routine(group, source, context)
     walk = find_walk(group.nodes, context)

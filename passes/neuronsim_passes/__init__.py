@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.fx import GraphModule
+
 from torch_neuronsim import GraphPass, hookimpl
+from torch_neuronsim.compiler.context import Context
 
 from . import decompositions
 from .auto_cast import auto_cast
 from .decompose import decompose
+from .downcast_integers import downcast_integers
 from .fuse import fuse
 from .narrow_writes import narrow_writes
 from .partition import partition
@@ -16,10 +20,16 @@ from .simplify import simplify
 from .trim_attention import trim_attention
 
 
+def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
+    """The integer flags name ops, such as a matmul of integers, that decomposing takes apart."""
+    downcast_integers(module, context)
+    decompose(module, context)
+
+
 @hookimpl
 def neuronsim_graph_passes() -> list[GraphPass]:
     return [
-        GraphPass("decompose", decompose),
+        GraphPass("decompose", _downcast_and_decompose),
         GraphPass("simplify", simplify, after=("decompose",)),
         GraphPass("trim_attention", trim_attention, after=("simplify",), before=("partition",)),
         GraphPass("narrow_writes", narrow_writes, after=("simplify",), before=("partition",)),

@@ -67,7 +67,7 @@ def _casts_freely(node: Node, context: Context) -> bool:
     return lowering.kind is not Kind.KERNEL or lowering.any_storage
 
 
-def _source_op(node: Node) -> Hashable:
+def source_op(node: Node) -> Hashable:
     """Equal for the nodes that one op of the model was decomposed into."""
     calls = tuple(name for name, _ in node.meta.get("source_fn_stack") or ())
     # Each node has a copy of the overload, and copies are equal only in name.
@@ -102,7 +102,7 @@ def _constants(node: Node, module: GraphModule) -> list[object]:
 
 
 def _takes_narrow(reader: Node, producer: Node, context: Context) -> bool:
-    return _casts_freely(reader, context) and _source_op(reader) != _source_op(producer)
+    return _casts_freely(reader, context) and source_op(reader) != source_op(producer)
 
 
 def _only_multiplies(reader: Node, result: Node, context: Context) -> bool:

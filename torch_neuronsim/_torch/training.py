@@ -14,8 +14,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["CheckpointWrapper", "apply_activation_checkpointing", "checkpoint_wrapper"]
+__all__ = ["CheckpointWrapper", "TorchDispatchMode", "apply_activation_checkpointing", "checkpoint_wrapper"]
 
 # What a compile with `fullgraph` raises, before anything has run, for a function that cannot be one graph.
 CANNOT_COMPILE = (TorchDynamoException, FailOnRecompileLimitHit)
@@ -59,3 +60,8 @@ def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> 
 def note_replaced_method(name: str) -> None:
     """Dynamo keeps its own copy of Tensor's methods, to hand to a `__torch_function__`."""
     all_tensor_attrs[name] = getattr(torch.Tensor, name)
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether anything has changed the tensor in place since it was made."""
+    return tensor._version > 0

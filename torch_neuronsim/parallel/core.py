@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import dynamo_config, training
+from ..aws_flags import bf16_options
 from ..backend import neuronsim
 from ..options import Options
+from . import bf16
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -50,12 +52,17 @@ def using(options: Mapping[str, Any] | None) -> Iterator[None]:
         _given.reset(token)
 
 
-def current_options() -> Options:
-    return Options.parse(_given.get())
+def current_options(is_model: bool = False) -> Options:
+    return Options.parse({**bf16_options(narrows=is_model), **(_given.get() or {})})
 
 
-def compiled(function: Callable[_Arguments, _Result], **how: Any) -> Callable[_Arguments, _Result]:
-    """The function on the core, with the options in force at each call."""
+def compiled(
+    function: Callable[_Arguments, _Result], is_model: bool = True, **how: Any
+) -> Callable[_Arguments, _Result]:
+    """The function on the core, with the options in force at each call.
+
+    XLA's bf16 variables narrow a model's code. Other code, such as an update of master weights, keeps its dtypes.
+    """
 
     @functools.cache
     def under(options: Options) -> Callable[_Arguments, _Result]:
@@ -66,22 +73,27 @@ def compiled(function: Callable[_Arguments, _Result], **how: Any) -> Callable[_A
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        return (function if training.is_being_traced() else under(current_options()))(*args, **kwargs)
+        if training.is_being_traced():
+            return function(*args, **kwargs)
+        with bf16.autocast() if is_model else nullcontext():
+            return under(current_options(is_model))(*args, **kwargs)
 
     return call
 
 
 def on_core(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """For functions of ours, which serve any number of models and are never left to the host."""
-    return compiled(function, fullgraph=True, dynamic=False, recompile_limit=sys.maxsize)
+    return compiled(function, is_model=False, fullgraph=True, dynamic=False, recompile_limit=sys.maxsize)
 
 
 def place(model: nn.Module, on: bool = True) -> None:
     """From now on a call of the model, or of any part of it, runs on the core. Or it no longer does."""
+    (bf16.narrow if on else bf16.restore)(model)
     for module in model.modules():
-        training.redirect_calls(
-            module, functools.partial(_call, compiled(training.plain_call), module) if on else None
-        )
+        call = compiled(training.plain_call)
+        if bf16.is_narrowed(module):
+            call = functools.partial(bf16.call_from_host, call)
+        training.redirect_calls(module, functools.partial(_call, call, module) if on else None)
     for parameter in model.parameters():
         if on:
             _placed[id(parameter)] = parameter

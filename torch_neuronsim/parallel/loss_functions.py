@@ -41,4 +41,4 @@ def _cross_entropy(logits: Tensor, target: Tensor, smoothing: float, groups: Gro
     return total.log() - wanted
 
 
-_cross_entropy_on_core = compiled(_cross_entropy, fullgraph=True, recompile_limit=sys.maxsize)
+_cross_entropy_on_core = compiled(_cross_entropy, is_model=False, fullgraph=True, recompile_limit=sys.maxsize)

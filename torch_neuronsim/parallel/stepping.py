@@ -21,7 +21,7 @@ def step_on_core(optimizer: Optimizer) -> None:
     on_host = inspect.unwrap(type(optimizer).step, stop=lambda each: not hasattr(each, "hooked"))
     # PyTorch's other wrappers break the graph.
     bare = inspect.unwrap(on_host)
-    update: Callable[..., Any] | None = compiled(lambda self: bare(self), fullgraph=True)
+    update: Callable[..., Any] | None = compiled(lambda self: bare(self), is_model=False, fullgraph=True)
 
     @torch.compiler.disable
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._torch.training import checkpoint_wrapper
 from ..machine import processes
-from ..parallel import core
+from ..parallel import bf16, core
 from ..parallel.grid import grid
 from . import batches, splitting, storage
 from .local import LocalParts
@@ -186,6 +186,7 @@ class NxDPPModel(LocalParts):
         partition = Partition(self._tracing, self.pipeline_cuts, self.output_loss_value_spec)
         share = Rank(partition, self._averages)
         storage.materialize(self.original_torch_module, share.stages, self.param_init_fn)
+        bf16.narrow(share.stages)
         if share.ties.groups and processes.are_joined():
             share.ties.equalize(share.rank)
         self._share, self.local_stage_modules = share, share.stages

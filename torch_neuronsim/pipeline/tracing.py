@@ -18,11 +18,16 @@ from torch.fx.proxy import TraceError
 
 from .. import _torch, parallel
 from .._torch.training import plain_call
+from .randomness import RandomDraws
 
 # Functions of these packages are never entered: they branch on shapes, or have a backward of their own.
 _OPAQUE_PACKAGES = (parallel.__name__, "transformers.masking_utils")
 # These take sizes as separate numbers, which a proxy cannot stand for.
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor)
+_AUTOCAST_BLOCK = (
+    "The code around the model's layers has an autocast block, which a stage cannot keep. "
+    "Move the block into a submodule, or put it around run_train()."
+)
 _PLAIN = (
     fx.Proxy,
     tuple,
@@ -72,7 +77,7 @@ class Tracing:
 
     def trace(self, cuts: Collection[str], training: bool = True) -> Trace:
         tracer = _Tracer(self, cuts)
-        with torch.enable_grad(), tracer.patches, _in_mode(self.model, training):
+        with torch.enable_grad(), tracer.patches, tracer.draws, _in_mode(self.model, training):
             return Trace(tracer.trace(self.model), tracer.constants, tracer.output)
 
     def is_leaf(self, name: str, module: nn.Module) -> bool:
@@ -105,6 +110,11 @@ def expect(found: Any, traced: Any) -> None:
         )
 
 
+def expect_no_autocast() -> None:
+    if torch.is_autocast_enabled("cpu"):
+        raise RuntimeError(_AUTOCAST_BLOCK)
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
@@ -112,7 +122,7 @@ class _Tracer(fx.Tracer):
         super().__init__()
         self.constants: dict[str, Any] = {}
         self.output: Any = None
-        self.patches = contextlib.ExitStack()
+        self.patches, self.draws = contextlib.ExitStack(), RandomDraws()
         self._tracing, self._grad_enabled = tracing, True
         named = dict(tracing.model.named_modules())
         layers = [name for name, module in named.items() if isinstance(module, tracing.layer_class)]
@@ -125,6 +135,7 @@ class _Tracer(fx.Tracer):
 
         def run() -> list[Any]:
             self._make_opaque()
+            self._watch_autocast()
             self.output = self.root.forward(**inputs)
             return _torch.tree_leaves(self.output)
 
@@ -159,6 +170,20 @@ class _Tracer(fx.Tracer):
             mock.patch.object(torch.autograd.Function, "apply", classmethod(recorded_apply))
         )
 
+    def _watch_autocast(self) -> None:
+        """The graph has no blocks. One that turns autocast off is harmless in a run that has it off."""
+        create = torch.autocast.__init__
+
+        def noted(
+            block: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
+        ) -> None:
+            if enabled:
+                raise TraceError(_AUTOCAST_BLOCK)
+            self.create_proxy("call_function", expect_no_autocast, (), {})
+            create(block, device_type, dtype, enabled, *args, **kwargs)
+
+        self.patches.enter_context(mock.patch.object(torch.autocast, "__init__", noted))
+
     def _recorded(self, owner: Any, method: str | None = None) -> Callable[..., Any]:
         """A function, or an object's method, as one node wherever it is given a proxy."""
         original = getattr(owner, method) if method else owner
@@ -182,6 +207,7 @@ class _Tracer(fx.Tracer):
         is_part = is_part or (isinstance(a, torch.Tensor) and any(a is each for each in self.root.buffers()))
         if is_part or isinstance(a, _PLAIN) or (dataclasses.is_dataclass(a) and _has_proxy(dict(vars(a)))):
             return super().create_arg(a)
+        self.draws.refuse(a)
         self.constants[name := f"constant:{len(self.constants)}"] = a
         return self.create_node("get_attr", name, (), {})
 

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
+from ..aws_flags import Flags as Flags
+from ..aws_flags import bf16_options, requested
 from ..errors import OptionError
-from ..options import Flags as Flags
-from ..options import Options, requested
+from ..options import Options
 
 
 def options_for(compiler_args: Flags, *, needs_target: bool = False, **named: Any) -> Options:
@@ -17,6 +18,4 @@ def options_for(compiler_args: Flags, *, needs_target: bool = False, **named: An
         )
     if os.environ.get("NEURON_FRAMEWORK_DEBUG", "0") not in ("", "0") and not named.get("dump_dir"):
         named["dump_dir"] = "neuron_debug"
-    if all_bf16 := "1" in (os.environ.get("XLA_USE_BF16"), os.environ.get("XLA_DOWNCAST_BF16")):
-        named["stochastic_rounding"] = True
-    return Options.parse({"auto_cast": "all" if all_bf16 else "none", **asked, **named})
+    return Options.parse(asked | bf16_options() | named)

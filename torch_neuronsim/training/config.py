@@ -1,7 +1,6 @@
 """The dict that describes a training job to the trainer's other entry points."""
 
 import difflib
-import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -77,12 +76,15 @@ def set_up_ranks(config: Config) -> None:
     sizes = {axis: config[f"{axis}_parallel_size"] for axis in ("tensor", "pipeline", "context", "expert")}
     if (present := grid_if_any()) is None:
         initialize_model_parallel(*sizes.values())
-    elif present.axes != Grid.of(dist.get_world_size(), dist.get_rank(), **sizes).axes:
+        return
+    # A size of 1 may be the default, in a script that has set up its own state.
+    sizes |= {axis: present.axes[axis].size for axis in ("tensor", "context", "expert") if sizes[axis] == 1}
+    if present.axes != Grid.of(dist.get_world_size(), dist.get_rank(), **sizes).axes:
         found = {axis: present.axes[axis].size for axis in sizes}
-        warnings.warn(
-            f"The config has the sizes {sizes} in a world of {dist.get_world_size()}, but the parallel state that is "
-            f"in force stays: {found} in a world of {present.world_size}. Call destroy_model_parallel() first.",
-            stacklevel=3,
+        raise RuntimeError(
+            f"The config has the sizes {sizes} in a world of {dist.get_world_size()}, but the parallel state in "
+            f"force has {found} in a world of {present.world_size}. Give the config those sizes, or call "
+            "destroy_model_parallel() first."
         )
 
 

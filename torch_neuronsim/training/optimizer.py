@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..aws_flags import bf16_variable
 from ..parallel import grads
 from ..parallel.grid import grid
 from ..parallel.stepping import step_on_core
@@ -73,8 +74,10 @@ def initialize_parallel_optimizer(
         each | {"params": _listed(each["params"])} if isinstance(each, dict) else each for each in parameters
     ]
     tensors = [x for x in _torch.tree_leaves(parameters) if isinstance(x, torch.nn.Parameter)]
+    # Under XLA_DOWNCAST_BF16, float64 is the name of what the core holds as float32.
+    master_dtype = torch.float64 if bf16_variable() else torch.float32
     own = {
-        "optimizer_dtype": torch.float32
+        "optimizer_dtype": master_dtype
         if precision["use_master_weights"] or not tensors
         else tensors[0].dtype,
         "grad_clipping": settings["grad_clipping"],

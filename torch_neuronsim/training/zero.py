@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..parallel import checkpoint_files, grads, mappings
+from ..aws_flags import bf16_variable
+from ..parallel import bf16, checkpoint_files, grads, mappings
 from ..parallel.core import on_core
 from ..parallel.grid import Grid, grid
 from ..parallel.groups import Groups
@@ -47,7 +48,8 @@ class NeuronZero1Optimizer(Optimizer):
             raise TypeError("optimizer_class takes a class, such as torch.optim.AdamW, and not an optimizer")
         self._replicas = Groups.listed(sharding_groups) if sharding_groups else ranks.axes["data"]
         self._place = self._replicas.place(ranks.rank)
-        self.optimizer_class, self.optimizer_dtype = optimizer_class, optimizer_dtype or torch.float32
+        self.optimizer_class = optimizer_class
+        self.optimizer_dtype = bf16.stored_dtype(optimizer_dtype or torch.float32)
         self.grad_clipping, self.max_norm = grad_clipping, 1.0 if max_norm is None else max_norm
         self.use_grad_acc_hook, self.higher_cc_precision = use_grad_acc_hook, higher_cc_precision
         self.grad_norm: Tensor | None = None
@@ -159,7 +161,7 @@ class NeuronZero1Optimizer(Optimizer):
         grads.refuse_experts(group["params"])
         for each in group["params"]:
             if self.use_grad_acc_hook and each.requires_grad and each.dtype.itemsize < 4:
-                each.grad_dtype = torch.float32
+                each.grad_dtype = self.optimizer_dtype if bf16_variable() else torch.float32
             self._masters[each] = nn.Parameter(self._own_slice(each).to(self.optimizer_dtype, copy=True))
         return group | {"params": [self._masters[each] for each in group["params"]]}
 

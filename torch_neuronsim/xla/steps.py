@@ -1,5 +1,6 @@
 """A training step. Nothing is lazy here, so the end of a step has only its closures to run."""
 
+import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import torch.utils.checkpoint
 from torch.optim import Optimizer
 
 from ..files import write_atomically
-from ..parallel import grads
+from ..parallel import bf16, grads
 from ..parallel.core import compiled
 from ..parallel.stepping import step_on_core
 from ..runtime.counters import stats
@@ -46,7 +47,9 @@ def step() -> Iterator[None]:
 
 def compile(f: Callable[..., Any] | None = None, **limits: Any) -> Any:
     """A step that is on the core as a whole, with its loss. With no function, this is `step`."""
-    return step() if f is None else step()(compiled(f))
+    if f is None:
+        return step()
+    return step()(functools.wraps(f)(functools.partial(bf16.call_from_host, compiled(f))))
 
 
 def reduce_gradients(optimizer: Optimizer, groups: world.RankLists = None, pin_layout: bool = True) -> None:

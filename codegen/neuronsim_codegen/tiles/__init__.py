@@ -7,6 +7,7 @@ from .copies import concatenate, copy, pad, repack, replace_slice
 from .indexing import embedding, index, index_put, index_select
 from .integers import bitcast, exact
 from .matmul import matmul
+from .transpose import saturate_infinity
 from .walks import elements, rows
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "repack",
     "replace_slice",
     "rows",
+    "saturate_infinity",
 ]
 
 LIBRARIES.append("neuronsim_codegen")

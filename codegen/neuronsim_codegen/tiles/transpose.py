@@ -1,6 +1,7 @@
 """Exchanges the partition axis with a free axis, on the Tensor engine."""
 
 import itertools
+import weakref
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
@@ -11,6 +12,13 @@ from torch_neuronsim.machine.memory import View
 from .loops import as_slice, pieces, target
 
 LANES = nl.tile_size.pmax
+
+_saturating: weakref.WeakSet[builder.Builder] = weakref.WeakSet()
+
+
+def saturate_infinity() -> None:
+    """For the rest of the kernel, a transpose that would spread an Inf first clamps it to the largest float."""
+    _saturating.add(builder.current())
 
 
 def panels(length: int) -> list[tuple[range, int]]:
@@ -46,6 +54,10 @@ def _transpose(dst: View, src: View, exact: bool) -> None:
     through as raw bytes, unless it need not be `exact`.
     """
     as_floats = src.dtype.is_float and (target().generation >= 3 or not exact)
+    if as_floats and target().generation < 3 and builder.current() in _saturating:
+        finite, largest = nl.ndarray(src.shape, src.dtype), src.dtype.largest
+        nisa.tensor_scalar(finite, src, nl.minimum, largest, op1=nl.maximum, operand1=-largest)
+        src = finite
     lanes, count, width = src.shape
     dtype = transposed_dtype(src.dtype, target()) if as_floats else nl.float32
     for group in pieces(count, nl.tile_size.psum_bank_fmax_bytes // (max(lanes, 32) * dtype.itemsize)):
