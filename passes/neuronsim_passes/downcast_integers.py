@@ -27,8 +27,6 @@ _LOSSY: dict[Any, tuple[str, tuple[int, ...]]] = {
     aten.bmm: ("dot", (0, 1)),
     aten.addmm: ("dot", (0, 1, 2)),
     aten.baddbmm: ("dot", (0, 1, 2)),
-    aten.dot: ("dot", (0, 1)),
-    aten.mv: ("dot", (0, 1)),
     aten.scatter_add: ("scatter", (0, 3)),
     aten.scatter_reduce: ("scatter", (0, 3)),
     aten.index_add: ("scatter", (0, 3)),
@@ -38,6 +36,9 @@ _LOSSY: dict[Any, tuple[str, tuple[int, ...]]] = {
     collectives.reduce_scatter.overloadpacket: ("reduce_scatter", (0,)),
     aten.pow: ("pow", (0, 1)),
 }
+# Tracing has already made these a product and a sum.
+_VECTOR_PRODUCTS = ("aten.dot", "aten.vdot", "aten.mv", "aten.addmv")
+_STEPS_OF_PRODUCT = {aten.mul: ("dot", (0, 1)), aten.sum: ("dot", (0,))}
 
 
 def downcast_integers(module: GraphModule, context: Context) -> None:
@@ -67,9 +68,11 @@ def _wrap_int64(module: GraphModule) -> None:
 
 
 def _downcast(node: Node, context: Context) -> None:
-    if not isinstance(node.target, OpOverload) or node.target.overloadpacket not in _LOSSY:
+    is_step = str(node.meta.get("original_aten")).rpartition(".")[0] in _VECTOR_PRODUCTS
+    lossy = _LOSSY | _STEPS_OF_PRODUCT if is_step else _LOSSY
+    if not isinstance(node.target, OpOverload) or node.target.overloadpacket not in lossy:
         return
-    (kind, positions), dtype = _LOSSY[node.target.overloadpacket], graph.value(node).dtype
+    (kind, positions), dtype = lossy[node.target.overloadpacket], graph.value(node).dtype
     narrow = torch.int32 if kind == "pow" else torch.float32
     if dtype not in {torch.int32, torch.int64} - {narrow} or not graph.arguments(node).get(
         "accumulate", True
@@ -86,6 +89,8 @@ def _downcast(node: Node, context: Context) -> None:
             position,
             map_arg(node.args[position], lambda x: _cast(x, narrow, node) if graph.is_tensor(x) else x),
         )
+    if node.kwargs.get("dtype"):
+        node.update_kwarg("dtype", narrow)
     _cast_for_users(node, dtype)
 
 
