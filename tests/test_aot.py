@@ -52,12 +52,12 @@ def test_state_follows_eager_and_the_model_is_left_alone():
     assert {spec.name: spec.aliases for spec in captured.weights} == {
         "unsaved": (), "plain": (), "first.weight": ("second.weight",), "first.bias": (), "second.bias": ()
     }  # fmt: skip
-    executable, original = Executable(captured, ON_DEVICE), x.clone()
+    executable, twin = Executable(captured, ON_DEVICE), x.clone()
     for _ in range(2):
         got = captured.unflatten(executable.run({}, state, [x, scale]))
-        assert_close(got, model(x.clone(), scale))
+        assert_close(got, model(twin, scale))
         assert_close(state, dict(model.state_dict()))
-    assert x.equal(original)
+        assert_close(x, twin)
 
 
 def test_tensors_in_lists_and_dicts_are_state_too_and_the_model_keeps_its_own():
@@ -191,8 +191,8 @@ def test_every_truncation_and_every_changed_byte_is_refused_by_name(saved):
 
 
 def test_a_newer_file_and_one_of_another_kind_are_refused(saved):
-    with pytest.raises(FormatError, match=r"version 2.*Upgrade"):
-        Captured.from_bytes(saved[:12] + struct.pack("<I", 2) + saved[16:])
+    with pytest.raises(FormatError, match=r"version 3.*Upgrade"):
+        Captured.from_bytes(saved[:12] + struct.pack("<I", 3) + saved[16:])
     with pytest.raises(FormatError, match="holds a 'graph'"):
         Executable.from_bytes(saved)
 
@@ -244,6 +244,25 @@ def test_a_file_of_version_1_still_runs():
     assert module(torch.ones(2, 2))["twice"].tolist() == [0, 12]
     assert module(2 * torch.ones(3, 2))["twice"].tolist() == [12, 72]
     assert len(tracing.cores_of(module)) == 1
+    assert next(container.contents(module)).target.cores == 1
+
+
+def test_a_file_of_version_2_still_runs():
+    """It holds `x - x.mean(0)` for 2 x 2, if every element is positive."""
+    module, x = torch.jit.load(VERSION_1.with_name("traced_v2.pt")), torch.tensor([[1.0, 2], [3, 6]])
+    assert module(x).tolist() == [[-1, -2], [1, 2]]
+    with pytest.raises(RuntimeError, match="read a value"):
+        module(-x)
+    with pytest.raises(RuntimeError, match="cannot be split"):
+        tracing.dynamic_batch(module)(x[:1])
+
+
+def test_a_file_holds_the_resolved_settings(saved):
+    options = {"saturate_infinity": True, "native_int64": "disabled", "implicit_integer_downcast": "dot"}
+    data = Executable(Captured.from_bytes(saved), options, lazy=True).to_bytes()
+    with archive.unpacked(data, "executable", "") as fields:
+        stored = fields["options"]
+    assert stored.items() >= (options | {"logical_nc_config": 2, "auto_cast": "none"}).items()
 
 
 def test_a_damaged_container_is_refused(tmp_path):

@@ -79,8 +79,7 @@ def test_a_buffer_accumulates_across_calls_and_buckets(build, variant, tmp_path)
     reference.total += 5
     model = build(reference, {"read": (x, None), "write": (x, {"step": step})}, tmp_path)
     assert_close(reference.total, torch.full((4,), 5.0))
-    loaded(model, {"gain": reference.gain, "total": torch.tensor([7])})
-    reference.total.zero_()
+    loaded(model, reference.state_dict())
     for given in (step, None, step, step, None):
         with torch_neuronsim.profile() as profile:
             assert_close(model(x, step=given), reference(x, given))

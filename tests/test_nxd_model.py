@@ -198,14 +198,14 @@ def test_buckets_that_fit_apart_and_not_together_are_refused(tmp_path):
     class Tables(nn.Module):
         def __init__(self):
             super().__init__()
-            self.a, self.b = (nn.Embedding(2**21, 1024, device="meta") for _ in "ab")
+            self.a, self.b = (nn.Embedding(2**22, 1024, device="meta") for _ in "ab")
 
         def forward(self, i=None, j=None):
             return self.a(i) if j is None else self.b(j)
 
     ids = torch.zeros(2, dtype=torch.long)
     model = through_builder(Tables(), {"a": (ids, None), "b": (None, {"j": ids})}, tmp_path)
-    with pytest.raises(DoesNotFitError, match=r"weights 16.00 GiB, state .* 12.00 GiB"):
+    with pytest.raises(DoesNotFitError, match=r"weights 32.00 GiB, state .* 24.00 GiB"):
         model.to_neuron()
     assert not model.loaded_on_neuron
 
@@ -277,3 +277,9 @@ def test_a_file_of_format_1_still_opens():
     assert_close(model([ONES, ONES], [ONES, ONES], forward_mode="ranked"), [[ONES * 4, ONES * 5]])
     assert_close(model(ONES), ONES * 4)
     assert_close(torch.jit.load(path)([ONES, ONES]), ONES * 4)
+
+
+def test_a_file_of_format_2_still_opens():
+    """An Accumulator with a gain of 2, whose total was 5 in the module."""
+    model = NxDModel.load(Path(__file__).parent / "fixtures" / "nxd_model_v2.pt")
+    assert_close(model(ONES, ONES), ONES * 14)

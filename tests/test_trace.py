@@ -18,7 +18,6 @@ from torch.testing import assert_close
 
 import torch_neuronsim
 from torch_neuronsim import compat
-from torch_neuronsim.aot import FrozenValueWarning
 from torch_neuronsim.aot.executable import Executable
 from torch_neuronsim.tracing import cores_of
 from torch_neuronsim.tracing.flags import options_for
@@ -120,15 +119,15 @@ def test_a_trace_serves_inside_other_torchscript(model, pair):
         assert_close(reloaded(whole)(2 * x), model(2 * x).tanh())
 
 
-def test_products_run_in_bf16_unless_a_flag_says_otherwise(monkeypatch):
+def test_nothing_is_cast_unless_a_flag_says_so(monkeypatch):
     x, y = torch.randn(4, 32), torch.randn(32, 4)
     narrowed = x.bfloat16().float() @ y.bfloat16().float()
-    assert_close(torch_neuronx.trace(torch.mm, (x, y))(x, y), narrowed)
-    monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast none --internal-x='a b'")
     assert_close(torch_neuronx.trace(torch.mm, (x, y))(x, y), x @ y)
-    assert_close(
-        torch_neuronx.trace(torch.mm, (x, y), compiler_args=["--auto-cast", "matmult"])(x, y), narrowed
-    )
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast matmult")
+    module = torch_neuronx.trace(torch.mm, (x, y))
+    assert_close(torch_neuronx.trace(torch.mm, (x, y), compiler_args=["--auto-cast", "none"])(x, y), x @ y)
+    monkeypatch.delenv("NEURON_CC_FLAGS")
+    assert_close(reloaded(module)(x, y), narrowed)
 
 
 def test_variables_choose_the_target(monkeypatch):
@@ -159,6 +158,8 @@ def test_arguments_and_results_keep_their_nesting():
     assert_close(got[2].high, x + 1)
     with pytest.raises(RuntimeError, match="scale was 3"):
         module(*inputs[:4], 4)
+    with pytest.raises(RuntimeError, match="table had the keys"):
+        module(*inputs[:2], {"k": x, "mask": x}, *inputs[3:])
 
 
 def test_a_list_is_one_argument_or_all_of_them():
@@ -202,19 +203,6 @@ def test_aliased_state_carries_over_and_is_saved():
             trace(model, x, input_output_aliases=aliases)
 
 
-def test_a_branch_on_values_is_fixed_with_a_warning():
-    with pytest.warns(FrozenValueWarning, match="test_trace.py"):
-        module = trace(lambda x: x + 1 if x.sum() > 0 else x - 1, torch.ones(2))
-    assert_close(module(-torch.ones(2)), torch.zeros(2))
-
-
-@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, float, lambda x: x.numpy().item()])
-def test_a_value_that_python_reads_is_fixed_with_a_warning(read):
-    with pytest.warns(FrozenValueWarning, match="test_trace.py"):
-        module = trace(lambda x: x * read(x.sum()), torch.ones(2))
-    assert module(-torch.ones(2)).tolist() == [-2, -2]
-
-
 def test_a_scripted_model_can_be_traced(model):
     x = torch.randn(2, 8)
     assert_close(trace(torch.jit.script(model), x)(x), model(x))
@@ -245,9 +233,11 @@ def test_weights_that_have_no_names_are_not_replaced_in_silence(model):
         torch_neuronx.replace_weights(module, model)
 
 
-def test_a_module_that_was_frozen_and_then_saved_says_so(traced):
-    with pytest.raises(RuntimeError, match=r"saved after torch\.jit\.freeze"):
-        reloaded(torch.jit.freeze(traced))(torch.ones(2, 8))
+@pytest.mark.parametrize("freeze", [torch.jit.freeze, torch.jit.optimize_for_inference])
+def test_a_frozen_module_saves_its_models(model, traced, freeze):
+    x, both = torch.randn(2, 8), nn.Sequential(traced, trace(torch.neg, torch.ones(2, 4))).eval()
+    assert_close(reloaded(freeze(traced))(x), model(x))
+    assert_close(reloaded(freeze(torch.jit.script(both)))(x), -model(x))
 
 
 def test_dynamic_shapes_serve_a_range_with_one_compile(model, counted):
@@ -298,7 +288,7 @@ def test_inlined_weights_are_frozen():
     model, x = nn.Linear(2, 2), torch.ones(1, 2)
     module, want = trace(model, x), model(x)
     model.weight.data.add_(1)
-    with pytest.warns(UserWarning, match="inlined"):
+    with pytest.raises(ValueError, match="inlined"):
         torch_neuronx.replace_weights(module, model)
     assert_close(module(x), want)
 

@@ -16,6 +16,15 @@ from torch.utils._sympy import functions as size_functions
 __all__ = ["ConstantSource", "SymbolicIndices", "enter_autocast", "exit_autocast", "size_functions"]
 
 
+def forbid_pointers(mode: Any) -> None:
+    """A fake tensor's null pointer would otherwise reach DLPack, and end the process when it is read."""
+    mode._allow_unsafe_data_ptr_access = False
+
+
+def is_pointer_error(error: Exception) -> bool:
+    return "Cannot access data pointer" in str(error)
+
+
 def trace(function: Callable[..., Any], *tensors: torch.Tensor) -> GraphModule:
     """The ops as the function called them, without its changes of the grad mode."""
     with _compiling_state_context():

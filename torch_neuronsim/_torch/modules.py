@@ -13,7 +13,7 @@ def stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
-    return buffer not in module._non_persistent_buffers_set
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
 def without_redirections(path: str) -> str:

@@ -1,7 +1,6 @@
 """Models compiled ahead of time: captured as plain data, saved, and run through the backend's compiler."""
 
 from .archive import FormatError
-from .capture import FrozenValueWarning
 from .fitting import DoesNotFitError
 
-__all__ = ["DoesNotFitError", "FormatError", "FrozenValueWarning"]
+__all__ = ["DoesNotFitError", "FormatError"]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 MAGIC = b"\x89NEURONSIM\r\n"
-VERSION = 1
+VERSION = 2
 
 # The magic, the version, the length of the whole and of the JSON, and the SHA-256 of all that follows.
 _HEADER = struct.Struct("<12sIQQ32s")

@@ -4,31 +4,30 @@ This is the tracer under `torch.export`, used directly so that the model's tenso
 may be rebound, and may be real ones when its Python asks for values.
 """
 
+import contextlib
+import dataclasses
 import inspect
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .. import _torch
 from .._torch import capturing, compile_lock
 from ..compiler.sizes import size_of
-from . import listing, ranges, structure
+from . import aliasing, listing, ranges, structure
 from .captured import Captured
 from .holdings import Holding, Holdings
+from .reads import Read, return_reads
+from .repeats import TracedCall, is_repeated
 from .specs import Spec
 from .watcher import NeedsValues, Watcher
 
-aten = torch.ops.aten
-
-_READS_A_VALUE = (aten.item.default, aten.is_nonzero.default, aten._local_scalar_dense.default)
-
-
-class FrozenValueWarning(UserWarning):
-    """A model's Python read a tensor's value, and the trace keeps what it did with the example's."""
+_Values = dict[Holding, torch.Tensor]
 
 
 def capture(
@@ -42,21 +41,27 @@ def capture(
 ) -> Captured:
     """`aliases` maps tensors of the model to the flat outputs that hold their next values.
 
-    A branch on a tensor's value is fixed as the example takes it. The result of `.item()` stays in the graph,
-    for the host to read, unless `freeze_items` fixes that too.
+    A branch on a tensor's value is fixed as the example takes it, and each call checks that it would take it
+    too. The result of `.item()` stays in the graph, for the host to read, unless `freeze_items` fixes that too.
     """
     with compile_lock, torch.inference_mode(False), torch.no_grad():
-        tracer = _Tracer(model, args, kwargs or {}, dynamic_shapes, aliases or {})
+        tracer = _Tracer(model, args, kwargs or {}, dynamic_shapes, aliases or {}, freeze_items)
         try:
-            return tracer.without_values(freeze_items)
+            return tracer.without_values()
         except (NeedsValues, *_torch.NEEDS_VALUES) as error:
             if tracer.dims or any(x.is_meta for x in tracer.tensors):
                 raise RuntimeError(
                     "What the model does depends on the values in a tensor, so it can be traced only with "
                     "real weights and inputs, and without dynamic_shapes. Use torch.where or torch.cond."
                 ) from error
-        with torch.random.fork_rng(devices=[]):
-            return tracer.with_values()
+        except RuntimeError as error:
+            if not capturing.is_pointer_error(error):
+                raise
+            raise RuntimeError(
+                "The model takes a tensor's memory, as DLPack does, which a trace cannot follow. Pass the "
+                "tensor itself, or wrap that code in a custom operator."
+            ) from error
+        return tracer.with_values()
 
 
 def _names(model: Callable[..., Any], count: int) -> list[str]:
@@ -77,7 +82,9 @@ class _Tracer:
         kwargs: Mapping[str, Any],
         dynamic_shapes: Any,
         aliases: Mapping[torch.Tensor, int],
+        freeze_items: bool,
     ) -> None:
+        self._freeze_items = freeze_items
         self._model, self._positional, self._holdings = model, len(args), Holdings(model)
         arguments = dict(zip(_names(model, len(args)), args, strict=True))
         if repeated := arguments.keys() & kwargs.keys():
@@ -95,7 +102,7 @@ class _Tracer:
             Spec(name, tuple(max(n, 2) if a in d else n for a, n in enumerate(x.shape)), x.dtype, tuple(d))
             for name, x, d in zip(names, inputs, dims, strict=True)
         )
-        held = self._holdings.all
+        held = self._bases = [holding for holding in self._holdings.all if holding.base is None]
         self._held = [
             Spec(h.names[0], tuple(h.tensor.shape), h.tensor.dtype, aliases=tuple(h.names[1:])) for h in held
         ]
@@ -104,90 +111,225 @@ class _Tracer:
         if len(self._aliases) < len(aliases):
             raise ValueError(
                 "input_output_aliases has a key that is no parameter, buffer or attribute of the model. "
-                "Use the tensor objects that the model holds."
+                "Use the tensor objects that the model holds, and no views of them."
             )
 
-    def without_values(self, stop_at_reads: bool) -> Captured:
+    def without_values(self) -> Captured:
         axes = [(spec, axis) for spec in self._inputs for axis in spec.dynamic]
-        sizes, conditions = [spec.shape[axis] for spec, axis in axes], ranges.declared(self.dims)
-        if ranges.first_unmet(conditions, sizes) is not None:
+        sizes, declared = [spec.shape[axis] for spec, axis in axes], ranges.declared(self.dims)
+        if ranges.first_unmet(declared, sizes) is not None:
             raise ValueError(f"The example's sizes {sizes} are not among those that dynamic_shapes allows.")
-        symbols = ranges.Symbols(sizes, conditions)
-        fakes = symbols.fakes([*self._held, *self._inputs])
-        with symbols.mode, _torch.enable_python_dispatcher():
-            module = self._trace(fakes, stop_at_reads)
+        symbols = ranges.Symbols(sizes, declared)
+        captured = self._with_sizes(symbols, declared)
         for (spec, axis), dim, size in zip(axes, self.dims, symbols.sizes, strict=True):
             if ranges.must_vary(dim) and isinstance(size_of(size), int):
                 raise ValueError(
                     f"The model works only if axis {axis} of {spec.name!r} is {size}, or fixes it with int() "
                     "or len(). Leave that axis out of dynamic_shapes."
                 )
-        return self._captured(module, tuple(dict.fromkeys([*conditions, *symbols.assumed()])))
+        guards, paths = [*declared, *symbols.assumed()], list[Captured]()
+        for ones in _with_ones(sizes, symbols.sizes) if symbols.branches() else ():
+            is_served = any(ranges.first_unmet(each.conditions, ones) is None for each in (captured, *paths))
+            if not is_served and ranges.first_unmet(guards, ones) is None:
+                pinned = [ranges.axis(n) <= 1 for n, size in enumerate(ones) if size == 1]
+                # A size for which the model cannot be traced is refused when a call has it.
+                with contextlib.suppress(Exception):
+                    paths.append(self._with_sizes(ranges.Symbols(ones, declared), [*declared, *pinned]))
+        alike = [each for each in paths if _interface(each) == _interface(captured)]
+        return dataclasses.replace(captured, other_paths=tuple(alike))
+
+    def _with_sizes(self, symbols: ranges.Symbols, conditions: Sequence[sympy.Basic]) -> Captured:
+        capturing.forbid_pointers(symbols.mode)
+
+        def fakes() -> list[torch.Tensor]:
+            return symbols.fakes([*self._held, *self._inputs])
+
+        with symbols.mode, _torch.enable_python_dispatcher():
+            module = self._trace(fakes)
+        conditions = [*conditions, *symbols.assumed(), *symbols.branches()]
+        return self._captured(module, tuple(dict.fromkeys(conditions)), ())
 
     def with_values(self) -> Captured:
-        module = self._trace([x.detach().clone(memory_format=torch.contiguous_format) for x in self.tensors])
-        reads = [node for node in module.graph.nodes if node.target in _READS_A_VALUE and not node.users]
-        origins = [*self._watcher.reads, *(node.meta["origin"] for node in reads)]
-        lines = dict.fromkeys(f"{file}:{line}" for _, file, line in origins)
-        for node in reads:
-            module.graph.erase_node(node)
-        warnings.warn(
-            f"The model reads the values in a tensor (at {', '.join(lines)}), and the trace "
-            "keeps what it did with the example's. Use torch.where if other inputs should take another path.",
-            FrozenValueWarning,
-            stacklevel=4,
-        )
-        return self._captured(module, ())
+        def copies() -> list[torch.Tensor]:
+            return list(map(_snapshot, self.tensors))
 
-    def _trace(self, tensors: list[torch.Tensor], stop_at_reads: bool = False) -> GraphModule:
-        self._watcher = Watcher(self._holdings.modules, stop_at_reads)
-        return capturing.trace(lambda *given: self._call(given), *tensors)
+        def replay() -> Sequence[torch.Tensor]:
+            with torch.random.fork_rng(devices=[]):
+                return listing.decode(listing.encode(module))(*copies())
+
+        with torch.random.fork_rng(devices=[]):
+            module = self._trace(copies)
+        inputs = module.graph.find_nodes(op="placeholder")[len(self._held) :]
+        reads = return_reads(module, self._watcher.copies, self._watcher.measured, inputs, replay)
+        return self._captured(module, (), reads)
+
+    def _trace(self, make_tensors: Callable[[], list[torch.Tensor]]) -> GraphModule:
+        self._watcher = Watcher(self._holdings, self._freeze_items)
+        module = capturing.trace(lambda *given: self._call(given), *make_tensors())
+        self._name_constants(module)
+        if self._changes:
+            self._check_second_call([*make_tensors(), *make_tensors()[len(self._held) :]])
+        return module
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self._watcher.note_origins()
-        held, inputs = tensors[: len(self._held)], tensors[len(self._held) :]
         versions, storages = [_torch.version(x) for x in tensors], set(map(_torch.storage_identity, tensors))
-        arguments = list(structure.unflatten(self._arguments, inputs).items())
-        # PyTorch's handler keeps sizes symbolic where they serve as indices.
-        with (
-            self._holdings.replaced(held),
-            self._watcher,
-            capturing.SymbolicIndices() if self.dims else nullcontext(),
-        ):
-            args, kwargs = arguments[: self._positional], arguments[self._positional :]
-            outputs, self._outputs = structure.flatten(self._model(*(x for _, x in args), **dict(kwargs)))
-            nexts = [self._next_value(*pair, outputs) for pair in zip(self._holdings.all, held, strict=True)]
+        with self._lent(tensors[: len(self._held)], self._watcher) as held:
+            nodes = {holding: self._watcher.node_of(x) for holding, x in held.items()}
+            outputs, self._outputs = self._forward(tensors[len(self._held) :], self._watcher)
+            self._successors = self._find_successors(held, nodes, outputs)
+            rebound = {id(held[holding]): new for holding, new in self._successors.items()}
+            self._changes = self._holdings.changes(rebound)
+            self._dropped = [
+                holding.names[0]
+                for holding, old in held.items()
+                if not nodes[holding].users
+                and holding not in self._successors
+                and holding.successor(old) is not old
+            ]
+        self._watcher.check_arrays()
 
         def apart(x: torch.Tensor) -> torch.Tensor:
             return x.clone() if _torch.storage_identity(x) in storages else x
 
         outputs = list(map(apart, outputs))
-        for old, new in [(old, apart(new)) for old, new in zip(held, nexts, strict=True) if new is not old]:
+        for old, new in [(held[holding], apart(new)) for holding, new in self._successors.items()]:
             old.copy_(new)
         self._written = {n for n, x in enumerate(tensors) if _torch.version(x) != versions[n]}
         return outputs
 
-    def _next_value(self, holding: Holding, old: torch.Tensor, outputs: list[torch.Tensor]) -> torch.Tensor:
-        name = holding.names[0]
-        new: torch.Tensor | None = old
-        if holding in self._aliases:
-            if not 0 <= (index := self._aliases[holding]) < len(outputs):
-                raise ValueError(
-                    f"{name} is aliased to output {index}, and there are {len(outputs)} outputs."
+    @contextlib.contextmanager
+    def _lent(self, stand_ins: Sequence[torch.Tensor], watcher: Watcher) -> Iterator[_Values]:
+        held, start = dict(zip(self._bases, stand_ins, strict=True)), len(watcher.nodes())
+        for each in self._holdings.all:
+            if each.base:
+                held[each] = aliasing.retake_view(
+                    each.tensor, each.base.tensor, held[each.base], operator.call
                 )
-            new = outputs[index]
-        else:
-            new = next((x for table, key in holding.places if (x := table.get(key)) is not old), old)
-        if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
-            became = "None" if new is None else f"{new.dtype}{list(new.shape)}"
-            raise RuntimeError(
-                f"{name} is {old.dtype}{list(old.shape)} and becomes {became}. State must keep its shape and dtype."
-            )
-        return new
+        for node in watcher.nodes()[start:]:
+            node.meta["is_lent"] = True
+        with self._holdings.replaced(held):
+            yield held
 
-    def _captured(self, module: GraphModule, conditions: tuple[Any, ...]) -> Captured:
+    def _forward(self, inputs: Sequence[torch.Tensor], watcher: Watcher) -> tuple[list[torch.Tensor], Any]:
+        arguments = list(structure.unflatten(self._arguments, inputs).items())
+        args, kwargs = arguments[: self._positional], arguments[self._positional :]
+        with (
+            # The graph records only the autocast blocks that open inside it.
+            torch.autocast("cpu") if torch.is_autocast_enabled("cpu") else contextlib.nullcontext(),
+            watcher,
+            # PyTorch's handler keeps sizes symbolic where they serve as indices.
+            capturing.SymbolicIndices() if self.dims else contextlib.nullcontext(),
+        ):
+            return structure.flatten(self._model(*(x for _, x in args), **dict(kwargs)))
+
+    def _find_successors(
+        self, held: _Values, nodes: Mapping[Holding, Node], outputs: list[torch.Tensor]
+    ) -> _Values:
+        """The next value of each tensor that is aliased or rebound. An attribute counts only if it is read."""
+        rebound = {
+            holding: new
+            for holding, old in held.items()
+            if (new := self._next(holding, old, outputs)) is not old
+        }
+        passed_on = {id(x) for x in (*outputs, *rebound.values())}
+        successors = {}
+        for holding, new in rebound.items():
+            old, name = held[holding], holding.names[0]
+            is_tensor = isinstance(new, torch.Tensor)
+            fits = is_tensor and (new.shape, new.dtype) == (old.shape, old.dtype)
+            is_declared = holding.is_registered or holding in self._aliases
+            if is_declared and not fits:
+                became = f"{new.dtype}{list(new.shape)}" if is_tensor else repr(new)
+                raise RuntimeError(
+                    f"{name} is {old.dtype}{list(old.shape)} and becomes {became}. State must keep its shape and dtype."
+                )
+            if fits and not holding.base and (is_declared or nodes[holding].users or id(old) in passed_on):
+                successors[holding] = new
+        return successors
+
+    def _next(self, holding: Holding, old: torch.Tensor, outputs: list[torch.Tensor]) -> Any:
+        if holding not in self._aliases:
+            return holding.successor(old)
+        if not 0 <= (index := self._aliases[holding]) < len(outputs):
+            raise ValueError(
+                f"{holding.names[0]} is aliased to output {index}, and there are {len(outputs)} outputs."
+            )
+        return outputs[index]
+
+    def _check_second_call(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The graph stands for every call, so the next must do the same with what this one left behind."""
+        watcher, count = Watcher(self._holdings, self._freeze_items), len(self._held)
+        state = [holding for n, holding in enumerate(self._bases) if n in self._written]
+        calls: list[TracedCall] = []
+        structures = []
+
+        def twice(*given: torch.Tensor) -> list[torch.Tensor]:
+            watcher.note_origins()
+            with self._lent(given[:count], watcher) as held:
+                for inputs in (given[count : len(self.tensors)], given[len(self.tensors) :]):
+                    taken = [watcher.node_of(x) for x in (*(held[holding] for holding in state), *inputs)]
+                    start = len(watcher.nodes())
+                    outputs, nesting = self._forward(inputs, watcher)
+                    held |= {holding: holding.successor(held[holding]) for holding in self._successors}
+                    results = [watcher.node_of(x) for x in (*outputs, *(held[holding] for holding in state))]
+                    calls.append(TracedCall(taken, watcher.nodes()[start:], results))
+                    structures.append(nesting)
+            return outputs
+
+        module = capturing.trace(twice, *tensors)
+        if structures[0] != structures[1] or not is_repeated(module, *calls):
+            raise RuntimeError(
+                f"The model changes {', '.join(self._changes[:4])} as it runs, and its next call would differ "
+                "for it, which a trace cannot follow. Keep such state in a buffer of a fixed shape. If it is "
+                "set up only once, call the model before you trace it."
+            )
+
+    def _name_constants(self, module: GraphModule) -> None:
+        """A tensor of the model that it reached through a closure, a global or TorchScript becomes an input."""
+        graph = module.graph
+        inputs = dict(zip(self._bases, graph.find_nodes(op="placeholder"), strict=False))
+        for node in graph.nodes:
+            if any(owner.op == "get_attr" for owner in aliasing.written_by(node)):
+                raise RuntimeError(
+                    "At {1}:{2} the model writes to a tensor that is none of its attributes, so a trace cannot "
+                    "keep it. Register it as a buffer, and use it through the module.".format(
+                        *node.meta["origin"]
+                    )
+                )
+        for node in graph.find_nodes(op="get_attr"):
+            constant = operator.attrgetter(node.target)(module)
+            if not isinstance(constant, torch.Tensor):
+                continue
+            sharing = [each for each in self._bases if aliasing.shares_storage(constant, each.tensor)]
+            base = next((each for each in sharing if aliasing.is_view_of(constant, each.tensor)), None)
+            if base is not None and base not in self._successors:
+                with graph.inserting_before(node):
+                    view = aliasing.retake_view(
+                        constant, base.tensor, inputs[base], lambda op, *args: graph.call_function(op, args)
+                    )
+                node.replace_all_uses_with(view)
+                graph.erase_node(node)
+            elif shared := [each.names[0] for each in sharing if aliasing.overlap(constant, each.tensor)]:
+                raise RuntimeError(
+                    f"The model uses the memory of {shared[0]} through a closure or a global, and a trace "
+                    "cannot tie the two together. Use the module's attribute."
+                )
+        for node in reversed(graph.nodes):
+            if node.meta.get("is_lent") and not node.users:
+                graph.erase_node(node)
+
+    def _captured(
+        self, module: GraphModule, conditions: tuple[Any, ...], reads: tuple[Read, ...]
+    ) -> Captured:
         nodes, count = module.graph.find_nodes(op="placeholder"), len(self._held)
         written = self._written
+        for n, other in itertools.product(written & set(range(count)), range(count)):
+            if n != other and nodes[other].users and aliasing.overlap(self.tensors[n], self.tensors[other]):
+                raise RuntimeError(
+                    f"The model writes to {self._held[n].name}, which shares memory with {self._held[other].name}. "
+                    "Give each its own, with clone()."
+                )
         weights = [n for n in range(count) if n not in written and nodes[n].users]
         state = [n for n in range(count) if n in written]
         for n in reversed([*weights, *state, *range(count, len(nodes))]):
@@ -195,9 +337,7 @@ class _Tracer:
                 first.prepend(nodes[n])
         for n in set(range(count)) - {*weights, *state}:
             module.graph.erase_node(nodes[n])
-        unsaved = [
-            n for n in weights if not (self._holdings.all[n].is_in_state_dict or self.tensors[n].is_meta)
-        ]
+        unsaved = [n for n in weights if not (self._bases[n].is_in_state_dict or self.tensors[n].is_meta)]
         return Captured(
             _torch.tree_map_only(torch.Tensor, _snapshot, listing.encode(module)),
             tuple(self._held[n] for n in weights),
@@ -208,7 +348,21 @@ class _Tracer:
             self._arguments,
             self._outputs,
             conditions,
+            reads,
+            dropped=tuple(self._dropped),
         )
+
+
+def _with_ones(sizes: Sequence[int], symbols: Sequence[Any]) -> Iterator[list[int]]:
+    """The sizes with each choice of their symbols set to 1, the fewest first."""
+    distinct = list(dict.fromkeys(map(size_of, symbols)))
+    for count in range(1, len(distinct) + 1):
+        for chosen in itertools.combinations(distinct, count):
+            yield [1 if size_of(symbol) in chosen else n for n, symbol in zip(sizes, symbols, strict=True)]
+
+
+def _interface(captured: Captured) -> tuple[Any, ...]:
+    return captured.weights, captured.state, captured.written_inputs, captured.outputs
 
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ import torch
 from ..compiler import collectives
 from ..machine import fabric
 from . import archive, listing, ranges
+from .reads import Read
 from .specs import Spec, Tensors, check_checkpoints, copy_as
 from .structure import Structure, unflatten
 
@@ -33,6 +34,14 @@ class Captured:
     arguments: Structure
     outputs: Structure
     conditions: tuple[sympy.Basic, ...]
+    # The graph returns these after the model's outputs.
+    reads: tuple[Read, ...] = ()
+    # The model traced again, where its Python treats a size of 1 in its own way.
+    other_paths: tuple[Captured, ...] = ()
+    # The model traced for other sizes, to tell whether padding and splitting change its results.
+    resized: Captured | None = None
+    # Attributes that the model sets and does not read. The graph does not keep them.
+    dropped: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{spec.name}: {list(spec.shape)}" for spec in self.inputs)
@@ -40,7 +49,7 @@ class Captured:
 
     @property
     def output_count(self) -> int:
-        return len(listing.results(self.graph))
+        return len(listing.results(self.graph)) - len(self.reads)
 
     @functools.cached_property
     def groups(self) -> set[tuple[int, ...]]:
@@ -57,6 +66,11 @@ class Captured:
         pairs = zip(self.inputs, shapes or [spec.shape for spec in self.inputs], strict=True)
         return tuple(shape[axis] for spec, shape in pairs for axis in spec.dynamic)
 
+    def path_for(self, sizes: Sequence[int]) -> Captured:
+        """The trace whose conditions these dynamic sizes meet, or else this one."""
+        paths = (each for each in self.other_paths if ranges.first_unmet(each.conditions, sizes) is None)
+        return next(paths, self)
+
     def mismatch(self, shapes: Sequence[Sequence[int]]) -> str | None:
         """Why the graph does not serve inputs of these shapes, if it does not."""
         if len(shapes) != len(self.inputs):
@@ -64,7 +78,8 @@ class Captured:
         for spec, shape in zip(self.inputs, shapes, strict=True):
             if not spec.admits(shape):
                 return f"Input {spec.name!r} has shape {list(shape)}, and was traced for {spec.pattern()}."
-        unmet = ranges.first_unmet(self.conditions, self.dynamic_sizes(shapes))
+        sizes = self.dynamic_sizes(shapes)
+        unmet = ranges.first_unmet(self.path_for(sizes).conditions, sizes)
         if unmet is None:
             return None
         names = (sympy.Symbol(f"{spec.name}.shape[{axis}]") for spec in self.inputs for axis in spec.dynamic)
@@ -78,14 +93,24 @@ class Captured:
 
     def to_bytes(self) -> bytes:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return archive.pack("graph", fields | {"conditions": list(map(ranges.encode, self.conditions))})
+        fields["conditions"] = list(map(ranges.encode, self.conditions))
+        fields["other_paths"] = [each.to_bytes() for each in self.other_paths]
+        fields["resized"] = self.resized and self.resized.to_bytes()
+        return archive.pack("graph", fields)
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "The graph") -> Captured:
         with archive.unpacked(data, "graph", name) as fields:
             for group in ("weights", "state", "inputs"):
                 fields[group] = tuple(map(Spec.decode, fields[group]))
-            captured = cls(**fields | {"conditions": tuple(map(ranges.decode, fields["conditions"]))})
+            decoders: dict[str, Any] = {
+                "conditions": ranges.decode,
+                "reads": Read.decode,
+                "other_paths": cls.from_bytes,
+            }
+            fields |= {key: tuple(map(decode, fields.get(key, ()))) for key, decode in decoders.items()}
+            resized = fields.pop("resized", None)
+            captured = cls(**fields, resized=None if resized is None else cls.from_bytes(resized))
             graph = listing.decode(captured.graph).graph
             taken = len(captured.weights + captured.state + captured.inputs)
             if len(graph.find_nodes(op="placeholder")) != taken:
@@ -96,5 +121,16 @@ class Captured:
             if not isinstance(written, tuple) or not set(written) <= set(range(len(captured.inputs))):
                 raise ValueError("it writes to an input that it does not have")
             captured.mismatch([spec.shape for spec in captured.inputs])
-            captured.unflatten(listing.results(captured.graph))
+            captured.unflatten(listing.results(captured.graph)[: captured.output_count])
             return captured
+
+
+def check_dropped(buckets: Sequence[Captured]) -> None:
+    """A bucket's graph keeps only the attributes that it reads, so it cannot hand others to the next bucket."""
+    read = {
+        name for each in buckets for spec in each.weights + each.state for name in (spec.name, *spec.aliases)
+    }
+    if lost := [name for each in buckets for name in each.dropped if name in read]:
+        raise ValueError(
+            f"One bucket sets the attribute {lost[0]}, and another reads it. Register it as a buffer."
+        )

@@ -1,7 +1,7 @@
 """TorchScript modules that stand for Python objects, and bring them through `torch.jit.save` and `load`.
 
-A module holds a handle: an empty tensor that the object hangs on. Its methods reach the object's `call`
-through an op. Saving asks the object for its bytes, and loading hands those to the reader of their kind.
+A module holds a handle, around an empty tensor that the object hangs on. Its methods reach the object's
+`call` through an op. Saving asks the object for its bytes, and loading hands those to the reader of their kind.
 """
 
 import functools
@@ -32,19 +32,34 @@ class Contained(Protocol):
 READERS: dict[str, Callable[[bytes, str], Contained]] = {}
 
 _SOURCE = """
+def neuronsim_handle(self) -> Tensor:
+    return self.keeper.take()
+
 def _call(self, method: str, tensors: List[Tensor], texts: List[str]) -> List[Tensor]:
-    return torch.ops.neuronsim.container_call(self.handle, method, tensors, texts)
-
-def __getstate__(self) -> Tuple[Tensor, {types}]:
-    return (torch.ops.neuronsim.container_save(self.handle), {attributes})
-
-def __setstate__(self, state: Tuple[Tensor, {types}]) -> None:
-    payload, {attributes} = state
-    self.handle = torch.ops.neuronsim.container_load(self.kind, payload)
+    return torch.ops.neuronsim.container_call(self.neuronsim_handle(), method, tensors, texts)
 """
-_TYPES = {str: "str", bool: "bool", int: "int"}
 _CODE_BYTES = 64 << 20
 _failure = threading.local()
+
+
+class _Keeper:
+    """A TorchScript class that saves a handle's object. `torch.jit.freeze` would drop a module's own methods."""
+
+    def __init__(self, kind: str, handle: torch.Tensor) -> None:
+        self.kind = kind
+        self.handle = handle
+
+    def take(self) -> torch.Tensor:
+        # Freezing would make a constant of an attribute that is never written, and leave this object out.
+        self.handle = self.handle
+        return self.handle
+
+    def __getstate__(self) -> tuple[str, torch.Tensor]:
+        return self.kind, torch.ops.neuronsim.container_save(self.handle)
+
+    def __setstate__(self, state: tuple[str, torch.Tensor]) -> None:
+        self.kind = state[0]
+        self.handle = torch.ops.neuronsim.container_load(state[0], state[1])
 
 
 def script_module(
@@ -56,17 +71,12 @@ def script_module(
     names: Mapping[str, Any] | None = None,
 ) -> torch.jit.ScriptModule:
     """`source` defines methods, which may use `self._call(method, tensors, texts)`, `attributes` and `names`."""
-    saved = {"training": False, "kind": kind, **(attributes or {})}
     plain = type("NeuronModule", (torch.nn.Module,), {"__module__": "torch_neuronsim"})()
-    vars(plain).update(saved, handle=_handle(contained))
-    common = _SOURCE.format(
-        types=", ".join(_TYPES[type(value)] for value in saved.values()),
-        attributes=", ".join(f"self.{name}" for name in saved),
-    )
+    vars(plain).update(attributes or {}, training=False, keeper=_Keeper(kind, _handle(contained)))
     scope: Any = types.SimpleNamespace(
         **vars(typing) | {"torch": torch, "Tensor": torch.Tensor, **(names or {})}
     )
-    return scripted(plain, common + source, scope)
+    return scripted(plain, _SOURCE + source, scope)
 
 
 def raising_plainly(module: Any) -> Any:
@@ -94,8 +104,13 @@ class _Forward:
 
 def contents(module: object) -> Iterator[Contained]:
     """The objects of all the containers in a module."""
+    each: Any
     for each in module.modules() if isinstance(module, torch.nn.Module) else ():
-        if (contained := getattr(getattr(each, "handle", None), "contained", None)) is not None:
+        # In a file of version 1 the handle is an attribute.
+        handle = (
+            each.neuronsim_handle() if hasattr(each, "neuronsim_handle") else getattr(each, "handle", None)
+        )
+        if (contained := getattr(handle, "contained", None)) is not None:
             yield contained
 
 
@@ -135,8 +150,8 @@ def _handle(contained: Contained) -> torch.Tensor:
 def _held_by(handle: torch.Tensor) -> Contained:
     if (contained := vars(handle).get("contained")) is None:
         raise FormatError(
-            "The module has lost its compiled model, as happens when it is saved after torch.jit.freeze or "
-            "optimize_for_inference. Save the module that was traced."
+            "The module has lost its compiled model, as happens when one from a file of version 1 is saved "
+            "after torch.jit.freeze. Trace the model again, or save the module that was not frozen."
         )
     return contained
 

@@ -22,6 +22,7 @@ from ..plugins import Toolchain
 from ..reports.memory import footprint
 from ..runtime import events
 from . import archive, listing, ranges
+from .aliasing import overlap, shares_storage
 from .captured import Captured
 from .specs import Spec
 
@@ -33,6 +34,9 @@ _SAVED_OPTIONS = (
     "keep_float32",
     "stochastic_rounding",
     "stochastic_rounding_seed",
+    "saturate_infinity",
+    "native_int64",
+    "implicit_integer_downcast",
     "saturate_infinity",
     "native_int64",
     "implicit_integer_downcast",
@@ -81,20 +85,44 @@ class Executable:
             raise RuntimeError(f"{reason} Trace it for these shapes too, or with dynamic_shapes.")
         named = ChainMap[str, torch.Tensor](state, weights, captured.constants)  # type: ignore[arg-type]
         held = [_held(spec, named) for spec in (*captured.weights, *captured.state)]
-        inputs = [x.clone() if n in captured.written_inputs else x for n, x in enumerate(inputs)]
         for spec, x in zip(self._specs, (*held, *inputs), strict=True):
             if (x.dtype, x.device.type) != (spec.dtype, "cpu"):
                 raise RuntimeError(
                     f"{spec.name!r} is {x.dtype} on {x.device}, and was traced as {spec.dtype} on cpu. Convert it."
                 )
-        call = self._compiled(captured.dynamic_sizes(shapes))
+        for n in captured.written_inputs:
+            if any(overlap(inputs[n], other) for other in (*inputs[:n], *inputs[n + 1 :])):
+                raise RuntimeError(
+                    f"The model writes to {captured.inputs[n].name!r}, which shares memory with another input. "
+                    "Pass a clone."
+                )
+        call, tensors = self._compiled(captured.dynamic_sizes(shapes)), [*held, *inputs]
+        written = [
+            *range(len(captured.weights), len(held)),
+            *(len(held) + n for n in captured.written_inputs),
+        ]
         with torch.no_grad():
-            dense = [x.detach().resolve_conj().resolve_neg().contiguous() for x in (*held, *inputs)]
-            outputs = list(call(*dense))
-            for n in range(len(captured.weights), len(held)):
-                if not held[n].is_contiguous():
-                    held[n].copy_(dense[n])
+            dense = [x.detach().resolve_conj().resolve_neg().contiguous() for x in tensors]
+            # A call that is refused changes nothing.
+            before = {n: dense[n].clone() for n in written if captured.reads}
+            try:
+                outputs = self._checked(list(call(*dense)))
+            except Exception:
+                for n, old in before.items():
+                    dense[n].copy_(old)
+                raise
+            for n in written:
+                if not shares_storage(tensors[n], dense[n]):
+                    tensors[n].copy_(dense[n])
         return outputs
+
+    def _checked(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The model's outputs, once the values that follow them are found to be those of the trace."""
+        count = len(results) - len(self.captured.reads)
+        rounding = 0.0 if self.options.auto_cast == "none" else 2 * torch.finfo(torch.bfloat16).eps
+        for read, got in zip(self.captured.reads, results[count:], strict=True):
+            read.check(got, rounding)
+        return results[:count]
 
     def footprint(self) -> dict[str, int]:
         """Bytes of HBM for weights, state, activations and scratch, at the example's sizes."""
@@ -112,6 +140,7 @@ class Executable:
                 "A saved model cannot hold the files of `kernels`. Call those kernels from the model."
             )
         options = {name: value for name, value in vars(self.options).items() if name in _SAVED_OPTIONS}
+        options["logical_nc_config"] = self.target.cores
         return archive.pack(
             "executable",
             {"graph": self.captured.to_bytes(), "options": options, "shared": sorted(self.shared)},
@@ -155,7 +184,8 @@ class Executable:
         return variant.call
 
     def _compile(self, sizes: Sequence[int]) -> _Variant:
-        symbols = ranges.Symbols(sizes, self.captured.conditions)
+        path = self.captured.path_for(sizes)
+        symbols = ranges.Symbols(sizes, path.conditions)
 
         def adjust(module: GraphModule, context: Context) -> None:
             inputs = module.graph.find_nodes(op="placeholder")
@@ -171,10 +201,10 @@ class Executable:
             torch.autocast("cpu", enabled=False),
             tracing(_torch.TracingContext(symbols.mode)),
         ):
-            module = listing.decode(self.captured.graph)
+            module = listing.decode(path.graph)
             call = backend.compile_module(self._toolchain, module, symbols.fakes(self._specs), adjust)
         ones = [ranges.axis(n) > 1 if size > 1 else ranges.axis(n) <= 1 for n, size in enumerate(sizes)]
-        return _Variant([*ones, *symbols.assumed()], call)
+        return _Variant([*ones, *path.conditions, *symbols.assumed()], call)
 
 
 def joint_footprint(members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]]) -> dict[str, int]:

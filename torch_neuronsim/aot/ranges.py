@@ -3,6 +3,7 @@
 The n-th dynamic axis, counted through the inputs, is the symbol `axis(n)`.
 """
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -96,11 +97,32 @@ def first_unmet(conditions: Iterable[sympy.Basic], sizes: Iterable[int]) -> symp
     return next((each for each in conditions if each.xreplace(values) is not sympy.true), None)
 
 
+class _BranchingShapeEnv(ShapeEnv):
+    """Notes each test of a size that Python outside PyTorch branches on.
+
+    Guards do not tell of those that hold for all sizes but 1, which a symbol is taken never to be.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(duck_shape=False)
+        self.branches: list[sympy.Basic] = []
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super().evaluate_sym_node(sym_node, *args, **kwargs)
+        frame: Any = sys._getframe(1)
+        while frame.f_globals.get("__name__") == type(sym_node).__module__:
+            frame = frame.f_back
+        caller = str(frame.f_back.f_globals.get("__name__"))
+        if frame.f_code.co_name == "__bool__" and caller.partition(".")[0] != "torch":
+            self.branches.append(sym_node.expr if result else sympy.Not(sym_node.expr))
+        return result
+
+
 class Symbols:
     """A fake mode in which the dynamic axes are symbols that meet the conditions. A size of 1 stays fixed."""
 
     def __init__(self, sizes: Sequence[int], conditions: Sequence[sympy.Basic]) -> None:
-        self._env = ShapeEnv(duck_shape=False)
+        self._env = _BranchingShapeEnv()
         self.mode = _torch.FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, static_shapes=True)
         self._made = [
             self._env.create_symbol(size, ConstantSource(f"axis{n}"), DimDynamic.DYNAMIC)
@@ -116,9 +138,15 @@ class Symbols:
 
     def assumed(self) -> list[sympy.Basic]:
         """The guards that tracing has added so far."""
+        return self._on_axes(guard.expr for guard in self._env.guards)
+
+    def branches(self) -> list[sympy.Basic]:
+        """The outcome of each test of a size that the model's own Python has made so far."""
+        return self._on_axes(dict.fromkeys(self._env.branches))
+
+    def _on_axes(self, conditions: Iterable[sympy.Basic]) -> list[sympy.Basic]:
         axes = {made: axis(n) for n, made in enumerate(self._made) if made.is_Symbol}
-        guards = (guard.expr for guard in self._env.guards if guard.expr.free_symbols <= axes.keys())
-        return [guard.xreplace(axes) for guard in guards]
+        return [each.xreplace(axes) for each in conditions if set() < each.free_symbols <= axes.keys()]
 
     def fakes(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
         sizes = iter(self.sizes)

@@ -75,6 +75,20 @@ def check_checkpoints(
         raise ValueError("\n  ".join([f"{subject}:", *lines]))
 
 
+def states_in(ranks: Checkpoints, specs: Collection[Spec]) -> list[Tensors]:
+    """Copies of the state that each checkpoint has. Zeros of any shape pass, as an unsharded cache's would."""
+
+    def given(spec: Spec, tensors: Mapping[str, torch.Tensor]) -> Tensors:
+        x = spec.find(tensors)
+        if x is None or not has_values(x):
+            return {}
+        return {spec.name: x if x.shape == spec.shape or x.any() else torch.zeros(spec.shape)}
+
+    found = [{name: x for spec in specs for name, x in given(spec, tensors).items()} for tensors in ranks]
+    check_checkpoints(found, specs, optional={spec.name for spec in specs})
+    return [{s.name: copy_as(own[s.name], s.dtype) for s in specs if s.name in own} for own in found]
+
+
 def has_values(item: object) -> bool:
     return isinstance(item, torch.Tensor) and not item.is_meta
 

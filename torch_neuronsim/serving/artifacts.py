@@ -15,7 +15,7 @@ import torch
 from ..aot import archive
 from ..aot.captured import Captured
 from ..aot.executable import Executable
-from ..aot.specs import Spec
+from ..aot.specs import Spec, Tensors
 from ..files import read_bytes
 from .signature import ModelParamInfo, ProvidedArgInfo
 
@@ -68,13 +68,17 @@ class Metaneff:
     # Weights whose layout must stay, and state that is a parameter and so starts from the checkpoint.
     skipped_weights: tuple[str, ...] = ()
     written_parameters: tuple[str, ...] = ()
+    # What the module's other state held when it was traced, unless that was zeros.
+    traced_state: Tensors = field(default_factory=dict, compare=False)
 
     def SerializeToString(self) -> bytes:
         return archive.pack("metaneff", vars(self))
 
     @classmethod
-    def of(cls, captured: Captured, skipped: Sequence[str], written: Sequence[str]) -> Metaneff:
-        return cls(captured.inputs, captured.weights, captured.state, tuple(skipped), tuple(written))
+    def of(
+        cls, captured: Captured, skipped: Sequence[str], written: Sequence[str], state: Tensors
+    ) -> Metaneff:
+        return cls(captured.inputs, captured.weights, captured.state, tuple(skipped), tuple(written), state)
 
 
 @dataclass

@@ -28,7 +28,8 @@ class Bucket:
 
     def converted(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The inputs in the traced dtypes, where that changes no value. Routing does not look at dtypes."""
-        return [_exactly_as(x, spec.dtype) for x, spec in zip(inputs, self.graph.inputs, strict=True)]
+        pairs = enumerate(zip(inputs, self.graph.inputs, strict=True))
+        return [x if n in self.graph.written_inputs else _exactly_as(x, spec.dtype) for n, (x, spec) in pairs]
 
     def remote_ranks(self, local: range, world_size: int) -> list[int]:
         """The ranks of other processes that a local one meets at a collective."""

@@ -1,11 +1,13 @@
 """The weights and state of each rank. All are copies, which nothing outside the model can reach."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from ..aot.specs import Checkpoints, Spec, Tensors, check_checkpoints, copy_as, has_values
+from ..aot.captured import check_dropped
+from ..aot.specs import Checkpoints, Spec, Tensors, check_checkpoints, copy_as, has_values, states_in
 from .buckets import Bucket
 
 
@@ -46,10 +48,12 @@ class Inventory:
     # Values from the trace, for weights that no state dict holds.
     constants: Tensors = field(default_factory=dict)
     written_parameters: set[str] = field(default_factory=set)
+    traced_state: Tensors = field(default_factory=dict)
 
     @classmethod
     def of(cls, buckets: Mapping[str, Bucket]) -> "Inventory":
         found, first = cls(), dict[str, tuple[str, Spec]]()
+        check_dropped([bucket.graph for bucket in buckets.values()])
         for key, bucket in buckets.items():
             graph = bucket.graph
             for spec in graph.weights + graph.state:
@@ -64,6 +68,7 @@ class Inventory:
             found.state |= {spec.name: spec for spec in graph.state}
             found.constants |= graph.constants
             found.written_parameters.update(bucket.metaneff.written_parameters)
+            found.traced_state |= bucket.metaneff.traced_state
         found.weights = {name: spec for name, spec in found.weights.items() if name not in found.state}
         return found
 
@@ -80,6 +85,13 @@ class Inventory:
         specs = self.from_checkpoints()
         check_checkpoints(checkpoints, specs, optional={*self.constants, *also_state})
         known = {name for spec in specs for name in (spec.name, *spec.aliases)}
+        for given in (each for each in checkpoints if known.isdisjoint(each)):
+            # A function's weights are all optional, so a wrong prefix would leave them as they were traced.
+            for key, name in itertools.product(given, sorted(known)):
+                if name.endswith(f".{key}") or key.endswith(f".{name}"):
+                    raise ValueError(
+                        f"The weights have {key}, which the traced model calls {name}. Rename them."
+                    )
         copies: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
 
         def copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -96,7 +108,7 @@ class Inventory:
         return list(map(weights_of, checkpoints))
 
     def new_state(self, initial: Checkpoints, weights: Sequence[Tensors]) -> list[Tensors]:
-        """Zeros, where neither the initializer nor, for a parameter, the checkpoint has a value."""
+        """From the initializer, or else the checkpoint, or else the trace. A parameter's is the checkpoint's."""
         if len(initial) != len(weights):
             raise ValueError(
                 f"The state initializer gives {len(initial)} dicts for {len(weights)} local ranks."
@@ -104,8 +116,10 @@ class Inventory:
         specs = self.weights | self.state
         check_checkpoints(initial, specs.values(), specs, "The state initializer does not match the model")
         states = []
-        for given, own in zip(initial, weights, strict=True):
-            values = {self.own_name(name): x for name, x in given.items()}
+        initialized = {self.own_name(name) for given in initial for name in given}
+        stored = states_in(weights, [spec for name, spec in self.state.items() if name not in initialized])
+        for given, own, own_stored in zip(initial, weights, stored, strict=True):
+            values = self.traced_state | own_stored | {self.own_name(name): x for name, x in given.items()}
             values |= {name: own[name] for name in self.written_parameters}
             state = {
                 name: copy_as(x, specs[name].dtype if name in specs else x.dtype)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from ..aot import container
+from ..aot.aliasing import overlap
 from ..aot.executable import Executable
 from ..aot.specs import Checkpoints, Tensors, copy_as
 from ..errors import suggest
@@ -66,7 +67,8 @@ class NxDModel(BaseNxDModel):
             self._ranks.start,
             len(self._ranks),
         )
-        self.state_initializer, self._has_own_initializer = state_initializer, state_initializer is not None
+        self.state_initializer = state_initializer
+        self._default_initializer: StateInitializer | None = None
         self.layout_transformer = layout_transformer
         self.model_params: list[ModelParamInfo] = []
         self._as_stored = read_layout(layout_transformer) if layout_transformer else set()
@@ -81,6 +83,10 @@ class NxDModel(BaseNxDModel):
     @property
     def loaded_on_neuron(self) -> bool:
         return self._loaded is not None
+
+    @property
+    def _has_own_initializer(self) -> bool:
+        return self.state_initializer not in (None, self._default_initializer)
 
     def add(
         self, key: str, trace_artifacts: TraceArtifacts, compilation_artifacts: CompilationArtifacts
@@ -171,6 +177,11 @@ class NxDModel(BaseNxDModel):
         inputs = [bucket.converted(own) for own in zip(*given.values(), strict=True)]
         if forward_mode == "async":
             return self._queued(key, inputs)
+        for n in bucket.graph.written_inputs:
+            # Ranks that were given one tensor would each write to it.
+            for rank, own in enumerate(inputs):
+                if any(overlap(own[n], earlier[n]) for earlier in inputs[:rank]):
+                    own[n] = own[n].clone()
         with self._queue.idle():
             outputs = self._run(key, inputs)
         if forward_mode == "default":
@@ -224,7 +235,8 @@ class NxDModel(BaseNxDModel):
         if (state := self._inventory.state) and not self._has_own_initializer:
             shapes = {name: list(spec.shape) for name, spec in state.items()}
             dtypes = {name: spec.dtype for name, spec in state.items()}
-            self.state_initializer = StateInitializer(shapes, dtypes, self.local_ranks_size)
+            self._default_initializer = StateInitializer(shapes, dtypes, self.local_ranks_size)
+            self.state_initializer = self._default_initializer
 
     def _bucket(self, key: str) -> Bucket:
         if key not in self._buckets:
@@ -256,7 +268,9 @@ class NxDModel(BaseNxDModel):
         return [dict(own) for own in self._weights]
 
     def _initial_state(self) -> Checkpoints:
-        return self.state_initializer() if self.state_initializer is not None else [{} for _ in self._ranks]
+        if self.state_initializer is None or not self._has_own_initializer:
+            return [{} for _ in self._ranks]
+        return self.state_initializer()
 
     def _own_state_names(self) -> set[str]:
         """A script's initializer may make state of a buffer that no bucket writes."""
@@ -321,10 +335,16 @@ class NxDModel(BaseNxDModel):
         return run_ranks(run, self._ranks, self._hosts)
 
     def _queued(self, key: str, inputs: Sequence[Sequence[torch.Tensor]]) -> list[list[PendingTensor]]:
+        graph = self._buckets[key].graph
+        if graph.written_inputs:
+            raise RuntimeError(
+                f"The model writes to its input {graph.inputs[graph.written_inputs[0]].name!r}, and an "
+                "asynchronous call works on a copy. Clone that input in the model, or use another forward_mode."
+            )
         # The caller may write to its inputs before the call has run.
         copies = [[x.detach().clone() for x in own] for own in inputs]
         call = self._queue.submit(lambda: self._run(key, copies))
-        count = self._buckets[key].graph.output_count
+        count = graph.output_count
         return [[PendingTensor.of(call, n, rank) for rank in range(len(copies))] for n in range(count)]
 
 

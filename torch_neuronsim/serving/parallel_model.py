@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from .. import _torch
 from ..aot import FormatError, container
 from ..aot.captured import Captured
 from ..aot.executable import Executable
 from ..aot.holdings import Holdings
-from ..aot.specs import Tensors, copy_as
+from ..aot.specs import Tensors, copy_as, has_values
 from ..files import Folder
 from ..parallel import NxDParallelState, as_rank, init_on_device, shard_checkpoint
 from ..runtime.ranks import run_ranks
-from ..tracing.buckets import BucketModelConfig, bucketed_model, script_with_kernel
+from ..tracing.buckets import ONE_BUCKET, BucketModelConfig, bucketed_model, script_with_kernel
 from ..tracing.compiling import compiled, values_of
 from ..tracing.flags import Flags
 from ..tracing.model import Bucket, TracedModel, models_in
 from ..tracing.script import script
-
-_ONE_BUCKET = BucketModelConfig(lambda: None)
 
 
 class ParallelModel(torch.nn.Module):
@@ -38,8 +38,14 @@ class ParallelModel(torch.nn.Module):
             models_in(module)[0].load((rank,))
 
     def forward(self, *tensors: Any) -> Any:
+        inputs = [tensors] * self.tp_degree
+        # Every rank writes to its inputs, and the caller sees rank 0's.
+        if any(
+            bucket.executable.captured.written_inputs for each in models_in(self) for bucket in each.buckets
+        ):
+            inputs[1:] = _torch.tree_map_only(torch.Tensor, torch.clone, inputs[1:])
         with self._lock:
-            return run_ranks(lambda rank: self.models[rank](*tensors), range(self.tp_degree))[0]
+            return run_ranks(lambda rank: self.models[rank](*inputs[rank]), range(self.tp_degree))[0]
 
 
 def parallel_model_trace(
@@ -75,7 +81,7 @@ def parallel_model_trace(
     if tp_degree < 1:
         raise ValueError(f"tp_degree is {tp_degree}; give at least 1.")
     examples = [example_inputs] if bucket_config is None else example_inputs
-    tracer = _Tracer(examples, bucket_config or _ONE_BUCKET, tp_degree, compiler_args, compiler_workdir)
+    tracer = _Tracer(examples, bucket_config or ONE_BUCKET, tp_degree, compiler_args, compiler_workdir)
     if spmd_mode and checkpoint_loader_callable:
         ranks = tracer.from_first_rank(func, checkpoint_loader_callable(), force_custom_init_on_device)
     else:
@@ -150,12 +156,29 @@ class _Tracer:
     ) -> list[TracedModel]:
         shards: list[Tensors] = []
 
+        first_values: dict[tuple[int, str], torch.Tensor] = {}
+
+        def remember(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+            if has_values(parameter) and not parameter.requires_grad:
+                first_values[id(module), name] = parameter.detach()
+
         def on_meta(**kwargs: Any) -> Any:
-            with init_on_device(torch.device("meta"), force_custom_init_on_device=custom_init):
+            first_values.clear()
+            # Hooks run in order, so this one sees a parameter before it loses its values.
+            with (
+                register_module_parameter_registration_hook(remember),
+                init_on_device(torch.device("meta"), force_custom_init_on_device=custom_init),
+            ):
                 return func(**kwargs)
 
         def make(index: int, module: Any, graph: Captured) -> tuple[Bucket, Tensors]:
-            held = Holdings(module).by_name()
+            holdings = Holdings(module)
+            held = holdings.by_name() | {
+                f"{path}.{name}".removeprefix("."): first_values[id(each), name]
+                for path, each in holdings.modules
+                for name, _ in each.named_parameters(recurse=False)
+                if (id(each), name) in first_values
+            }
             state = {spec.name: _first_value(held[spec.name]) for spec in graph.state}
             if not shards:
                 # State that is a parameter is seldom in a checkpoint.

@@ -37,7 +37,12 @@ class Contents(NamedTuple):
 
     def to_bytes(self) -> bytes:
         buckets = {
-            key: (each.executable.to_bytes(), each.metaneff.skipped_weights, each.metaneff.written_parameters)
+            key: (
+                each.executable.to_bytes(),
+                each.metaneff.skipped_weights,
+                each.metaneff.written_parameters,
+                each.metaneff.traced_state,
+            )
             for key, each in self.buckets.items()
         }
         plain = {"buckets": buckets, "as_stored": sorted(self.as_stored)}
@@ -47,10 +52,12 @@ class Contents(NamedTuple):
     def from_bytes(cls, data: bytes, name: str) -> Contents:
         with archive.unpacked(data, KIND, name) as fields:
             buckets = {}
-            for key, (neff, skipped, written) in fields["buckets"].items():
+            for key, (neff, skipped, written, *rest) in fields["buckets"].items():
                 executable = Executable.from_bytes(neff, f"its bucket {key!r}")
                 graph = executable.captured
-                buckets[key] = Bucket(Hlo(graph), Metaneff.of(graph, skipped, written), executable)
+                # Version 1 has no values from the trace.
+                metaneff = Metaneff.of(graph, skipped, written, dict(*rest))
+                buckets[key] = Bucket(Hlo(graph), metaneff, executable)
             parameters = [ModelParamInfo(*each) for each in fields["parameters"]]
             return cls(**fields)._replace(
                 parameters=parameters, buckets=buckets, as_stored=set(fields["as_stored"])

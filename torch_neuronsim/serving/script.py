@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _SOURCE = """
 def _apply_to_model(self, method: str, arguments: Any) -> Any:
-    return torch.ops.neuronsim.container_apply(self.handle, method, arguments)
+    return torch.ops.neuronsim.container_apply(self.neuronsim_handle(), method, arguments)
 
 def forward(self, args: List[Tensor], kwargs: Optional[Dict[str, Tensor]] = None) -> Any:
     return self._apply_to_model("forward", (args, kwargs, self.model_name, "default"))

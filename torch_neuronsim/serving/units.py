@@ -12,6 +12,8 @@ import torch
 from ..aot import archive, structure
 from ..aot.capture import capture
 from ..aot.executable import Executable
+from ..aot.holdings import Holdings
+from ..aot.specs import copy_as, has_values
 from ..files import Folder, read_bytes
 from ..tracing.flags import Flags, options_for
 from .artifacts import (
@@ -61,9 +63,12 @@ def trace(
     skipped = [spec.name for spec in captured.weights if skip & {spec.name, *spec.aliases}]
     learned = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
     written = [spec.name for spec in captured.state if spec.find(learned) is not None]
+    held = Holdings(model).by_name()
+    others = ((spec, held[spec.name]) for spec in captured.state if spec.name not in written)
+    state = {spec.name: copy_as(x, spec.dtype) for spec, x in others if has_values(x) and x.any()}
     return TraceArtifacts(
         hlo=Hlo(captured),
-        metaneff=Metaneff.of(captured, skipped, written),
+        metaneff=Metaneff.of(captured, skipped, written, state),
         flattener=_tensors_in,
         packer=captured.unflatten,
         weight_name_to_idx={spec.name: index for index, spec in enumerate(captured.weights)},

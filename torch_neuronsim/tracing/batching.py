@@ -22,10 +22,12 @@ def run_in_pieces(run: Run, captured: Captured, inputs: Sequence[torch.Tensor]) 
         given = [list(x.shape) for x in inputs]
         raise ValueError(f"Dynamic batching lets only dimension 0 vary, and the inputs are {given}. {reason}")
     pieces = [
-        run([_padded(x[start : start + batch], batch) for x in inputs])
-        for start in range(0, total or 1, batch)
+        [_padded(x[start : start + batch], batch) for x in inputs] for start in range(0, total or 1, batch)
     ]
-    return [_joined(parts, total, batch) for parts in zip(*pieces, strict=True)]
+    outputs = [_joined(parts, total, batch) for parts in zip(*map(run, pieces), strict=True)]
+    for n in captured.written_inputs:
+        inputs[n].detach().copy_(_joined([piece[n] for piece in pieces], total, batch))
+    return outputs
 
 
 def _padded(piece: torch.Tensor, batch: int) -> torch.Tensor:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..aot.captured import Captured
+from ..aot.captured import Captured, check_dropped
 from ..aot.fitting import check_fits
 from ..aot.holdings import Holdings
 from ..aot.specs import Tensors, copy_as
 from ..files import Folder
 from .compiling import compiled, values_of
-from .examples import capture_example
+from .examples import capture_example, with_free_sizes
 from .flags import Flags
 from .model import Bucket, Settings, TracedModel
 from .script import script
@@ -37,6 +37,10 @@ class BucketModelConfig:
         self.shared_state_buffer = shared_state_buffer
         self.shared_state_buffer_preprocessor = shared_state_buffer_preprocessor
         self.func_kwargs = func_kwargs
+
+
+# For a model that is never padded.
+ONE_BUCKET = BucketModelConfig(lambda: None)
 
 
 def bucket_model_trace(
@@ -80,6 +84,8 @@ def bucketed_model(
             raise TypeError("func must be a factory that returns (model, input_output_aliases).")
         module, aliases = made[0], made[1] or {}
         captured = capture_example(module, example, aliases=aliases, freeze_items=True)
+        if bucket_config is not ONE_BUCKET:
+            captured = with_free_sizes(captured, module, aliases)
         names = {id(holding.tensor): holding.names[0] for holding in Holdings(module).all}
         aliased.append(tuple(names[id(tensor)] for tensor in aliases))
         if buckets and (captured.outputs, aliased[-1]) != (
@@ -96,6 +102,7 @@ def bucketed_model(
                 f"shared_state_buffer has {len(shared)} tensors, and the model aliases {len(aliased[0])}."
             )
         state |= {name: copy_as(x, state[name].dtype) for name, x in zip(aliased[0], shared, strict=True)}
+    check_dropped([bucket.executable.captured for bucket in buckets])
     _check_state(buckets, state, sliced=aliased[0] if bucket_config.shared_state_buffer_preprocessor else ())
     return TracedModel(
         buckets, state, Settings(inline_weights=False, shared_state=aliased[0], is_bucketed=True)

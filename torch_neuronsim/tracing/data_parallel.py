@@ -11,7 +11,7 @@ import torch
 from .. import _torch
 from ..aot import container, structure
 from . import cores
-from .model import batching_override, required_in
+from .model import Replica, replica, required_in
 
 logger = logging.getLogger("Neuron")
 
@@ -70,17 +70,15 @@ class DataParallel(torch.nn.Module):
                 f"cores, which is {replicas}; it is {size}. Change the batch, or choose cores with device_ids."
             )
         self._latest_split = share = max(1, size // replicas)
-        parts = zip(*(x.split(self._chosen_split or share, self.dim) for x in tensors), strict=True)
+        parts = list(zip(*(x.split(self._chosen_split or share, self.dim) for x in tensors), strict=True))
+        context = contextvars.copy_context()
+        context.run(replica.set, Replica(self._is_dynamic, self.dim if len(parts) > 1 else None))
         with ThreadPoolExecutor(self.num_workers, "neuronsim-replica") as pool:
             calls = [
-                pool.submit(contextvars.copy_context().run, self._call, structure.unflatten(nesting, part))
+                pool.submit(context.copy().run, self.module, *structure.unflatten(nesting, part))
                 for part in parts
             ]
         return _torch.tree_map(self._join, *(call.result() for call in calls))
-
-    def _call(self, inputs: Sequence[Any]) -> Any:
-        batching_override.set(self._is_dynamic)
-        return self.module(*inputs)
 
     def _join(self, *parts: Any) -> Any:
         if not isinstance(parts[0], torch.Tensor):

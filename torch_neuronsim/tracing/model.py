@@ -5,24 +5,34 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import operator
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 
-from ..aot import archive, container
+from ..aot import archive, container, padding
+from ..aot.aliasing import shares_storage
 from ..aot.executable import Executable, joint_footprint
-from ..aot.specs import Tensors
+from ..aot.specs import Tensors, states_in
 from ..runtime import events
 from . import cores
 from .batching import run_in_pieces
 
 KIND = "traced model"
 
-# DataParallel's choice of dynamic batching, which holds for its own calls alone.
-batching_override: contextvars.ContextVar[bool | None] = contextvars.ContextVar("batching", default=None)
+
+class Replica(NamedTuple):
+    """What DataParallel asks of its own calls. `split_axis` is None if the batch was left whole."""
+
+    dynamic_batch: bool
+    split_axis: int | None
+
+
+replica: contextvars.ContextVar[Replica | None] = contextvars.ContextVar("replica", default=None)
 
 
 class Bucket(NamedTuple):
@@ -51,6 +61,9 @@ class TracedModel:
         self._request: cores.Request | None = None
         self._loading: Future[None] | None = None
         self._lock = threading.RLock()
+        self._check_lock = threading.Lock()
+        # Each bucket's index, with the ways of padding and splitting that were found to leave its results alone.
+        self._harmless: set[Hashable] = set()
 
     def load(self, chosen: tuple[int, ...] | None = None) -> None:
         """Move to the chosen cores or, if none are given, see that the model is on some."""
@@ -86,40 +99,73 @@ class TracedModel:
             [Bucket(each, each.captured.weights_from(checkpoint)) for each in executables]
         )
 
+    def state_from(self, checkpoint: Mapping[str, torch.Tensor]) -> Tensors:
+        """The state that a checkpoint has values for."""
+        specs = {spec.name: spec for bucket in self.buckets for spec in bucket.executable.captured.state}
+        whole = [spec._replace(shape=tuple(self.state[name].shape)) for name, spec in specs.items()]
+        return states_in([checkpoint], whole)[0]
+
+    def replace(self, buckets: list[Bucket], state: Tensors) -> None:
+        with self._lock:
+            self.buckets, self.state, self._harmless = buckets, self.state | state, set()
+
     def call(self, method: str, tensors: list[torch.Tensor], texts: list[str]) -> list[torch.Tensor]:
         """What the module's TorchScript asks for. Saved files hold such calls, so none may change."""
         match method:
             case "forward":
                 return self._forward(tensors)
-            case "bucket":
-                return self._run(int(tensors[0]), tensors[1:])
             case "state":
                 return [self.state[name] for name in self.settings.shared_state]
-            case "bucket on views":
-                start = 1 + len(self.settings.shared_state)
-                views = dict(zip(self.settings.shared_state, tensors[1:start], strict=True))
-                return self._run(int(tensors[0]), tensors[start:], views)
+            # Files of version 1 call the first two, which are not given the inputs as they were before padding.
+            case "bucket" | "bucket on views" | "padded" | "padded on views":
+                index, *rest = tensors
+                names = self.settings.shared_state if method.endswith("views") else ()
+                views = {name: rest.pop(0) for name in names}
+                count = len(self.buckets[0].executable.captured.inputs) if method.startswith("padded") else 0
+                return self._run_padded(int(index), rest[:count], rest[count:], views)
             case "refuse":
                 raise RuntimeError(texts[0])
         raise RuntimeError(f"The module calls {method!r}, which this release lacks. Upgrade torch-neuronsim.")
 
     def _forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        captured, override = self.buckets[0].executable.captured, batching_override.get()
-        is_dynamic = self.settings.dynamic_batch if override is None else override
+        captured = self.buckets[0].executable.captured
+        is_dynamic, axis = replica.get() or (self.settings.dynamic_batch, None)
         if is_dynamic and captured.mismatch([x.shape for x in inputs]):
-            return run_in_pieces(lambda piece: self._run(0, piece), captured, inputs)
-        return self._run(0, inputs)
+            return run_in_pieces(lambda piece: self._run(0, piece, {}, split_axis=0), captured, inputs)
+        return self._run(0, inputs, {}, axis)
 
-    def _run(
-        self, index: int, inputs: Sequence[torch.Tensor], views: Mapping[str, torch.Tensor] | None = None
+    def _run_padded(
+        self, index: int, given: list[torch.Tensor], padded: list[torch.Tensor], views: Tensors
     ) -> list[torch.Tensor]:
         if not 0 <= index < len(self.buckets):
             raise RuntimeError(f"The bucket kernel chose bucket {index}, and there are {len(self.buckets)}.")
+        executable, weights = self.buckets[index]
+        captured, held = executable.captured, weights | self.state | views
+        if given and any(not shares_storage(given[n], padded[n]) for n in captured.written_inputs):
+            raise RuntimeError(
+                "The model writes to an input, and the bucket kernel gave it a copy. Clone that input in the model."
+            )
+        grown = tuple(tuple(map(operator.lt, x.shape, y.shape)) for x, y in zip(given, padded, strict=False))
+        if any(map(any, grown)):
+            self._check_once((index, grown), lambda: padding.check_padding(captured, held, given, padded))
+        return self._run(index, padded, views, (replica.get() or Replica(False, None)).split_axis)
+
+    def _check_once(self, key: Hashable, check: Callable[[], bool]) -> None:
+        with self._check_lock:
+            if key not in self._harmless and check():
+                self._harmless.add(key)
+
+    def _run(
+        self, index: int, inputs: Sequence[torch.Tensor], views: Tensors, split_axis: int | None
+    ) -> list[torch.Tensor]:
         self.load()
         executable, weights = self.buckets[index]
+        if split_axis is not None and not executable.captured.mismatch([x.shape for x in inputs]):
+            check = functools.partial(padding.check_split, executable.captured, weights, inputs, split_axis)
+            self._check_once((index, split_axis), check)
         sent = 0 if self.weights_on_device else sum(x.nbytes for x in weights.values())
         with self._lock if self.state else contextlib.nullcontext(), _also_sending(sent):
-            return executable.run(weights, {**self.state, **(views or {})}, inputs)
+            return executable.run(weights, self.state | views, inputs)
 
     def to_bytes(self) -> bytes:
         with self._lock:

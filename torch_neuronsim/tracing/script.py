@@ -30,12 +30,12 @@ def script(model: TracedModel, kernel: Any = None, preprocessor: Any = None) -> 
     else:
         lines.append("_padded, _index = _kernel(_inputs)")
         if preprocessor is None:
-            lines.append('_outputs = self._call("bucket", [_index] + _padded, [])')
+            lines.append('_outputs = self._call("padded", [_index] + _inputs + _padded, [])')
         else:
             lines += [
                 f"_shapes: List[List[List[int]]] = {_state_shapes(model)}",
                 '_views = _preprocessor(_shapes, self._call("state", [], []), _index)',
-                '_outputs = self._call("bucket on views", [_index] + _views + _padded, [])',
+                '_outputs = self._call("padded on views", [_index] + _views + _inputs + _padded, [])',
             ]
     lines.append(f"return {writer.give(captured.outputs, count())[0]}")
     formals = ["self", *(f"{name}: {_type_taken(part)}" for name, part in zip(names, parts, strict=True))]
@@ -95,12 +95,19 @@ class _Writer:
             yield expression
         elif kind == "value":
             differs = "is not None" if details[0] is None else f"!= {self.literal(details[0])}"
-            message = self.literal(f"{expression} was {details[0]!r} in the trace, and cannot change.")
-            self.checks += [f"if {expression} {differs}:", f'    self._call("refuse", [], [{message}])']
+            self._refuse_if(f"{expression} {differs}", f"{expression} was {details[0]!r}")
         else:
             keys = details[1] if kind == "dict" else range(len(details[0]))
+            if kind == "dict":
+                self._refuse_if(
+                    f"len({expression}) != {len(keys)}", f"{expression} had the keys {list(keys)}"
+                )
             for key, part in zip(keys, details[0], strict=True):
                 yield from self.take(f"{expression}[{self.literal(key)}]", part)
+
+    def _refuse_if(self, condition: str, fact: str) -> None:
+        message = self.literal(f"{fact} in the trace, and cannot change.")
+        self.checks += [f"if {condition}:", f'    self._call("refuse", [], [{message}])']
 
     def give(self, structure: Structure, positions: Iterator[int]) -> tuple[str, str]:
         """An expression that builds a result, and its type."""

@@ -1,6 +1,5 @@
 """Changes to a traced model that need no new compile. Each reaches every traced model inside a module."""
 
-import warnings
 from collections.abc import Mapping
 
 import torch
@@ -13,27 +12,25 @@ from .model import required_in
 def replace_weights(
     neuron_model: torch.nn.Module, weights: torch.nn.Module | Mapping[str, torch.Tensor]
 ) -> None:
-    """All the weights change, or none does. State stays as it is."""
-    models = [
-        each for each in required_in(neuron_model, "replace_weights") if not each.settings.inline_weights
-    ]
-    if not models:
-        warnings.warn(
-            "The weights are inlined, so none was replaced. Trace with inline_weights_to_neff=False.",
-            stacklevel=2,
-        )
-        return
+    """All the weights change, or none does. State that `weights` has no value for stays as it is."""
+    found = required_in(neuron_model, "replace_weights")
     if isinstance(weights, torch.nn.Module):
         weights = {**weights.state_dict(), **Holdings(weights).by_name()}
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a module or a state dict, not {type(weights).__name__}.")
+    models = [each for each in found if not each.settings.inline_weights]
+    inlined = (bucket for each in found if each not in models for bucket in each.buckets)
+    if not models or any(name in weights for bucket in inlined for name in bucket.weights):
+        raise ValueError(
+            "The weights are inlined, so they cannot be replaced. Trace with inline_weights_to_neff=False."
+        )
     if not any(bucket.executable.captured.weights for model in models for bucket in model.buckets):
         raise ValueError(
             "The trace has no named weights, so none can be replaced. Trace the module that holds them, "
             "and not a function that reaches it through another object."
         )
-    for model, buckets in [(model, model.with_weights(weights)) for model in models]:
-        model.buckets = buckets
+    for model, buckets, state in [(m, m.with_weights(weights), m.state_from(weights)) for m in models]:
+        model.replace(buckets, state)
 
 
 def dynamic_batch(neuron_script: torch.jit.ScriptModule) -> torch.jit.ScriptModule:

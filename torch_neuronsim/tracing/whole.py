@@ -11,7 +11,7 @@ import torch
 from ..aot.fitting import check_fits
 from ..files import Folder
 from .compiling import compiled, values_of
-from .examples import capture_example
+from .examples import capture_example, with_twice_the_batch
 from .flags import Flags
 from .model import Bucket, Settings, TracedModel
 from .partitioner import PartitionerConfig
@@ -50,7 +50,7 @@ def trace(
     cpu_backend: bool = False,
     dynamic_shapes: Any = None,
 ) -> torch.jit.ScriptModule:
-    """Compile a model and load it on a core. As on AWS, fp32 products run in bf16 unless a flag says otherwise.
+    """Compile a model and load it on a core.
 
     `dynamic_shapes`, which AWS lacks, is as for `torch.export.export`.
     """
@@ -64,7 +64,7 @@ def trace(
         freeze_items=partitioner_config is None,
     )
     executable = compiled(
-        captured,
+        with_twice_the_batch(captured, func),
         overrides.get("compiler_args", compiler_args),
         overrides.get("compiler_workdir", compiler_workdir),
         partitioner_config,
