@@ -172,6 +172,11 @@ def count(m, x):
     return x * m.calls
 
 
+def warm_up(m, x):
+    m.calls += 1
+    return x * 2 if m.calls > 10 else x
+
+
 def grow(m, x):
     m.past = torch.cat([m.past, x])
     return m.past.sum()
@@ -189,6 +194,7 @@ def allocate(m, x):
     [
         (Custom(remember, last=None), "last"),
         (Custom(count, calls=0), "calls"),
+        (Custom(warm_up, calls=0), "calls"),
         (Custom(grow, past=torch.ones(1)), "past"),
         (Custom(allocate, cache=None), "cache"),
         (Custom(lambda m, x: m.seen.append(x) or sum(m.seen), seen=[]), "seen.0"),

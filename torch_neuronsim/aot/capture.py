@@ -23,7 +23,7 @@ from . import aliasing, listing, ranges, structure
 from .captured import Captured
 from .holdings import Holding, Holdings
 from .reads import Read, return_reads
-from .repeats import TracedCall, is_repeated
+from .repeats import Counter, TracedCall, is_repeated
 from .specs import Spec
 from .watcher import NeedsValues, Watcher
 
@@ -262,12 +262,13 @@ class _Tracer:
         watcher, count = Watcher(self._holdings, self._freeze_items), len(self._held)
         state = [holding for n, holding in enumerate(self._bases) if n in self._written]
         calls: list[TracedCall] = []
-        structures = []
+        structures, counters = [], list[Counter]()
 
         def twice(*given: torch.Tensor) -> list[torch.Tensor]:
             watcher.note_origins()
             with self._lent(given[:count], watcher) as held:
                 for inputs in (given[count : len(self.tensors)], given[len(self.tensors) :]):
+                    counters.extend(self._holdings.wrap_changed_ints(Counter))
                     taken = [watcher.node_of(x) for x in (*(held[holding] for holding in state), *inputs)]
                     start = len(watcher.nodes())
                     outputs, nesting = self._forward(inputs, watcher)
@@ -278,9 +279,10 @@ class _Tracer:
             return outputs
 
         module = capturing.trace(twice, *tensors)
-        if structures[0] != structures[1] or not is_repeated(module, *calls):
+        is_steered = any(counter.steers for counter in counters)
+        if is_steered or structures[0] != structures[1] or not is_repeated(module, *calls):
             raise RuntimeError(
-                f"The model changes {', '.join(self._changes[:4])} as it runs, and its next call would differ "
+                f"The model changes {', '.join(self._changes[:4])} as it runs, and a later call would differ "
                 "for it, which a trace cannot follow. Keep such state in a buffer of a fixed shape. If it is "
                 "set up only once, call the model before you trace it."
             )

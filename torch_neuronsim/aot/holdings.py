@@ -8,13 +8,15 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from .._torch.modules import is_persistent, stores
 from .aliasing import is_view_of
+
+_T = TypeVar("_T")
 
 _TABLES = (list, collections.deque, dict, collections.OrderedDict, collections.defaultdict)
 _IN_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -108,6 +110,16 @@ class Holdings:
                 if not is_same and not isinstance(now.get(key), torch.ScriptMethod):
                     changed.append(_joined(name, key))
         return changed
+
+    def wrap_changed_ints(self, wrap: Callable[[int], _T]) -> list[_T]:
+        """Puts `wrap(n)` in the place of each int that has changed within `replaced`."""
+        wrapped = []
+        for (_, table), before in zip(self._tables.values(), self._lent, strict=True):
+            for key, now in _entries(table).items():
+                if type(now) is int and not _is_same(before.get(key), now):
+                    wrapped.append(wrap(now))
+                    table[key] = wrapped[-1]
+        return wrapped
 
     def _hold(self, name: str, tensor: torch.Tensor) -> Holding:
         holding = self._found.setdefault(id(tensor), Holding(tensor))

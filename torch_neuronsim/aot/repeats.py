@@ -20,6 +20,40 @@ class TracedCall(NamedTuple):
     results: Sequence[Node]
 
 
+class Counter(int):
+    """Stands for an int that a call changed, and notes whether the next both moves it on and tests it.
+
+    Such a model may take another path in any later call, as one with a warm-up does.
+    """
+
+    uses: set[str]
+
+    def __new__(cls, value: int, uses: set[str] | None = None) -> "Counter":
+        counter = super().__new__(cls, value)
+        counter.uses = set() if uses is None else uses
+        return counter
+
+    @property
+    def steers(self) -> bool:
+        return self.uses == {"moved", "tested"}
+
+    def _noting(use: str, method: Any) -> Any:  # type: ignore[misc]
+        def noted(self: "Counter", *args: Any) -> Any:
+            self.uses.add(use)
+            result = method(self, *args)
+            return Counter(result, self.uses) if type(result) is int else result
+
+        return noted
+
+    __add__, __sub__ = _noting("moved", int.__add__), _noting("moved", int.__sub__)
+    __lt__, __le__ = _noting("tested", int.__lt__), _noting("tested", int.__le__)
+    __gt__, __ge__ = _noting("tested", int.__gt__), _noting("tested", int.__ge__)
+    __eq__, __ne__ = _noting("tested", int.__eq__), _noting("tested", int.__ne__)
+    __mod__, __floordiv__ = _noting("tested", int.__mod__), _noting("tested", int.__floordiv__)
+    __bool__ = _noting("tested", int.__bool__)
+    __hash__ = int.__hash__
+
+
 def is_repeated(module: GraphModule, first: TracedCall, second: TracedCall) -> bool:
     """Numbers the values of each call. The second may reuse what the first made from weights and sizes alone."""
     table: dict[Hashable, int] = {}
