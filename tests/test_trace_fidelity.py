@@ -220,6 +220,8 @@ def test_a_function_s_own_state_is_refused():
     with pytest.raises(RuntimeError, match="none of its attributes"):
         capture(lambda x: total[:2].add_(x[:2]) * 1, (ONES,))
     assert total.tolist() == [0] * 4
+    copies = trace(lambda x: total.half().add_(x) + torch.tensor([1.0, 2, 3, 4]).mul_(x), ONES)
+    assert copies(ONES).tolist() == copies(ONES).tolist() == [2, 3, 4, 5]
 
 
 def test_a_write_to_an_input_reaches_the_caller_once(tmp_path):

@@ -77,4 +77,7 @@ def _owner(node: Node) -> Node:
     if not isinstance(maker.target, _torch.OpOverload) or maker.target in _MAKE_LITERALS:
         return node
     is_view = any(each.alias_info for each in _torch.schema(maker.target).returns)
-    return _owner(maker.all_input_nodes[0]) if is_view else node
+    # A cast is declared a view, which it is only if it changes nothing.
+    dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in (node, *maker.all_input_nodes[:1])}
+    is_cast = maker.target.overloadpacket in (aten.to, aten.type_as) and len(dtypes) > 1
+    return _owner(maker.all_input_nodes[0]) if is_view and not is_cast else node
