@@ -200,3 +200,26 @@ def test_a_rank_that_is_killed_while_saving_leaves_the_last_checkpoint(tmp_path)
         with parallel.as_rank(2, rank, 2):
             training.load_checkpoint(tmp_path, model=(state := {}))
         assert state == {"step": 1}
+
+
+def resume_over_context_ranks(folder):
+    config = training.neuronx_distributed_config(context_parallel_size=2, optimizer_config=ZERO)
+    weight = nn.Parameter(torch.ones(4))
+    first, resumed = (
+        training.initialize_parallel_optimizer(config, torch.optim.SGD, [weight], lr=1, momentum=0.9)
+        for _ in range(2)
+    )
+    weight.grad = torch.arange(4.0)
+    first.step()
+    training.save_checkpoint(folder, "one", optimizer=first)
+    training.load_checkpoint(folder, optimizer=resumed)
+    training.load_checkpoint(folder, optimizer=(plain := {}))
+    assert_close(
+        [resumed.state_dict()["base_state"], plain["base_state"]], [first.state_dict()["base_state"]] * 2
+    )
+    return plain["slice"]
+
+
+@pytest.mark.long
+def test_each_context_rank_saves_and_resumes_its_own_slice(tmp_path):
+    assert launch(resume_over_context_ranks, 2, tmp_path) == [[0, 2], [1, 2]]

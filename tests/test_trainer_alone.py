@@ -327,3 +327,26 @@ def test_only_the_first_rank_logs_by_default(rank, lines, capsys):
         parallel.logger.get_logger(f"script {rank}").info("loss")
         parallel.logger.get_logger(f"script {rank}", rank0_only=False).info("loss")
     assert capsys.readouterr().out.count("loss") == lines
+
+
+def test_weights_that_are_loaded_between_steps_are_kept(alone):
+    model = filled(1)
+    optimizer = NeuronZero1Optimizer(model.parameters(), torch.optim.SGD, lr=0.5, grad_clipping=False)
+    model.bias.grad = torch.ones(3)
+    optimizer.step()
+    model.load_state_dict(filled(5).state_dict())
+    optimizer.step()
+    assert model.bias.tolist() == [4.5] * 3
+
+
+def test_masters_survive_a_resume_under_stochastic_rounding(alone, monkeypatch):
+    monkeypatch.setenv("NEURON_RT_STOCHASTIC_ROUNDING_EN", "1")
+    weight = nn.Parameter(torch.ones(256, dtype=torch.bfloat16))
+    first, resumed = (
+        NeuronZero1Optimizer([weight], torch.optim.SGD, None, False, lr=2**-10) for _ in range(2)
+    )
+    weight.grad = torch.ones_like(weight)
+    first.step()
+    resumed.load_state_dict(first.state_dict())
+    assert len(weight.unique()) == 2
+    assert resumed.state_dict()["sharded_master_weights"][0].tolist() == [1 - 2**-10] * 256

@@ -62,6 +62,6 @@ def note_replaced_method(name: str) -> None:
     all_tensor_attrs[name] = getattr(torch.Tensor, name)
 
 
-def was_written(tensor: torch.Tensor) -> bool:
-    """Whether anything has changed the tensor in place since it was made."""
-    return tensor._version > 0
+def write_count(tensor: torch.Tensor) -> int:
+    """How often the tensor has been changed in place. Writes through `.data` are not counted."""
+    return tensor._version

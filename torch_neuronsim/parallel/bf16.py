@@ -65,7 +65,7 @@ def call_from_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     finally:
         _is_inside.reset(token)
     for x in given:
-        if training.was_written(sent[id(x)]):
+        if training.write_count(sent[id(x)]):
             x.copy_(sent[id(x)])
     return tree_map_only(Tensor, lambda x: x.float() if x.dtype is torch.bfloat16 else x, result)
 

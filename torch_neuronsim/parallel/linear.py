@@ -59,7 +59,9 @@ class ColumnParallelLinear(ParallelLayer):
 
     def forward(self, input: Tensor, slice_indices: Tensor | None = None) -> Any:
         """`slice_indices` picks output features from each rank's share."""
-        x, weight, bias = enter_columns(self, input), self.weight, self.bias
+        x = enter_columns(self, input)
+        weight: Tensor = self.weight
+        bias: Tensor | None = self.bias
         if slice_indices is not None:
             if self.pad_size and self.gather_output:
                 raise NotImplementedError("With slice_indices, a padded layer needs gather_output=False")

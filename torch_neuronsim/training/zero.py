@@ -1,5 +1,6 @@
 """ZeRO-1: each replica keeps the optimizer's state for a slice of every parameter, and updates that slice."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._torch.training import write_count
 from ..aws_flags import bf16_variable
 from ..parallel import bf16, checkpoint_files, grads, mappings
 from ..parallel.core import on_core
@@ -54,7 +56,8 @@ class NeuronZero1Optimizer(Optimizer):
         self.use_grad_acc_hook, self.higher_cc_precision = use_grad_acc_hook, higher_cc_precision
         self.grad_norm: Tensor | None = None
         self._masters: dict[Tensor, Tensor] = {}
-        self._may_be_stale = True
+        # Each parameter's count of writes, when its master last agreed with it.
+        self._synced: dict[Tensor, int] = {}
         super().__init__(params, defaults)
         self.base_optimizer = optimizer_class([self._sliced(each) for each in self.param_groups], **defaults)
         step_on_core(self.base_optimizer)
@@ -68,7 +71,7 @@ class NeuronZero1Optimizer(Optimizer):
 
     def init_zero(self) -> None:
         """For `lazy_init`. The slices are made at once here, and catch up with the weights at the next step."""
-        self._may_be_stale = True
+        self._synced.clear()
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -85,6 +88,7 @@ class NeuronZero1Optimizer(Optimizer):
             self.base_optimizer.step()
             # As plain tensors, or the compiler would take work on them for load time.
             _gather([x.detach() for x in learning], [x.detach() for x in learning.values()], self._replicas)
+            self._synced |= {each: write_count(each) for each in learning}
         self.base_optimizer.zero_grad()
         return loss
 
@@ -108,7 +112,7 @@ class NeuronZero1Optimizer(Optimizer):
         masters = list(self._masters.values())
         for number, values in state_dict["sharded_master_weights"].items():
             masters[number].detach().copy_(values)
-        self._may_be_stale = True
+        self._synced.clear()
 
     def save_sharded_state_dict(
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
@@ -175,10 +179,13 @@ class NeuronZero1Optimizer(Optimizer):
     @torch.no_grad()
     def _catch_up(self) -> None:
         """Weights are often loaded after the optimizer is made. A master that still rounds to its weight stays."""
-        for parameter, master in self._masters.items() if self._may_be_stale else ():
-            own = self._own_slice(parameter)
-            master.copy_(torch.where(master.to(own.dtype) == own, master, own.to(master.dtype)))
-        self._may_be_stale = False
+        for parameter, master in self._masters.items():
+            if self._synced.get(parameter) != write_count(parameter):
+                own = self._own_slice(parameter)
+                # Stochastic rounding picks either neighbour.
+                below, above = (own.nextafter(torch.full_like(own, end)) for end in (-math.inf, math.inf))
+                master.copy_(torch.where((below < master) & (master < above), master, own.to(master.dtype)))
+                self._synced[parameter] = write_count(parameter)
 
     def _check_fit(self, state: Mapping[str, Any]) -> None:
         if "slice" not in state:
