@@ -90,7 +90,8 @@ def shards_of(
 
 def _run_hooks(module: nn.Module, checkpoint: dict[str, Any], prefix: str) -> None:
     hook: Any = getattr(module, "preshard_hook", None)
-    if hook is not None:
+    # A layer's own hook would only copy a whole tensor to pad it, and sharding pads each piece.
+    if hook is not None and getattr(hook, "__func__", None) is not ParallelLayer.preshard_hook:
         hook(checkpoint, f"{prefix}weight")
         if getattr(module, "add_bias", False):
             hook(checkpoint, f"{prefix}bias")
