@@ -1,7 +1,9 @@
 """What Dynamo would leave to eager PyTorch runs on the device, or is reported."""
 
 import copy
+import functools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -35,6 +37,63 @@ def test_ops_between_graphs_are_host_ops(counted):
     sine = explanation.fallbacks[0]
     assert "between graphs\n  host: aten.sin" in str(explanation)
     assert sine.op == "aten.sin" and "Dynamo" in sine.reason and "test_between_graphs.py" in sine.line
+
+
+@torch.library.custom_op("between::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return x @ x
+
+
+@pytest.mark.parametrize(
+    ("name", "eager"),
+    [
+        ("aten.index", lambda x: x[x > 0]),
+        ("between.square", lambda x: square(x)),
+        ("numpy", lambda x: torch.from_numpy(np.linalg.inv(x.numpy()))),
+        ("numpy", lambda x: torch.tensor(float(np.linalg.norm(x)))),
+    ],
+)
+def test_the_option_fallback_covers_the_code_between_graphs(name, eager):
+    hidden, x = torch.compiler.disable(eager), torch.randn(4, 4)
+
+    def model(x):
+        return hidden(x + 1).relu()
+
+    with pytest.raises(torch_neuronsim.FallbackError, match=r"between graphs.*\n.*test_between_graphs.py"):
+        on_device(model, fullgraph=False)(x)
+    with pytest.warns(torch_neuronsim.FallbackWarning, match=name):
+        assert name in host_ops(torch.compile(model, backend="neuronsim"), x)
+    assert name in torch_neuronsim.estimate(model, (x,), options={"fallback": "allow"}).summary()["host_ops"]
+
+
+def test_numpy_that_dynamo_traces_is_no_host_op():
+    x = np.arange(4, dtype=np.float32)
+    np.testing.assert_equal(on_device(lambda x: x * 2)(x), x * 2)
+
+
+def test_other_backends_trace_as_if_ours_were_not_there():
+    model, x = nn.RNN(1, 1, 2, dropout=1.0), torch.ones(1, 1, 1)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    assert_same(on_device(model)(x), model(x))
+    assert_same(torch.compile(model, backend="aot_eager")(x), model(x))
+    for function in (lambda: model(x), lambda: encoder(torch.ones(1, 2, 8), mask=torch.zeros(2, 2))):
+        with pytest.raises(Exception, match=r"RNN|data-dependent"):
+            torch.compile(function, backend="eager", fullgraph=True)()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, functools.partial(nn.RNN, nonlinearity="relu")])
+def test_recurrent_layers_have_their_dropout(kind):
+    model, x = kind(3, 4, 2, dropout=1.0, bidirectional=True, batch_first=True), torch.randn(2, 1, 3)
+    assert_same(on_device(model)(x), model(x))
+
+
+def test_an_lstm_under_autocast_gives_bfloat16():
+    # Eager does so with oneDNN's op, which only some CPUs run.
+    model, x = nn.LSTM(3, 4), torch.randn(2, 1, 3)
+    with torch.autocast("cpu"):
+        output, state = on_device(model)(x)
+    assert {each.dtype for each in (output, *state)} == {torch.bfloat16}
+    assert_same(output, model(x)[0].bfloat16(), rtol=0, atol=2**-7)
 
 
 def test_ops_outside_a_compiled_call_or_of_another_backend_are_not():

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import warnings
 
 import pytest
 import torch
@@ -43,25 +42,53 @@ def test_bert_is_padded_in_batch_and_length(counted):
     )
     model, sizes = transformers.BertModel(config).eval(), {0: [4], -1: [16, 32]}
     buckets = {"input_ids": sizes, "attention_mask": sizes}
-    compiled = on_device(model, dynamic=True, buckets=buckets, pad_values=0, check_padding=True)
+    compiled = on_device(model, dynamic=True, buckets=buckets, pad_values=0)
     for shape in [(3, 3), (2, 16), (4, 9)]:
         ids, mask = torch.randint(1, 100, shape), torch.ones(shape).long()
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("error", "Padding")
+        with torch.no_grad():
             got, want = (each(input_ids=ids, attention_mask=mask) for each in (compiled, model))
         assert_same(got.to_tuple(), want.to_tuple())
     assert counted()["graphs_compiled"] == 1
 
 
-def test_the_check_finds_a_plain_mean_and_passes_a_fitting_fill():
+@pytest.mark.parametrize(
+    "function", [lambda x: x.mean(1), lambda x: x[:, -1] * 1, lambda x: x.softmax(1), lambda x: x.flip(1)]
+)
+def test_padding_that_changes_a_result_is_refused_at_each_call(function):
+    compiled = bucketed(function)
+    assert_same(compiled(x := torch.randn(3, 8) - 5), function(x))
+    for _ in range(2):
+        with pytest.raises(OptionError, match=r"x from \[3, 7\] to \[3, 8\] changed output 0"):
+            compiled(torch.randn(3, 7) - 5)
+
+
+def test_padding_that_changes_running_statistics_is_refused():
+    model = nn.BatchNorm1d(3)
+    with pytest.raises(OptionError, match=r"changed .*running_mean"):
+        on_device(lambda x: model(x) * 0, buckets={"x": {0: [8]}}, pad_values=0)(torch.randn(5, 3))
+    assert model.num_batches_tracked == 0
+
+
+def test_a_fitting_fill_passes_and_the_check_can_be_waived():
     x = torch.randn(3, 7) - 5
-    with pytest.warns(RuntimeWarning, match=r"x from \[3, 7\] to \[3, 8\] changed output 0: 3 of 3"):
-        got = bucketed(lambda x: x.mean(1), check_padding=True)(x)
-    assert_same(got, x.sum(1) / 8)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Padding")
-        got = bucketed(lambda x: x.softmax(1), check_padding=True, pad_values={"x": -torch.inf})(x)
-    assert_same(got, x.softmax(1))
+    assert_same(bucketed(lambda x: x.softmax(1), pad_values={"x": -torch.inf})(x), x.softmax(1))
+    assert_same(bucketed(lambda x: x.mean(1), check_padding=False)(x), x.sum(1) / 8)
+
+
+def test_dropout_and_narrow_floats_raise_no_false_alarm():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Dropout(), nn.Linear(64, 64))
+    with torch.autocast("cpu"):
+        assert bucketed(lambda x: model(x).float())(torch.randn(3, 7, 64)).shape == (3, 7, 64)
+
+
+def test_a_misspelt_input_is_refused_and_an_absent_one_is_not():
+    def masked(x, mask=None):
+        return -x if mask is None else x * mask.sum()
+
+    x = torch.randn(2, 5)
+    assert_same(bucketed(masked, names=("x", "mask"))(x), -x)
+    with pytest.raises(Exception, match=r"'maks', which is no input of the model. Did you mean 'mask'"):
+        bucketed(masked, names=("x", "maks"))(x, x + 1)
 
 
 def test_gradients_flow_through_the_padding():
@@ -77,7 +104,7 @@ def test_gradients_flow_through_the_padding():
 
 def test_a_write_to_a_padded_input_happens_once_and_reaches_the_caller():
     x = torch.zeros(2, 5)
-    bucketed(lambda x: x.add_(1), check_padding=True)(x)
+    bucketed(lambda x: x.add_(1))(x)
     assert_same(x, torch.ones(2, 5))
 
 

@@ -15,6 +15,7 @@ import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
 from support import on_device
 from torch_neuronsim import estimate, nki
+from torch_neuronsim.compiler.collectives import all_reduce
 
 # For one core: bf16 FLOP/s, and bytes/s of its 16 DMA engines.
 PEAKS = {
@@ -114,9 +115,37 @@ def test_different_work_on_one_weight_is_held_apart():
 
 
 def test_a_model_too_large_for_the_core_does_not_fit():
-    small, large = (linear(1, 81920, 81920, target) for target in ("trn2", "trn1"))
+    small, large = (linear(1, 102400, 102400, target) for target in ("trn1", "trn2"))
     assert (small["fits"], large["fits"]) == (False, True)
-    assert large["hbm_bytes"]["weights"] == 2 * 81920 * 81921
+    assert large["hbm_bytes"]["weights"] == 2 * 102400 * 102401
+
+
+@pytest.mark.parametrize(
+    ("options", "bank_gib", "microcode_and_page_mib"),
+    [
+        ({"target": "trn1"}, 16, 96 + 64),
+        ({"target": "trn2"}, 24, 2 * 96 + 64),
+        ({"target": "trn2", "logical_nc_config": 1}, 24, 96 + 512),
+        ({"target": "trn3"}, 36, 2 * 96 + 64),
+    ],
+)
+def test_a_lone_model_has_its_bank_of_hbm_less_the_runtimes_part(options, bank_gib, microcode_and_page_mib):
+    capacity = estimate(torch.neg, (meta(4),), options=options).summary()["hbm_capacity_bytes"]
+    assert capacity == (bank_gib << 30) - (microcode_and_page_mib << 20)
+
+
+def reduced_over(ranks, **options):
+    return estimate(lambda x: all_reduce(x, "add", list(range(ranks)), ranks), (meta(4),), options=options)
+
+
+def test_neighbouring_ranks_share_a_bank():
+    assert reduced_over(2, logical_nc_config=1).summary()["hbm_capacity_bytes"] == (12 << 30) - (608 << 20)
+
+
+def test_inf2_has_no_network_between_instances():
+    assert reduced_over(24, target="inf2").summary()["collective_time_s"]
+    with pytest.raises(torch_neuronsim.ProgramError, match="largest instance has 24 cores"):
+        reduced_over(32, target="inf2")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -127,7 +156,7 @@ def test_no_prediction_beats_the_roofline(seed):
     a, b = meta(batch, rows, depth, dtype=dtype), meta(batch, depth, columns, dtype=dtype)
     finish = rng.choice([torch.relu, F.gelu, lambda y: y.softmax(-1)])
     time = estimate(lambda a, b: finish(a @ b), (a, b), options={"target": target}).summary()["device_time_s"]
-    flops, bandwidth = PEAKS[target]
+    flops, bandwidth = (peak * (2 if target in ("trn2", "trn3") else 1) for peak in PEAKS[target])
     assert time > 2 * a.numel() * columns / flops * (4 if dtype is torch.float32 else 1)
     assert time > (a.nbytes + b.nbytes + batch * rows * columns * dtype.itemsize) / bandwidth
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.scan import scan
 from torch.utils.checkpoint import checkpoint
 
 import torch_neuronsim
-from support import assert_same, on_device
+from support import assert_same, check_gradients, on_device
 from torch_neuronsim.errors import FallbackError, FallbackWarning
 
 
@@ -215,3 +216,21 @@ def test_fallback_applies_to_the_backward_when_it_runs():
     with pytest.warns(FallbackWarning, match="aten.cos"):
         warned.sum().backward()
     assert_same(x.grad, x.cos())
+
+
+def test_a_scan_that_saves_its_carry_has_gradients():
+    def scanned(h, xs):
+        last, doubled = scan(lambda h, x: ((h + x).tanh(), x * 2), h, xs)
+        return last + doubled
+
+    check_gradients(scanned, torch.randn(4), torch.randn(3, 4), fallback="allow")
+
+
+def test_a_checkpoint_keeps_the_draw_of_a_host_op():
+    x = (torch.rand(64) + 3).requires_grad_()
+    scaled = on_device(
+        lambda x: checkpoint(lambda x: x * torch.poisson(x.detach())[None], x, use_reentrant=False),
+        fallback="allow",
+    )(x)
+    scaled.sum().backward()
+    assert_same(x.grad, (scaled[0] / x).detach())

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from . import _torch
-from ._torch.between import trace_more
+from ._torch.compiled import around_each_call
 from .cache.entries import GraphCache
 from .compiler import graph
 from .compiler.context import Context, Phase
@@ -22,7 +22,9 @@ from .plugins import Toolchain, guard_open_blocks
 from .runtime import between, counters, recompiles
 from .runtime.buckets import Bucketed
 from .runtime.checking import compile_checked
+from .runtime.kept_modules import name_kept_modules
 from .runtime.runner import Runner
+from .runtime.scope import CallScope
 
 _Adjust = Callable[[GraphModule, Context], None]
 
@@ -35,12 +37,18 @@ def neuronsim(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
+    identity: object = None,
 ) -> Callable[..., Any]:
-    """Inductor's modes are accepted, so that a script changes only its backend, and have no effect."""
+    """Inductor's modes are accepted, so that a script changes only its backend, and have no effect.
+
+    `identity` is from `CallScope`, for Dynamo to tell backends apart by.
+    """
     if mode not in _MODES:
         raise OptionError(f"Unknown mode {mode!r}. This backend needs none; pass options={{...}}.")
     toolchain = Toolchain.of(Options.parse(options))
     guard_open_blocks()
+    if toolchain.options.keep_float32:
+        name_kept_modules(module, toolchain.options)
     trace = functools.partial(compile_module, toolchain)
     compiled: Callable[..., Any]
     if toolchain.options.buckets:
@@ -52,7 +60,7 @@ def neuronsim(
 
 
 recompiles.watch(neuronsim)
-trace_more()
+around_each_call(neuronsim, CallScope)
 
 
 def compile_module(

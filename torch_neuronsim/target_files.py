@@ -18,6 +18,7 @@ _RANGES = {
     # The simulator holds all of SBUF in the host's memory, and the tile routines need room for a few tiles.
     "sbuf_partition_bytes": (32 << 10, 4 << 20, " It counts one partition of the 128."),
     "link_efficiency": (0.001, 1, " It is a fraction."),
+    "microcode_bytes": (0, 1 << 40, ""),
     "torus_axes": (0, 8, " A ring has 1, and a switch 0."),
     "chip_cores": (2, 1024, ""),
     "instance_cores": (2, 4096, ""),

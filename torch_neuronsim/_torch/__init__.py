@@ -14,7 +14,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.source import GlobalStateSource
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor.inductor_prims import fma
@@ -29,7 +28,8 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 import torch  # isort: skip
@@ -43,11 +43,11 @@ __all__ = [
     "DispatchKey",
     "FakeTensor",
     "FakeTensorMode",
-    "GlobalStateSource",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "PythonPrinter",
+    "TorchDispatchMode",
     "TracingContext",
     "all_op_names",
     "aot_autograd",
@@ -61,14 +61,22 @@ __all__ = [
     "fma",
     "get_decompositions",
     "is_dense",
+    "keystr",
     "suggest_memory_format",
     "tracing",
     "tree_leaves",
+    "tree_leaves_with_path",
     "tree_map",
     "tree_map_only",
     "unset_fake_temporarily",
     "without_dispatch_modes",
 ]
+
+
+def needs_values(error: Exception) -> bool:
+    """Whether Python asked a fake tensor for its values, be it through NumPy or an op with no fake kernel."""
+    signs = (".numpy() is not supported for tensor subclasses", "no fake impl registered")
+    return isinstance(error, NEEDS_VALUES) or any(sign in str(error) for sign in signs)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -3,29 +3,45 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 _Context = AbstractContextManager[Any]
+# The modules that wrap a dispatch mode's handler.
+_DISPATCHING = ("torch._compile", "torch._dynamo.eval_frame")
+
+
+def trace_more(is_on: bool) -> None:
+    """Have the coming compile trace a transformer with a mask, and optimizers with `fused=True`, or not."""
+    rules = VariableBuilder._id_dispatch()
+    for original, substitute in _substitutes().items() if is_on else ():
+        rules[id(original)] = functools.partial(_substituted, substitute)
+    for key in (
+        () if is_on else [key for key, rule in rules.items() if getattr(rule, "func", 0) is _substituted]
+    ):
+        del rules[key]
 
 
 @functools.cache
-def trace_more() -> None:
-    """Have Dynamo trace recurrent modules, a transformer with a mask, and optimizers with `fused=True`."""
-    torch._dynamo.config.allow_rnn = True
-    substitute = functools.partial(torch.compiler.substitute_in_graph, skip_signature_check=True)
-    substitute(torch.nn.modules.transformer._detect_is_causal_mask)(_said_to_be_causal)
-    # This wraps the fused steps, and it is the wrappers that Dynamo will meet.
-    eval_frame.TorchPatcher.patch()
+def _substitutes() -> dict[Callable[..., Any], Callable[..., Any]]:
+    found: dict[Any, Any] = {torch.nn.modules.transformer._detect_is_causal_mask: _said_to_be_causal}
     for name in ("adagrad", "adam", "sgd"):
         module = importlib.import_module(f"torch.optim.{name}")
-        substitute(getattr(module, f"_fused_{name}"))(_in_float32(getattr(module, f"_single_tensor_{name}")))
+        found[getattr(module, f"_fused_{name}")] = _in_float32(getattr(module, f"_single_tensor_{name}"))
+    return found
+
+
+def _substituted(substitute: Callable[..., Any], builder: VariableBuilder, _original: object) -> Any:
+    builder.install_guards(GuardBuilder.ID_MATCH)
+    return SourcelessBuilder.create(builder.tx, substitute)
 
 
 def _said_to_be_causal(
@@ -58,20 +74,12 @@ def _in_float32(plain_step: Callable[..., None]) -> Callable[..., None]:
     return step
 
 
-def backend_called_by(frame: FrameType) -> Any:
-    """If this is the frame in which a compiled function was entered, the backend that it was compiled with."""
-    if frame.f_code.co_name != "compile_wrapper" or frame.f_globals is not vars(eval_frame):
-        return None
-    backend = eval_frame.innermost_backend(frame.f_locals["callback"])
-    return getattr(backend, "compiler_fn", backend)
-
-
 class Watcher(TorchDispatchMode):
-    """Tells a listener of each op that this thread runs outside autograd's engine. Dynamo still compiles."""
+    """Tells a listener of each op that this thread is about to run outside autograd's engine, and of its caller."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, listener: Callable[[Any], None]) -> None:
+    def __init__(self, listener: Callable[[Any, FrameType], None]) -> None:
         super().__init__()
         self._listener = listener
 
@@ -80,10 +88,12 @@ class Watcher(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
         if torch._C._current_autograd_node() is None:
-            self._listener(op)
-        return result
+            caller: Any = sys._getframe(1)
+            while caller.f_globals.get("__name__") in _DISPATCHING:
+                caller = caller.f_back
+            self._listener(op, caller)
+        return op(*args, **(kwargs or {}))
 
     @classmethod
     def is_on(cls) -> bool:

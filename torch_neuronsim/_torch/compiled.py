@@ -1,12 +1,17 @@
-"""Looks through `torch.compile`, so that a report on a compiled model adds no graph to it."""
+"""What `torch.compile` returns: surrounding its calls, and looking through it."""
 
-import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import trace_rules
+from torch._dynamo.eval_frame import OptimizeContext, OptimizedModule, innermost_backend, skip_code
+
+from .training import is_being_traced
 
 
 class Uncompiled(NamedTuple):
@@ -17,36 +22,66 @@ class Uncompiled(NamedTuple):
     dynamic: bool
 
 
-@contextlib.contextmanager
-def uncompiled(model: Callable[..., Any], ours: Callable[..., Any]) -> Iterator[Uncompiled]:
-    """A module that was compiled in place, whole or its `forward` alone, is plain inside the block."""
+def around_each_call(ours: Callable[..., Any], scope: Callable[[dict[str, Any], Any], Any]) -> None:
+    """For our backend alone, `torch.compile` gives `scope` the backend's keywords and what it compiles.
+
+    Each call then enters the context that the result makes of the arguments. Dynamo's own `backend_ctx_ctor`
+    will not do: `torch.compile` hides it, and a dispatch mode that it opens corrupts the dispatcher's state.
+    """
+    compile_function = OptimizeContext.__call__
+
+    def compile_in_scope(context: Any, function: Any) -> Any:
+        compiled = compile_function(context, function)
+        backend: Any = innermost_backend(context.callback)
+        if getattr(backend, "compiler_fn", None) is not ours or not inspect.isfunction(compiled):
+            return compiled
+        entered = scope(backend.kwargs, function)
+
+        def scoped(*args: Any, **kwargs: Any) -> Any:
+            outer = set_eval_frame(None)
+            try:
+                with nullcontext() if is_being_traced() else entered([*args, *kwargs.values()]):
+                    return compiled(*args, **kwargs)
+            finally:
+                set_eval_frame(outer)
+
+        skip_code(scoped.__code__)
+        functools.update_wrapper(scoped, compiled)
+        vars(scoped).update(vars(compiled), _torchdynamo_wrapper_id=id(scoped), _unscoped=compiled)
+        return scoped
+
+    OptimizeContext.__call__ = compile_in_scope  # type: ignore[method-assign, assignment]
+
+
+def uncompiled(model: Callable[..., Any], ours: Callable[..., Any]) -> Uncompiled:
+    """A module that was compiled in place, whole or its `forward` alone, is returned as it is."""
     if isinstance(model, OptimizedModule):
-        yield _settings(model._orig_mod, model.dynamo_ctx, ours)
-        return
-    attributes = vars(model) if isinstance(model, torch.nn.Module) else {}
-    name = next((n for n in ("forward", "_compiled_call_impl") if _context(attributes.get(n))), None)
-    compiled: Any = attributes[name] if name else model
-    if not (context := _context(compiled)):
-        yield Uncompiled(model, {}, False)
-    elif name is None:
-        yield _settings(compiled._torchdynamo_orig_callable, context, ours)
+        model, context = model._orig_mod, model.dynamo_ctx
     else:
-        attributes[name] = compiled._torchdynamo_orig_callable if name == "forward" else None
-        try:
-            yield _settings(model, context, ours)
-        finally:
-            attributes[name] = compiled
+        attributes = vars(model) if isinstance(model, torch.nn.Module) else {}
+        candidates = (model, attributes.get("forward"), attributes.get("_compiled_call_impl"))
+        context = next(filter(None, map(_context, candidates)), None)
+    if context is None:
+        return Uncompiled(model, {}, False)
+    backend: Any = innermost_backend(context.callback)
+    is_ours = getattr(backend, "compiler_fn", None) is ours
+    return Uncompiled(model, backend.kwargs.get("options", {}) if is_ours else {}, bool(context._dynamic))
+
+
+def without_compile(function: Any) -> Any:
+    return function._torchdynamo_orig_callable if _context(function) else function
+
+
+def is_known_by_identity(function: Any) -> bool:
+    """Whether Dynamo has a rule for this very function, as after `allow_in_graph`."""
+    return trace_rules.is_callable_allowed(function) or trace_rules.is_nonstrict_trace_callable(function)
 
 
 def _context(function: Any) -> Any:
     """Dynamo's settings, if the function is what `torch.compile` returned."""
     if inspect.isfunction(function) and getattr(function, "_torchdynamo_wrapper_id", None) == id(function):
+        function = vars(function).get("_unscoped", function)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        return cells["self"].cell_contents if "self" in cells else None
+        context = cells["self"].cell_contents if "self" in cells else None
+        return context if isinstance(context, OptimizeContext) else None
     return None
-
-
-def _settings(model: Callable[..., Any], context: Any, ours: Callable[..., Any]) -> Uncompiled:
-    backend: Any = innermost_backend(context.callback)
-    is_ours = getattr(backend, "compiler_fn", None) is ours
-    return Uncompiled(model, backend.kwargs.get("options", {}) if is_ours else {}, bool(context._dynamic))

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch._dynamo.cache_size import exceeds_recompile_limit
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary, register_hook_for_recompile_user_context
-from torch._guards import CompileContext
+from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
+
+from .between import trace_more
 
 __all__ = ["ExactWeakKeyDictionary"]
 
@@ -42,6 +44,16 @@ class Attempt(NamedTuple):
     limit: str | None
 
 
+def add_guard(holds: Callable[[Mapping[str, Any]], bool], text: str) -> None:
+    """Have Dynamo reuse the frame that it is compiling only while this is true of the frame's locals."""
+
+    def install(builder: Any, _guard: object) -> None:
+        builder.guard_manager.root.add_lambda_guard(holds, [text], None)
+
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+
+
 def before_each_compile(ours: Callable[..., Any], listener: Callable[[Attempt], None]) -> None:
     """Tell the listener of each frame that is about to be compiled."""
     register_hook_for_recompile_user_context(functools.partial(_tell, ours, listener))
@@ -58,6 +70,7 @@ def _tell(ours: Callable[..., Any], listener: Callable[[Attempt], None]) -> str:
     backend, frame = innermost_backend(known["compiler_fn"]), known["frame"]
     comparable = [each for each in known["cache_entries"] or () if each.backend == backend]
     is_ours = getattr(backend, "compiler_fn", backend) is ours
+    trace_more(is_ours)
     is_repeat = is_ours and _excuse_repeats(known, comparable)
     exceeded, limit = exceeds_recompile_limit(known["cache_size"], known["compile_id"])
     attempt = Attempt(
@@ -109,11 +122,6 @@ def source_of(placeholder: Node) -> str | None:
 
 def is_state(placeholder: Node) -> bool:
     return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
-
-
-def copy_marks(old: torch.Tensor, new: torch.Tensor) -> None:
-    """Those of `mark_dynamic` and its kin."""
-    vars(new).update({name: mark for name, mark in vars(old).items() if "_dynamo_" in name})
 
 
 def copy_sources(old: GraphModule, new: GraphModule, inputs: Iterable[tuple[Node, Node]]) -> None:

@@ -19,12 +19,12 @@ def side_by_side(footprints: Iterable[Footprint]) -> Footprint:
     return dict(busiest) | {role: sum(footprint[role] for footprint in each) for role in ("weights", "state")}
 
 
-def check_fits(footprint: Footprint, target: Target, subject: str = "The model") -> None:
-    if (needed := sum(footprint.values())) > target.rank_hbm_bytes:
+def check_fits(footprint: Footprint, target: Target, subject: str = "The model", alone: bool = True) -> None:
+    if (needed := sum(footprint.values())) > (capacity := target.hbm_capacity(alone=alone)):
         parts = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in footprint.items())
         raise DoesNotFitError(
             f"{subject} does not fit: it needs {_size(needed)} of HBM ({parts}), and a {target.name} "
-            f"core has {_size(target.rank_hbm_bytes)}. Use more ranks, a narrower dtype or smaller inputs."
+            f"core has {_size(capacity)}. Use more ranks, a narrower dtype or smaller inputs."
         )
 
 

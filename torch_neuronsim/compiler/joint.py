@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._torch import default_partition
-from . import collectives
+from . import collectives, graph
 from .primitives import draw_seed
 
 
@@ -28,7 +28,7 @@ _DISGUISES = {op: _disguised(op) for op in _RECOMPUTABLE}
 
 
 def cut_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-    _keep_seeds(joint)
+    _keep_draws(joint)
     collectives.drop_idle_waits(joint)
     _retarget(joint, _DISGUISES)
     forward, backward = default_partition(joint, *args, **kwargs)
@@ -37,14 +37,20 @@ def cut_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModul
     return forward, backward
 
 
-def _keep_seeds(joint: GraphModule) -> None:
+def _keep_draws(joint: GraphModule) -> None:
     """Have each seed drawn once and saved, so that a recomputed dropout has the mask of the first.
 
-    The seeds are numbered too: PyTorch's partitioner merges equal calls of any op that it does not know.
+    A random op of the host has no seed in the graph, so its result is saved. The seeds are
+    numbered too: PyTorch's partitioner merges equal calls of any op that it does not know.
     """
     for number, node in enumerate(joint.graph.find_nodes(op="call_function", target=draw_seed)):
         node.args = (number,)
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node in joint.graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and node.target not in _RECOMPUTABLE:
+            for result in (node, *filter(graph.is_item, node.users)):
+                result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _retarget(module: GraphModule, targets: dict[Any, Any]) -> None:

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule
 
+from .._torch import tree_map
+
 aten = torch.ops.aten
 
 
@@ -22,10 +24,44 @@ def rewrite_calls(module: GraphModule) -> None:
                 each.recompile()
 
 
-def unrolled_lstm(*args: Any, **kwargs: Any) -> Any:
+def lstm(*args: Any) -> Any:
     """Matmuls and pointwise ops, in place of one opaque op of oneDNN."""
     with torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None, fp32_precision=None):
-        return torch.lstm(*args, **kwargs)
+        output, hidden, cell = _layer_by_layer(torch.lstm, *args)
+    # Autocast narrows all results of oneDNN's op, which serves neither projections nor packed sequences.
+    is_onednn = isinstance(args[3], bool) and hidden.shape == cell.shape and torch.backends.mkldnn.enabled  # type: ignore[attr-defined]
+    if is_onednn and torch.is_autocast_enabled("cpu") and output.dtype is not torch.float64:
+        return tuple(x.to(torch.get_autocast_dtype("cpu")) for x in (output, hidden, cell))
+    return output, hidden, cell
+
+
+def gru(*args: Any) -> Any:
+    return _layer_by_layer(torch.gru, *args)
+
+
+def rnn_tanh(*args: Any) -> Any:
+    return _layer_by_layer(torch.rnn_tanh, *args)
+
+
+def rnn_relu(*args: Any) -> Any:
+    return _layer_by_layer(torch.rnn_relu, *args)
+
+
+def _layer_by_layer(op: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """PyTorch's decomposition of a recurrent op leaves out the dropout between its layers."""
+    # Packed sequences have their batch sizes before the state.
+    at = 0 if isinstance(args[2], bool) else 1
+    state, weights, has_biases, layers, dropout, train, *layout = args[at:]
+    if not (dropout and train):
+        return op(x, *args)
+    finals, share = [], len(weights) // layers
+    for n in range(layers):
+        own = tree_map(lambda held, n=n: held.chunk(layers)[n], state)
+        own_weights = weights[n * share : (n + 1) * share]
+        x = F.dropout(x, dropout) if n else x
+        x, *final = op(x, *args[:at], own, own_weights, has_biases, 1, 0.0, train, *layout)
+        finals.append(final)
+    return x, *map(torch.cat, zip(*finals, strict=True))
 
 
 def whole_attention(
@@ -104,6 +140,10 @@ def _with_rank(x: Tensor, rank: int) -> Tensor:
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: whole_attention,
     aten.scaled_dot_product_attention.default: whole_attention,
-    torch.lstm: unrolled_lstm,
-    aten.lstm.input: unrolled_lstm,
+    **{
+        op: function
+        for function in (lstm, gru, rnn_tanh, rnn_relu)
+        for packet in [getattr(aten, function.__name__)]
+        for op in (getattr(torch, function.__name__), packet, packet.input, packet.data)
+    },
 }

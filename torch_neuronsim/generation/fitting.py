@@ -16,10 +16,12 @@ _SUGGESTED_SHARE = 0.9
 
 def check_fit(model: Any, config: NeuronConfig) -> None:
     target = Toolchain.of(options_for(compiler_args(config))).target
+    target.check_ranks(config.tp_degree)
     weights, cache = _bytes_of_a_rank(model, config, config.tp_degree)
-    if weights + cache <= target.rank_hbm_bytes:
+    capacity = target.hbm_capacity(alone=config.tp_degree == 1)
+    if weights + cache <= capacity:
         return
-    most, room = target.instance_cores // target.cores, _SUGGESTED_SHARE * target.rank_hbm_bytes
+    most, room = target.instance_cores // target.cores, _SUGGESTED_SHARE * target.hbm_capacity(alone=False)
     degrees = sorted({most, *(2**n for n in range(most.bit_length()))})
     enough = (n for n in degrees if n > config.tp_degree and sum(_bytes_of_a_rank(model, config, n)) <= room)
     if degree := next(enough, None):
@@ -29,7 +31,7 @@ def check_fit(model: Any, config: NeuronConfig) -> None:
     raise DoesNotFitError(
         f"The model does not fit: with tp_degree={config.tp_degree}, a rank needs {weights / 2**30:,.2f} GiB "
         f"for weights and {cache / 2**30:,.2f} GiB for the KV cache, and on {target.name} it has "
-        f"{target.rank_hbm_bytes / 2**30:,.2f} GiB. {remedy}"
+        f"{capacity / 2**30:,.2f} GiB. {remedy}"
     )
 
 

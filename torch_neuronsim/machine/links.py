@@ -17,12 +17,12 @@ def stages(nbytes: int, group: Sequence[int], target: Target) -> list[Stage]:
     per_instance = target.instance_cores // target.cores
     instances = len({rank // per_instance for rank in group})
     local, chips = len(group) // instances, len({rank * target.cores // target.chip_cores for rank in group})
+    within = _within_instance(nbytes, local, chips // instances, target)
+    if instances == 1:
+        return [within]
     # All of an instance's groups share its network.
     network = target.network_bytes_per_ns * local / per_instance
-    return [
-        _within_instance(nbytes, local, chips // instances, target),
-        _by_halving(nbytes, instances, network, target.network_hop_ns),
-    ]
+    return [within, _by_halving(nbytes, instances, network, target.network_hop_ns)]
 
 
 def _within_instance(nbytes: int, ranks: int, chips: int, target: Target) -> Stage:

@@ -3,6 +3,8 @@
 from dataclasses import MISSING, dataclass, field, replace
 from typing import Any
 
+from .errors import ProgramError
+
 PARTITIONS = 128
 QUADRANT = 32
 PSUM_BANKS = 8
@@ -20,6 +22,7 @@ def _fitted(meaning: str, default: Any = MISSING) -> Any:
 
 _GUIDE = "AWS's architecture guides for NKI"
 _DMA = "AWS's Introduction to Direct Memory Access (DMA) with NKI"
+_MEMORY = "AWS's Neuron device memory"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class Target:
 
     sbuf_partition_bytes: int = _published("usable bytes, from the open NKI front end KLR")
     hbm_bytes: int = _published("an even share of the chip's HBM")
+    microcode_bytes: int = _published(_MEMORY, 96 << 20)
 
     tensor_ghz: float = _published(_GUIDE)
     vector_ghz: float = _published(_GUIDE)
@@ -59,7 +63,7 @@ class Target:
     )
     ring_bytes: int = _published("above this a collective takes a ring, in AWS's Intra-node guide", 56 << 20)
     link_hop_ns: float = _fitted("one step of a collective within an instance", 1200.0)
-    network_bytes_per_ns: float = _published("the largest instance's EFA bandwidth")
+    network_bytes_per_ns: float = _published("the largest instance's EFA bandwidth, or 0 without EFA")
     network_hop_ns: float = _published("AWS's Inter-node Collective Communications", 15_000.0)
 
     start_ns: float = _fitted("the core's start-up and tear-down around a program", 13_000.0)
@@ -72,8 +76,26 @@ class Target:
         return 2 if self.generation >= 3 else 1
 
     @property
-    def rank_hbm_bytes(self) -> int:
-        return self.cores * self.hbm_bytes
+    def ranks_per_bank(self) -> int:
+        """The physical cores that can make a logical one share a bank of HBM, even when they do not."""
+        return self.default_cores // self.cores
+
+    def hbm_capacity(self, *, alone: bool) -> int:
+        """The bytes that a rank has for tensors: all of its bank if it is alone there, and else an even share.
+
+        The runtime keeps each core's microcode, and rounds the scratchpad up by at most one page.
+        """
+        share = self.hbm_bytes * (self.default_cores if alone else self.cores)
+        page = (512 if self.ranks_per_bank > 1 else 64) << 20
+        # An imagined chip with little HBM would have a runtime to match.
+        return share - min(self.cores * self.microcode_bytes + page, share // 16)
+
+    def check_ranks(self, count: int) -> None:
+        if count > (most := self.instance_cores // self.cores) and not self.network_bytes_per_ns:
+            raise ProgramError(
+                f"{count} ranks cannot be joined on {self.name}: its largest instance has {most} cores, and no "
+                f"network for collectives between instances. Use at most {most} ranks, or another target."
+            )
 
 
 TRN1 = Target(
@@ -93,7 +115,9 @@ TRN1 = Target(
     link_bytes_per_ns=192.0,
     network_bytes_per_ns=100.0,
 )
-INF2 = replace(TRN1, name="inf2", instance_cores=24, torus_axes=1, link_bytes_per_ns=103.0)
+INF2 = replace(
+    TRN1, name="inf2", instance_cores=24, torus_axes=1, link_bytes_per_ns=103.0, network_bytes_per_ns=0.0
+)
 TRN2 = Target(
     name="trn2",
     calibrated=True,

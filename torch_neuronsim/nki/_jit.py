@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._torch import FakeTensor, tree_leaves
+from .._torch.between import Watcher
 from ..machine.builder import is_building
 from ..machine.errors import ProgramError
 from ..options import Options
@@ -63,14 +64,15 @@ class Kernel:
         # One program runs on one physical core, and its idle neighbour would halve every share of a peak.
         if math.prod(grid) == 1 and options.logical_nc_config is None:
             options = replace(options, logical_nc_config=1)
-        return _alone.run(
-            self._fn,
-            grid,
-            (args, kwargs),
-            Toolchain.of(options),
-            strided=self._strided,
-            prefers_arrays=arrays,
-        )
+        with Watcher.paused():
+            return _alone.run(
+                self._fn,
+                grid,
+                (args, kwargs),
+                Toolchain.of(options),
+                strided=self._strided,
+                prefers_arrays=arrays,
+            )
 
 
 class Launch:

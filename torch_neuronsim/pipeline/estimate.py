@@ -75,7 +75,7 @@ def estimate_step(
             if optimizer and any(x.grad is not None for x in rank.model.local_parameters()):
                 rank.update(optimizer, updates)
     ledgers = [rank.meter.ledger() for rank in ranks]
-    note = timeline.play(ledgers, ranks[0].meter.target.rank_hbm_bytes)
+    note = timeline.play(ledgers, ranks[0].meter.target.hbm_capacity(alone=False))
     slowest = ranks[max(range(len(ranks)), key=lambda place: ledgers[place].busy_s)]
     return profile_of([*slowest.heard(), note, events.Note({"latency_s": note.figures["step_time_s"]})])
 

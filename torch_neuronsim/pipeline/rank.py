@@ -84,7 +84,7 @@ class Rank:
                 self.reduce_gradients()
         if meter:
             ledgers = self._gather(meter.ledger())
-            events.announce(lambda: timeline.play(ledgers, target.rank_hbm_bytes))
+            events.announce(lambda: timeline.play(ledgers, target.hbm_capacity(alone=False)))
 
     def _input_of(self, step: Pass, own: dict[Pass, Parcel]) -> Parcel | None:
         """`own` has what a lone rank's stages hand to each other."""

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from .._torch import GlobalStateSource, TracingContext
+from .. import environment
+from .._torch import dynamo
 from ..errors import OptionError, blaming, suggest
 from ..hookspecs import PROJECT
 
@@ -77,11 +78,7 @@ def guard_open_blocks() -> None:
         now = open_blocks()
         return now.disable == request.disable and _identities(now) == _identities(request)
 
-    def install(builder: Any, _guard: object) -> None:
-        builder.guard_manager.root.add_lambda_guard(holds, ["the same use_plugins blocks are open"], None)
-
-    if TracingContext.try_get():
-        TracingContext.get().guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
+    dynamo.add_guard(holds, "the same use_plugins blocks are open")
 
 
 def _identities(request: Request) -> list[str | int]:
@@ -90,7 +87,7 @@ def _identities(request: Request) -> list[str | int]:
 
 def from_environment() -> Request:
     def names(variable: str) -> tuple[str, ...]:
-        return tuple(os.environ.get(variable, "").replace(",", " ").split())
+        return tuple(environment.variables().get(variable, "").replace(",", " ").split())
 
     return Request(names("NEURONSIM_PLUGINS"), names("NEURONSIM_DISABLE"))
 

@@ -5,7 +5,6 @@ the tensors. Float32 eager then gives the error that has built up at each probe.
 over the device's values at each probe, so that what differs at the next one is the work of the code between them.
 """
 
-import copy
 import functools
 import math
 from collections import defaultdict, deque
@@ -20,6 +19,7 @@ from ..options import Options
 from ..runtime import events
 from .accuracy_report import AccuracyReport, ModuleError, NonFinite
 from .calls import Call, Inputs, checked_call, map_tensors, tensors_in
+from .replica import Replicator
 
 # Values past this are those of masks, which say nothing of the size of the others.
 _MASKED = torch.finfo(torch.float32).max / 2
@@ -89,9 +89,8 @@ def _run(
     def leaving(name: str, _module: Any, _args: Any, output: Any) -> None:
         see(name, True, _floats(output))
 
-    # Pruning and weight_norm leave results of autograd on a module, which refuse to be copied.
-    held = (x for each in model.modules() for x in vars(each).values() if isinstance(x, torch.Tensor))
-    model = copy.deepcopy(model, {id(x): x.clone() for x in held if not x.is_leaf}).eval()
+    model, inputs = Replicator(lambda x: x.detach().clone())((model, inputs))
+    model.eval()
     for name, module in list(model.named_modules())[1:]:
         module.register_forward_pre_hook(functools.partial(entering, name), with_kwargs=True)
         module.register_forward_hook(functools.partial(leaving, name))
@@ -110,7 +109,7 @@ def _on_device(model: torch.nn.Module, call: Call) -> _Recorded:
         return call._replace(model=probed, dynamic=False).compiled()
 
     with events.muted():
-        _run(model, map_tensors(torch.clone, call.inputs), record, compiled)
+        _run(model, call.inputs, record, compiled)
     return recorded
 
 
@@ -134,7 +133,7 @@ def _against_eager(
                     distinct = tuple(slice(None) if stride else slice(1) for stride in wanted.stride())
                     wanted[distinct] = torch.where(telling, got, wanted)[distinct]
 
-    wide = map_tensors(lambda x: x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True), inputs)
+    wide = map_tensors(lambda x: x.to(torch.float32 if x.is_floating_point() else x.dtype), inputs)
     _run(model, wide, compare, torch.nn.Module.float)
     return readings
 

@@ -11,7 +11,7 @@ from .. import _torch
 from .._torch.compiled import uncompiled
 from ..backend import neuronsim
 from ..errors import OptionError
-from ..options import Options
+from .replica import Replicator
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -21,6 +21,9 @@ class Call(NamedTuple):
     inputs: Inputs
     options: dict[str, Any]
     dynamic: bool
+
+    def copied(self, replicator: Replicator) -> "Call":
+        return self._replace(model=replicator(self.model), inputs=replicator(self.inputs))
 
     def compiled(self) -> Callable[..., Any]:
         """A compile of its own, which adds no graph to the user's."""
@@ -36,7 +39,7 @@ def checked_call(
     kwargs: Mapping[str, Any] | None,
     options: Mapping[str, Any] | None,
 ) -> Iterator[Call]:
-    """A model that is compiled already is plain inside the block, and its options lie under the given ones."""
+    """If the model is compiled already, its options lie under the given ones."""
     if not isinstance(args, torch.Tensor | tuple | list):
         raise TypeError(
             f"args is a {type(args).__name__}. Give a tensor or a tuple of arguments; "
@@ -48,13 +51,11 @@ def checked_call(
             "To time a model that was traced for Neuron, call it inside torch_neuronsim.profile()."
         )
     inputs = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
+    plain, compiled_with, dynamic = uncompiled(model, neuronsim)
     # In inference mode, a backward pass would be left out without a word.
-    with uncompiled(model, neuronsim) as (plain, compiled_with, dynamic), torch.inference_mode(False):
-        options = compiled_with | dict(options or {})
-        if isinstance(plain, torch.nn.Module):
-            Options.parse(options).check_kept_modules([name for name, _ in plain.named_modules() if name])
+    with torch.inference_mode(False):
         try:
-            yield Call(plain, inputs, options, dynamic)
+            yield Call(plain, inputs, compiled_with | dict(options or {}), dynamic)
         except RuntimeError as error:
             # Dynamo wraps what its backend raises, such as the refusal of a target.
             if isinstance(cause := getattr(error, "inner_exception", None), OptionError):

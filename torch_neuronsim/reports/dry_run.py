@@ -1,23 +1,18 @@
 """Runs a model on tensors that have no values, so that everything happens but the execution."""
 
-import contextlib
 import functools
-import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch
-from .._torch import dynamo
-from .._torch.modules import stores
-from ..runtime import between, events
-from .calls import Call, checked_call, map_tensors, tensors_in
+from ..runtime import events, recompiles
+from .calls import Call, checked_call, tensors_in
 from .profile import Profile
 from .recording import profile_of
-
-StandIn = Callable[[torch.Tensor], torch.Tensor]
+from .replica import Replicator
 
 
 def estimate(
@@ -41,17 +36,20 @@ def dry_run(
 ) -> list[events.Event]:
     """What a run would announce. A model whose Python asks for values is run in earnest, on copies."""
     with checked_call(model, args, kwargs, options) as call:
-        run = functools.partial(_run, call, train)
         try:
             with _torch.FakeTensorMode(allow_non_fake_inputs=True):
-                return run(_without_values)
-        except _torch.NEEDS_VALUES as error:
+                return _run(call, train, Replicator(_without_values))
+        except Exception as error:
+            if not _torch.needs_values(error):
+                raise
             needs = error
         with torch.random.fork_rng(devices=[]):
-            return run(functools.partial(_copy, needs))
+            return _run(call, train, Replicator(functools.partial(_copy, needs)))
 
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return tensor.detach()
     # PyTorch picks some ops by device, so a meta tensor must pass for one on the CPU.
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
 
@@ -65,35 +63,27 @@ def _copy(needs: Exception, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-def _run(call: Call, train: bool, make: StandIn) -> list[events.Event]:
-    made: dict[int, torch.Tensor] = {}
-
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in made:
-            wrap = (
-                torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
-            )
-            made[id(tensor)] = wrap(make(tensor), tensor.requires_grad)
-            dynamo.copy_marks(tensor, made[id(tensor)])
-        return made[id(tensor)]
-
-    args, kwargs = map_tensors(stand_in, call.inputs)
+def _run(call: Call, train: bool, replicator: Replicator) -> list[events.Event]:
+    call = call.copied(replicator)
+    args, kwargs = call.inputs
     heard: list[events.Event] = []
-    with (
-        _with_stand_ins(call.model, stand_in),
-        torch.set_grad_enabled(train),
-        events.muted(heard.append),
-        between.watching(),
-        # Each estimate is a compile of its own, and a sweep may make any number.
-        _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
-    ):
-        outputs = call.compiled()(*args, **kwargs)
-        if train:
-            _backward(outputs)
+    try:
+        with (
+            torch.set_grad_enabled(train),
+            events.muted(heard.append),
+            recompiles.counted_for(replicator.originals()),
+            # Each estimate is a compile of its own, and a sweep may make any number.
+            _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
+        ):
+            outputs = call.compiled()(*args, **kwargs)
+            if train:
+                _backward(outputs, replicator.originals())
+    finally:
+        replicator.take_back_fakes()
     return heard
 
 
-def _backward(outputs: Any) -> None:
+def _backward(outputs: Any, copies: Container[int]) -> None:
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
     roots = [x for x in tensors_in(_torch.tree_leaves(outputs if loss is None else loss)) if x.requires_grad]
     if not roots:
@@ -101,26 +91,19 @@ def _backward(outputs: Any) -> None:
             f"There is no backward pass to include: the model's output, a {type(outputs).__name__}, has no tensor "
             "that requires a gradient. Unfreeze some weights, or return the loss itself."
         )
-    torch.autograd.backward(roots, [torch.ones_like(x) for x in roots])
+    seeds, leaves = [torch.ones_like(x) for x in roots], _leaves(roots)
+    if all(id(leaf) in copies or isinstance(leaf, _torch.FakeTensor) for leaf in leaves):
+        torch.autograd.backward(roots, seeds)
+    else:
+        # A method reached a weight through a global, so it is the caller's, whose `grad` must stay.
+        torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
 
 
-def _tied_to(model: object) -> list[object]:
-    """The model, and what it plainly uses if it is a method, a function or a partial one."""
-    if isinstance(model, functools.partial):
-        return [*_tied_to(model.func), *model.args, *model.keywords.values()]
-    if inspect.isfunction(model):
-        variables = inspect.getclosurevars(model)
-        return [*variables.nonlocals.values(), *variables.globals.values()]
-    return [model, getattr(model, "__self__", None)]
-
-
-@contextlib.contextmanager
-def _with_stand_ins(model: Callable[..., Any], stand_in: StandIn) -> Iterator[None]:
-    tied = torch.nn.ModuleList(each for each in _tied_to(model) if isinstance(each, torch.nn.Module))
-    with contextlib.ExitStack() as stack:
-        for held in (held for module in tied.modules() for held in stores(module)):
-            for name, value in list(held.items()):
-                if isinstance(value, torch.Tensor):
-                    stack.callback(held.__setitem__, name, value)
-                    held[name] = stand_in(value)
-        yield
+def _leaves(roots: list[torch.Tensor]) -> list[torch.Tensor]:
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        fresh = {source for source, _ in node.next_functions if source} - seen
+        seen |= fresh
+        nodes += fresh
+    return [node.variable for node in nodes if hasattr(node, "variable")]

@@ -11,7 +11,7 @@ from ..compiler.plan import Plan
 from ..machine.costs import picoseconds
 from ..machine.program import Program
 from ..machine.targets import Target
-from ..runtime import between, events, recompiles
+from ..runtime import events, recompiles
 from ..simulator.advice import advise
 from ..simulator.score import Usage
 from ..simulator.timeline import Timing, play
@@ -27,7 +27,7 @@ _timings: weakref.WeakKeyDictionary[Program, Timing] = weakref.WeakKeyDictionary
 def profile() -> Iterator[Profile]:
     """Record every simulated run inside the block."""
     recording = Recording()
-    with events.listening(recording.hear), between.watching():
+    with events.listening(recording.hear):
         yield Profile(recording)
 
 
@@ -102,7 +102,8 @@ class Recording:
             sum(x.send_ps + x.fetch_ps for x in self._runs),
         )
         work, cores = usage.work, max((target.cores for target in targets), default=1)
-        hbm, capacity = self._occupancy.bytes_at_peak(), min((t.rank_hbm_bytes for t in targets), default=0)
+        hbm = self._occupancy.bytes_at_peak()
+        capacity = min((target.hbm_capacity(alone=not work.collective_ps) for target in targets), default=0)
         host_ops: Counter[str] = Counter()
         for fallback in self._fallbacks():
             host_ops[fallback.op] += fallback.calls

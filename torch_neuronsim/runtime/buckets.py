@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -20,12 +19,15 @@ from ..compiler.guards import readable
 from ..compiler.sizes import SYMBOLIC, Bindings, size_of, symbols_in
 from ..errors import OptionError, suggest
 from ..options import Bucket, Options
+from .padding_check import difference, reference_run
 from .recent import Recent
 from .recompiles import subject_of
+from .runner import is_dry
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _GRAPHS_HELD = 64
+_CHECKS_HELD = 1024
 _OLD_MARK = "_neuronsim_old_mark"
 
 
@@ -40,6 +42,7 @@ class Bucketed:
         self._names = [_name(node, parameters) for node in self._inputs]
         self._traced = [node.meta["example_value"] for node in self._inputs]
         self._padded = self._padded_dimensions()
+        self._check_names(parameters)
         _trace_symbolically(examples, self._padded)
         self._buckets = self._buckets_by_symbol()
         returned: Any = module.graph.output_node().args[0]
@@ -49,6 +52,7 @@ class Bucketed:
             n for n, x in enumerate(self._traced) if isinstance(x, torch.Tensor) and _torch.version(x)
         ]
         self._graphs: Recent[Hashable, Callable[..., Any]] = Recent(_GRAPHS_HELD)
+        self._checked: Recent[Hashable, None] = Recent(_CHECKS_HELD)
 
     def __call__(self, *args: Any) -> list[Any]:
         real = {
@@ -62,8 +66,6 @@ class Bucketed:
         }
         wanted = real | {each.name: bucket.holding(real[each.name]) for each, bucket in self._buckets.items()}
         padded = [self._pad(position, arg, Bindings(wanted)) for position, arg in enumerate(args)]
-        if self._options.check_padding and wanted != real and not _torch.detect_fake_mode(args):
-            self._check_padding(args, padded, Bindings(real))
         fixed = {
             node: arg.item() if node in self._floats else arg
             for node, arg in zip(self._inputs, padded, strict=True)
@@ -71,6 +73,10 @@ class Bucketed:
         }
         tensors = [arg for arg in padded if isinstance(arg, torch.Tensor)]
         key = *fixed.values(), *((x.shape, x.stride()) for x in tensors)
+        # A bucket may be right when its batch is padded, and wrong when its length is.
+        case = key, *(name for name in real if wanted[name] != real[name])
+        if self._options.check_padding and wanted != real and not is_dry(args):
+            self._checked.get(case, lambda: self._check_padding(args, padded, Bindings(real)))
         outputs = self._graphs.get(key, lambda: self._compile(fixed, tensors))(*tensors)
         for position in self._mutated:
             if padded[position] is not args[position]:
@@ -180,23 +186,44 @@ class Bucketed:
             return self._compiler(module, [mode.from_tensor(x) for x in tensors])
 
     def _check_padding(self, args: Sequence[Any], padded: Sequence[Any], real: Bindings) -> None:
-        """Both runs are eager's and are thrown away, so the chip's rounding raises no false alarm."""
-
-        def run(given: Sequence[Any]) -> Any:
-            with torch.no_grad(), torch.random.fork_rng([]):
-                return self._module(*(x.clone() if n in self._mutated else x for n, x in enumerate(given)))
-
-        for number, (got, want) in enumerate(zip(self._sliced(run(padded), real), run(args), strict=True)):
-            if isinstance(want, torch.Tensor) and (difference := _difference(got, want)):
+        # Batch norm writes to its statistics without counting a version.
+        is_parameter = [isinstance(x, torch.nn.Parameter) for x in args]
+        writable = [
+            n
+            for n, x in enumerate(args)
+            if torch.is_tensor(x) and (n in self._mutated or not is_parameter[n])
+        ]
+        outputs, written = reference_run(self._module, padded, writable)
+        wanted_outputs, wanted_written = reference_run(self._module, args, writable)
+        pairs = zip(self._sliced(outputs, real), wanted_outputs, strict=True)
+        results = {f"output {number}": pair for number, pair in enumerate(pairs)}
+        results |= {self._names[n]: (_cut(written[n], args[n].shape), wanted_written[n]) for n in writable}
+        for name, (got, want) in results.items():
+            if isinstance(want, torch.Tensor) and (how := difference(got, want)):
                 changes = ", ".join(
                     f"{self._names[n]} from {list(args[n].shape)} to {list(padded[n].shape)}"
                     for n in self._padded
                 )
-                warnings.warn(
-                    f"Padding {changes} changed output {number}: {difference}. "
-                    "Mask the padding out in the model, or choose other pad_values.",
-                    RuntimeWarning,
-                    stacklevel=1,
+                raise OptionError(
+                    f"Padding {changes} changed {name}: {how}. Mask the padding out in the model, choose "
+                    "other pad_values, or take dynamic=True in the place of buckets."
+                )
+
+    def _check_names(self, parameters: dict[str, str]) -> None:
+        """An input that this call leaves out, or that the model does not read, is no misspelling."""
+        given = (
+            _as_authored(name + _torch.keystr(path[:length]), parameters)
+            for name, held in dynamo.frame_locals().items()
+            for path, _ in _torch.tree_leaves_with_path(held)
+            for length in range(len(path) + 1)
+        )
+        inputs = zip(self._names, self._inputs, strict=True)
+        known = {*given, *parameters.values(), *(name for name, node in inputs if not dynamo.is_state(node))}
+        for bucket in self._options.buckets:
+            if bucket.input not in known and bucket.input not in self._names:
+                raise OptionError(
+                    f"buckets names {bucket.input!r}, which is no input of the model. "
+                    + suggest(bucket.input, known - {"self", "args", "kwargs", "fn"})
                 )
 
 
@@ -214,34 +241,27 @@ def _trace_symbolically(examples: Sequence[Any], padded: dict[int, dict[int, Buc
 
 
 def _parameters(subject: Any) -> dict[str, str]:
-    """The names of a model's positional arguments, by what a wrapper that takes `*args` calls them."""
+    """The names of a model's arguments, by what a wrapper that takes `*args` calls them."""
     try:
         formals = inspect.signature(getattr(subject, "forward", subject)).parameters.values()
     except (TypeError, ValueError):
         return {}
-    return {f"args[{n}]": each.name for n, each in enumerate(formals) if each.kind < each.VAR_POSITIONAL}
+    return {
+        f"args[{n}]" if each.kind < each.VAR_POSITIONAL else each.name: each.name
+        for n, each in enumerate(formals)
+    }
 
 
 def _name(placeholder: Node, parameters: dict[str, str]) -> str:
     """An input as the model's author knows it, such as `x` or `batch['ids']`."""
     source = dynamo.source_of(placeholder)
-    name = re.sub(r"^kwargs\['(\w+)'\]", r"\1", readable(source)) if source else placeholder.name
+    return _as_authored(readable(source), parameters) if source else placeholder.name
+
+
+def _as_authored(name: str, parameters: dict[str, str]) -> str:
+    name = re.sub(r"^kwargs\['(\w+)'\]", r"\1", name)
     return re.sub(r"^args\[\d+\]", lambda found: parameters.get(found[0], found[0]), name)
 
 
 def _cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor if tuple(shape) == tensor.shape else tensor[tuple(map(slice, shape))].clone()
-
-
-def _difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
-    """How two results differ, beyond what another order of summation explains."""
-    if got.shape != want.shape:
-        return f"its shape is {list(got.shape)} and not {list(want.shape)}"
-    finite, slack = want[want.isfinite()], 0.0
-    if finite.numel() and want.is_floating_point():
-        slack = max(2e-5, 2 * torch.finfo(want.dtype).eps) * finite.abs().max().item()
-    wrong = ~torch.isclose(got, want, rtol=0, atol=slack, equal_nan=True)
-    if not wrong.any():
-        return None
-    largest = (got[wrong].double() - want[wrong].double()).abs().max()
-    return f"{int(wrong.sum())} of {wrong.numel()} elements differ, by up to {largest:.3g}"

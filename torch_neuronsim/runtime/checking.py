@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._torch import FakeTensor
 from ..compiler.context import Context
 from ..compiler.dump import Dump
 from ..compiler.passes import GraphPass, ProgramPass, blamed
 from ..compiler.pipeline import compile_graph
 from ..errors import PluginError
 from . import events
-from .runner import Runner
+from .runner import Runner, is_dry
 
 # What another order of summation may change, as a share of a result's typical size.
 _NOISE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3}
@@ -34,7 +33,7 @@ def compile_checked(module: GraphModule, context: Context, dump: Dump) -> Callab
     is_narrowed = toolchain.options.auto_cast != "none"
 
     def run(args: list[Any]) -> list[Any]:
-        if stages and not any(isinstance(arg, FakeTensor) for arg in (torch.empty(0), *args)):
+        if stages and not is_dry(args):
             before = _results(stages[0], args)
             for suspect, stage in zip(suspects, stages[1:], strict=True):
                 with blamed(suspect, "is the first to change the results"):

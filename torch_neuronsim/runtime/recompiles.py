@@ -7,7 +7,9 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,12 +67,23 @@ class _Compile:
 _histories = dynamo.ExactWeakKeyDictionary()
 _by_plan: weakref.WeakKeyDictionary[Plan, History] = weakref.WeakKeyDictionary()
 _thread = threading.local()
+_originals: ContextVar[Mapping[int, object] | None] = ContextVar("originals", default=None)
 
 
 def watch(backend: Callable[..., Any]) -> None:
     """Listen to Dynamo, which calls no backend for a frame that is past the recompile limit."""
     dynamo.before_each_compile(backend, _before_compile)
     backend.reset = _histories.clear  # type: ignore[attr-defined]
+
+
+@contextmanager
+def counted_for(originals: Mapping[int, object]) -> Iterator[None]:
+    """The compiles of a model's copy join the model's history. `originals` are by the ids of their copies."""
+    token = _originals.set(originals)
+    try:
+        yield
+    finally:
+        _originals.reset(token)
 
 
 def record_compile() -> None:
@@ -109,7 +122,8 @@ def _before_compile(attempt: dynamo.Attempt) -> None:
     if attempt.code not in _histories:
         _histories[attempt.code] = defaultdict(History)
     by_subject, cause = _histories[attempt.code], None
-    history = by_subject[id(subject_of(attempt.locals))]
+    subject = subject_of(attempt.locals)
+    history = by_subject[id((_originals.get() or {}).get(id(subject), subject))]
     if attempt.failures:
         graphs = {name: guards for each in by_subject.values() for name, guards in each.graphs.items()}
         comparable = {name: graphs.get(name, []) for name in attempt.comparable}

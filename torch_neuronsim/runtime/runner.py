@@ -1,6 +1,6 @@
 """Executes a plan on the arguments of one call."""
 
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -8,13 +8,14 @@ import torch
 from torch.fx.node import map_aggregate
 
 from .._torch import FakeTensor, tree_leaves
+from .._torch.between import Watcher
 from ..cache.entries import GraphCache
 from ..compiler.dump import Dump
 from ..compiler.plan import HostStep, Plan, Slot, SymbolSource
 from ..compiler.sizes import Bindings
-from ..errors import FallbackError, FallbackWarning
 from ..plugins import Toolchain
 from . import events
+from .fallbacks import apply_policy
 from .regions import RegionRunner
 
 
@@ -31,16 +32,16 @@ class Runner:
         self._unreported = [each for each in dict.fromkeys(plan.fallbacks) if each == first_of_op[each.op]]
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        self._report_fallbacks()
-        with self._toolchain.observed(self._plan.phase):
+        apply_policy(self._toolchain.options.fallback, self._unreported, f"the {self._plan.phase} graph")
+        self._unreported = []
+        with Watcher.paused(), self._toolchain.observed(self._plan.phase):
             return self._run(args)
 
     def _run(self, args: list[Any]) -> list[Any]:
         plan = self._plan
         sizes = Bindings({name: _read_symbol(args, source) for name, source in plan.symbols.items()})
         slots = dict(enumerate(args)) | plan.constants
-        # Fake tensors have no values, so programs are bound and announced, and not executed.
-        dry = any(isinstance(arg, FakeTensor) for arg in (torch.empty(0), *args))
+        dry = is_dry(args)
         args.clear()
 
         def fetch(item: Any) -> Any:
@@ -60,19 +61,17 @@ class Runner:
                 del slots[slot]
         return [fetch(output) for output in plan.outputs]
 
-    def _report_fallbacks(self) -> None:
-        policy = self._toolchain.options.fallback
-        if self._unreported and policy == "error":
-            listed = "\n".join(f"  {fallback}" for fallback in self._unreported)
-            raise FallbackError(
-                f"fallback='error' forbids host ops, and the {self._plan.phase} graph has some:\n{listed}\n"
-                "Rewrite those lines, add a lowering through a plugin, or pass fallback='warn'."
-            )
-        unreported, self._unreported = self._unreported, []
-        for fallback in unreported if policy == "warn" else ():
-            warnings.warn(
-                f"{fallback}. Pass fallback='allow' to silence this.", FallbackWarning, stacklevel=1
-            )
+
+def is_dry(args: Sequence[Any]) -> bool:
+    """Whether the call is under a fake mode, where programs are bound and announced, and not executed."""
+    if isinstance(torch.empty(0), FakeTensor):
+        return True
+    if any(isinstance(arg, FakeTensor) for arg in args):
+        raise RuntimeError(
+            "The model or its inputs hold a fake tensor, which has no values, so the call cannot run. A trace "
+            "or an estimate may have left it in a cache, such as one of functools: clear that cache."
+        )
+    return False
 
 
 def _read_symbol(args: list[Any], source: SymbolSource) -> int:

@@ -35,4 +35,5 @@ def check_buckets_fit(executables: Sequence[Executable], state: Iterable[Spec]) 
     """All weights and state stay loaded, and one bucket runs at a time."""
     together = joint_footprint([(executable, {}) for executable in executables])
     together["state"] = sum(torch.Size(spec.shape).numel() * spec.dtype.itemsize for spec in state)
-    check_fits(together, min((each.target for each in executables), key=lambda target: target.rank_hbm_bytes))
+    for each in executables:
+        check_fits(together, each.target, alone=not each.captured.groups)

@@ -81,16 +81,21 @@ def checked(cores: Iterable[int], target: Target) -> tuple[int, ...]:
 def occupy(owner: object, cores: tuple[int, ...], footprint: Footprint, target: Target) -> None:
     """Move the owner to the cores, until it is collected. If one lacks room, it stays where it was."""
 
+    def load(core: int) -> Footprint:
+        held = [t.footprint for tenant, t in _tenants.items() if tenant is not owner and core in t.cores]
+        held += [footprint] * (core in cores)
+        return side_by_side(held) if held else {}
+
     def fullest() -> Footprint:
-        others = [tenancy for tenant, tenancy in _tenants.items() if tenant is not owner]
-        loads = (
-            side_by_side([footprint, *(t.footprint for t in others if core in t.cores)]) for core in cores
+        width = target.ranks_per_bank
+        banks = (range(core - core % width, core - core % width + width) for core in cores)
+        return max(
+            (sum((Counter(load(core)) for core in bank), Counter()) for bank in banks), key=Counter.total
         )
-        return max(loads, key=lambda load: sum(load.values()))
 
     check_fits(footprint, target)
     with _lock:
-        if sum(fullest().values()) > target.rank_hbm_bytes:
+        if sum(fullest().values()) > target.hbm_capacity(alone=True):
             gc.collect()
             check_fits(fullest(), target, "The model, with those on its core already,")
         _tenants[owner] = _Tenancy(cores, footprint)

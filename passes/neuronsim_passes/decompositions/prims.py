@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .registry import RULES, decomposition
+from .registry import RULES, decomposition, keep_whole
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -18,6 +18,8 @@ _NAMESAKES = """
 """
 
 RULES.update({getattr(prims, name).default: getattr(torch, name) for name in _NAMESAKES.split()})
+# As an alias, a result that a loop body saves for its backward pass would pass for a view of another output.
+keep_whole(aten.detach)
 RULES.update({prims.view_of.default: aten.alias.default, prims.transpose.default: aten.permute.default})
 RULES[prims.fill.default] = torch.full_like
 

@@ -28,6 +28,7 @@ class Collective(Transfer):
         return self.dst, self.src
 
     def check(self, target: Target) -> None:
+        target.check_ranks(max(map(max, self.groups)) + 1)
         count, (dst, src) = len(self.groups[0]), self.ends()
         expected = {
             "all_reduce": src.size,

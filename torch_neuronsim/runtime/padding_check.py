@@ -1,0 +1,57 @@
+"""Finds out whether padding changes a graph's results. The runs are eager's, and are thrown away."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from .._torch import TorchDispatchMode, tree_map
+from . import events
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class _Repeatable(TorchDispatchMode):
+    """Takes away what else varies with a tensor's shape: random draws, and the rounding of 16-bit floats."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not torch.ops.aten.view.dtype:
+            args, kwargs = tree_map(_widened_dtype, (args, kwargs))
+        result = op(*args, **(kwargs or {}))
+        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        return result.fill_(1) if is_random and isinstance(result, torch.Tensor) else result
+
+
+def _widened_dtype(argument: Any) -> Any:
+    return torch.float32 if isinstance(argument, torch.dtype) and argument in _NARROW else argument
+
+
+def reference_run(
+    graph: Callable[..., Any], args: Sequence[Any], writable: Collection[int]
+) -> tuple[list[Any], list[Any]]:
+    """The outputs, and the arguments as the run leaves them. The caller's are not written to."""
+    with torch.no_grad(), torch.random.fork_rng([]), events.muted():
+        own = [
+            x.to(_widened_dtype(x.dtype), copy=n in writable) if isinstance(x, torch.Tensor) else x
+            for n, x in enumerate(args)
+        ]
+        with _Repeatable():
+            return list(graph(*own)), own
+
+
+def difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
+    """How two results differ, beyond what another order of summation explains."""
+    if got.shape != want.shape:
+        return f"its shape is {list(got.shape)} and not {list(want.shape)}"
+    slack = 0.0
+    if want.is_floating_point():
+        # Masks hold the largest floats, which say nothing of the other values' size.
+        sizes = want.abs()[want.abs() < 1e30]
+        slack = max(2e-5, 2 * torch.finfo(want.dtype).eps) * sizes.max().item() if sizes.numel() else 0.0
+    wrong = ~torch.isclose(got, want, rtol=0, atol=slack, equal_nan=True)
+    if not wrong.any():
+        return None
+    largest = (got[wrong].double() - want[wrong].double()).abs().max()
+    return f"{int(wrong.sum())} of {wrong.numel()} elements differ, by up to {largest:.3g}"
