@@ -112,7 +112,7 @@ def test_explain_gives_regions_fusions_and_fallbacks():
 
 def test_the_summary_has_its_documented_keys_and_true_counts():
     layer, x = nn.Linear(256, 384, bias=False).requires_grad_(False), torch.randn(128, 256)
-    summary = json.loads(json.dumps(check(lambda x: layer(x), x, rtol=1e-4, atol=1e-4)))
+    summary = json.loads(json.dumps(check(lambda x: layer(x), x, rtol=1e-4, atol=1e-4, logical_nc_config=1)))
     weights, result = layer.weight.nbytes, 128 * 384 * 4
     assert summary["matmul_flops"] == 2 * 128 * 256 * 384
     assert (summary["hbm_read_bytes"], summary["hbm_write_bytes"]) == (weights + x.nbytes, result)

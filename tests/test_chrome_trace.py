@@ -91,8 +91,8 @@ def test_slices_need_no_moving_to_stay_apart_and_inside_their_kernel(target):
     free = Counter()
     for call in timeline.calls[0]:
         for instruction, start, busy in timeline.played(timeline.takes[call.take]):
-            assert free[instruction.queue] <= call.at_ps + start <= ends[call.launch] - busy
-            free[instruction.queue] = call.at_ps + start + busy
+            assert free[call.core, instruction.queue] <= call.at_ps + start <= ends[call.launch] - busy
+            free[call.core, instruction.queue] = call.at_ps + start + busy
     assert len(ends) > 1 and len(free) >= 5
 
 

@@ -17,12 +17,12 @@ from support import on_device
 from torch_neuronsim import estimate, nki
 from torch_neuronsim.compiler.collectives import all_reduce
 
-# For one core: bf16 FLOP/s, and bytes/s of its 16 DMA engines.
+# For one logical core: bf16 FLOP/s, and bytes/s of the 16 DMA engines of each physical one.
 PEAKS = {
     "trn1": (91.75e12, 272e9),
     "inf2": (91.75e12, 272e9),
-    "trn2": (78.65e12, 368e9),
-    "trn3": (78.65e12, 528e9),
+    "trn2": (2 * 78.65e12, 2 * 368e9),
+    "trn3": (2 * 78.65e12, 2 * 528e9),
 }
 
 
@@ -156,7 +156,7 @@ def test_no_prediction_beats_the_roofline(seed):
     a, b = meta(batch, rows, depth, dtype=dtype), meta(batch, depth, columns, dtype=dtype)
     finish = rng.choice([torch.relu, F.gelu, lambda y: y.softmax(-1)])
     time = estimate(lambda a, b: finish(a @ b), (a, b), options={"target": target}).summary()["device_time_s"]
-    flops, bandwidth = (peak * (2 if target in ("trn2", "trn3") else 1) for peak in PEAKS[target])
+    flops, bandwidth = PEAKS[target]
     assert time > 2 * a.numel() * columns / flops * (4 if dtype is torch.float32 else 1)
     assert time > (a.nbytes + b.nbytes + batch * rows * columns * dtype.itemsize) / bandwidth
 

@@ -26,7 +26,7 @@ class Edit:
 def run(fn, *args, **options):
     torch.compiler.reset()
     with torch.no_grad(), torch_neuronsim.profile() as profile:
-        return on_device(fn, **options)(*args), profile.summary()
+        return on_device(fn, logical_nc_config=1, **options)(*args), profile.summary()
 
 
 def test_dropping_one_matmul_changes_the_output_and_the_time():

@@ -1,12 +1,12 @@
 """Reads the flags of AWS's compiler, and AWS's environment variables, as options."""
 
 import difflib
-import os
 import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from . import environment
 from .errors import OptionError
 
 Flags = str | Sequence[str] | None
@@ -43,12 +43,12 @@ def requested(compiler_args: Flags) -> dict[str, Any]:
     """The options that AWS's variables set, overridden by NEURON_CC_FLAGS, overridden by `compiler_args`."""
     found: dict[str, Any] = {}
     for variable, flag in _FLAG_OF_VARIABLE.items():
-        if value := os.environ.get(variable, "").strip():
+        if value := environment.variables().get(variable, "").strip():
             found |= _from_flags([f"{flag}={value}"], variable)
-    found |= _from_flags(os.environ.get("NEURON_CC_FLAGS"), "NEURON_CC_FLAGS")
+    found |= _from_flags(environment.variables().get("NEURON_CC_FLAGS"), "NEURON_CC_FLAGS")
     found |= _from_flags(compiler_args, "compiler_args")
     found["stochastic_rounding"] = _is_on(_STOCHASTIC)
-    seed = os.environ.get("NEURON_RT_STOCHASTIC_ROUNDING_SEED") or "0"
+    seed = environment.variables().get("NEURON_RT_STOCHASTIC_ROUNDING_SEED") or "0"
     if not seed.isdecimal():
         raise OptionError(f"NEURON_RT_STOCHASTIC_ROUNDING_SEED is {seed!r}; set it to a whole number.")
     return found | {"stochastic_rounding_seed": int(seed)}
@@ -68,7 +68,7 @@ def bf16_options(narrows: bool = True) -> dict[str, Any]:
 
 
 def _is_on(variable: str, default: bool = False) -> bool:
-    value = os.environ.get(variable, "").strip().lower()
+    value = environment.variables().get(variable, "").strip().lower()
     if value not in ("", "0", "1", "false", "true"):
         raise OptionError(f"{variable} is {value!r}; set it to 1 or 0.")
     return value in ("1", "true") if value else default

@@ -14,6 +14,7 @@ class Stage(NamedTuple):
 
 def stages(nbytes: int, group: Sequence[int], target: Target) -> list[Stage]:
     """Within an instance, and then between instances."""
+    target.check_ranks(max(group) + 1)
     per_instance = target.instance_cores // target.cores
     instances = len({rank // per_instance for rank in group})
     local, chips = len(group) // instances, len({rank * target.cores // target.chip_cores for rank in group})

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..machine.checker import Finding
 from ..machine.errors import ProgramError, warn
 from ..machine.memory import Argument, View
 from ..machine.program import Buffer, Origin, Program
+from ..options import Options
 from ..plugins import Toolchain
 from ..runtime import device, events
 from ..runtime.binding import Trace, finish
@@ -61,7 +63,7 @@ def run(
     fn: Callable[..., Any],
     grid: tuple[int, ...],
     arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    toolchain: Toolchain,
+    options: Options,
     *,
     strided: bool = False,
     prefers_arrays: bool = False,
@@ -71,7 +73,11 @@ def run(
     tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor | np.ndarray)}
     given = {key: _given(x, name_of(fn), strided) for key, x in tensors.items()}
     leaves = [given[id(x)].parameter if id(x) in given else x for x in leaves]
+    toolchain = Toolchain.of(options)
     traced = trace(fn, grid, structure, leaves, toolchain.target)
+    # A neighbour with no work would halve every share of a peak.
+    if options.logical_nc_config is None and not any(call.core for call in traced.builder.calls):
+        toolchain = Toolchain.of(replace(options, logical_nc_config=1))
     text = traced.text(hbm=repr(traced.builder.arguments), results=repr(traced.results))
     key = (hashlib.sha256(text.encode()).digest(), len(given), toolchain.binding_key)
     program, findings, written = _compiled.get(key, lambda: _compile(traced, toolchain))

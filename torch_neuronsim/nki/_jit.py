@@ -1,10 +1,8 @@
 """`nki.jit` and `nki.simulate`."""
 
 import functools
-import math
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +12,6 @@ from .._torch.between import Watcher
 from ..machine.builder import is_building
 from ..machine.errors import ProgramError
 from ..options import Options
-from ..plugins import Toolchain
 from . import _alone, _operator
 
 # Keywords of AWS's that choose a framework or what its compiler prints.
@@ -61,17 +58,9 @@ class Kernel:
         ):
             return _operator.call(self._fn, grid, args, kwargs, self._options)
         options = Options.parse(self._options)
-        # One program runs on one physical core, and its idle neighbour would halve every share of a peak.
-        if math.prod(grid) == 1 and options.logical_nc_config is None:
-            options = replace(options, logical_nc_config=1)
         with Watcher.paused():
             return _alone.run(
-                self._fn,
-                grid,
-                (args, kwargs),
-                Toolchain.of(options),
-                strided=self._strided,
-                prefers_arrays=arrays,
+                self._fn, grid, (args, kwargs), options, strided=self._strided, prefers_arrays=arrays
             )
 
 

@@ -212,7 +212,7 @@ def _run_alone(
     """Under another backend, or outside a device region, the op is a program of its own."""
     out, body = _empty_results(tensors, name, listing), functools.partial(replay)
     body.__name__ = name  # type: ignore[attr-defined]
-    _alone.run(body, (), ((out, list(tensors), name, listing), {}), Toolchain.of(Options.parse()))
+    _alone.run(body, (), ((out, list(tensors), name, listing), {}), Options.parse())
     return out
 
 

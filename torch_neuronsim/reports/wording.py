@@ -22,11 +22,11 @@ _COSTLIEST = 8
 
 
 def verdict(summary: Mapping[str, Any]) -> list[str]:
-    """Sentences on whether it fits, on its speed, and on what the host did."""
+    """Sentences on what the host did, on whether the rest fits, and on its speed."""
     sentences = [_fit(summary), _speed(summary)] if summary["target"] else ["Nothing ran on a device."]
     if summary["host_ops"]:
         ops = ", ".join(f"{op} x{count}" for op, count in summary["host_ops"].items())
-        sentences.append(f"Some ops ran on the host, and their time is not counted: {ops}.")
+        sentences.insert(0, f"Some ops ran on the host, and their time is not counted: {ops}.")
     return sentences
 
 

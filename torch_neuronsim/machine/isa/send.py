@@ -21,7 +21,6 @@ class Send(Transfer):
     channel: int = 0
 
     def check(self, target: Target) -> None:
-        target.check_ranks(max(self.rank, self.peer) + 1)
         require(self.src.is_contiguous(), "src must be dense")
 
     def hbm_bytes(self) -> tuple[int, int]:
