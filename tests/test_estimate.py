@@ -168,11 +168,11 @@ def test_a_large_linear_layer_is_predicted_near_the_arrays_peak(shape):
     assert 0.8 <= summary["matmul_flops"] / summary["device_time_s"] / PEAKS["trn1"][0] < 1
 
 
-@pytest.mark.parametrize("target", ["trn1", "trn2"])
-def test_streaming_work_is_predicted_near_the_dma_bandwidth(target):
-    x = meta(4096, 4096)
+@pytest.mark.parametrize(("target", "cores"), [("trn1", 1), ("trn2", 2)])
+def test_streaming_work_is_predicted_near_the_dma_bandwidth(target, cores):
+    x = meta(4096, 4096 * cores)
     pointwise = estimate(lambda x: F.gelu(x) * x, (x,), options={"target": target}).summary()
-    for nbytes, summary in ((2 * x.nbytes, pointwise), (x.nbytes, linear(1, 4096, 4096, target))):
+    for nbytes, summary in ((2 * x.nbytes, pointwise), (x.nbytes, linear(1, *x.shape, target))):
         assert 0.8 <= nbytes / summary["device_time_s"] / PEAKS[target][1] < 1
 
 

@@ -94,3 +94,9 @@ def test_keep_float32_names_modules_across_graph_breaks(kept):
 def test_a_misspelt_module_is_refused(wrap):
     with pytest.raises(Exception, match=r"'layer.0', which names no module. Did you mean 'layers.0'"):
         on_device(wrap(Stack()), fullgraph=False, keep_float32=["layer.0"])(torch.ones(64))
+
+
+def test_a_part_of_a_layer_that_runs_as_one_op_cannot_be_kept():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    with torch.no_grad(), pytest.raises(Exception, match="runs the layer that holds it as one op"):
+        on_device(layer, auto_cast="all", keep_float32=["norm1"])(torch.ones(1, 2, 8))

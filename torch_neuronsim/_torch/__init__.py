@@ -38,6 +38,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What a fake tensor raises when Python asks for its values.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+# The fast paths of `torch.nn`, in which the children of a module do not run.
+WHOLE_LAYERS = (torch._transformer_encoder_layer_fwd, torch._native_multi_head_attention)
 
 __all__ = [
     "DispatchKey",

@@ -8,8 +8,9 @@ from typing import Any
 from torch.fx import GraphModule
 from torch.nn import Module
 
-from .._torch import dynamo
+from .._torch import WHOLE_LAYERS, dynamo
 from ..compiler import graph
+from ..errors import OptionError
 from ..options import Options
 from .scope import running_call
 
@@ -33,6 +34,9 @@ def name_kept_modules(module: GraphModule, options: Options) -> None:
             key: (_from_root(path, prefixes), cls) for key, (path, cls) in stack.items()
         }
 
+    for node in (node for node in module.graph.nodes if node.target in WHOLE_LAYERS):
+        _check_undivided(graph.origin(node).module, names.values(), options)
+
     # Dynamo shares one graph among layers of one class, which may differ in what is kept.
     def kept(frame_locals: Mapping[str, Any]) -> object:
         found = _prefixes(_module_names(*running_call()), frame_locals)
@@ -47,6 +51,15 @@ def name_kept_modules(module: GraphModule, options: Options) -> None:
     dynamo.add_guard(
         lambda frame_locals: kept(frame_locals) == expected, "keep_float32 names the same modules"
     )
+
+
+def _check_undivided(layer: str, names: Iterable[str], options: Options) -> None:
+    for name in names:
+        if (not layer or name.startswith(f"{layer}.")) and options.narrows(name) != options.narrows(layer):
+            raise OptionError(
+                f"keep_float32 names {name!r}, and PyTorch runs the layer that holds it as one op. Keep the whole "
+                "layer, or call torch.backends.mha.set_fastpath_enabled(False)."
+            )
 
 
 def _module_names(function: object, arguments: Iterable[object]) -> dict[int, str]:
