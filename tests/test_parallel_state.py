@@ -121,3 +121,14 @@ def test_splitting_is_exact():
     assert all(chunk.is_contiguous() for chunk in chunks)
     with pytest.raises(AssertionError, match="6 is not divisible by 4"):
         utils.split_tensor_along_last_dim(x, 4)
+
+
+def test_an_eager_collective_is_refused_where_the_other_ranks_do_not_exist():
+    x = torch.ones(2)
+    with NxDParallelState(2, 0, 2):
+        dist.barrier()
+        dist.all_reduce(x, group=state.get_data_parallel_group())
+        for collective in (dist.all_reduce, lambda x: dist.all_gather_into_tensor(x.repeat(2), x)):
+            with pytest.raises(RuntimeError, match="only poses as one of 2 ranks"):
+                collective(x)
+    assert x.tolist() == [1, 1]

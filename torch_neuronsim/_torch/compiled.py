@@ -55,6 +55,7 @@ def around_each_call(ours: Callable[..., Any], scope: Callable[[dict[str, Any], 
 
 def uncompiled(model: Callable[..., Any], ours: Callable[..., Any]) -> Uncompiled:
     """A module that was compiled in place, whole or its `forward` alone, is returned as it is."""
+    context: Any
     if isinstance(model, OptimizedModule):
         model, context = model._orig_mod, model.dynamo_ctx
     else:

@@ -29,7 +29,7 @@ def lstm(*args: Any) -> Any:
     with torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None, fp32_precision=None):
         output, hidden, cell = _layer_by_layer(torch.lstm, *args)
     # Autocast narrows all results of oneDNN's op, which serves neither projections nor packed sequences.
-    is_onednn = isinstance(args[3], bool) and hidden.shape == cell.shape and torch.backends.mkldnn.enabled  # type: ignore[attr-defined]
+    is_onednn = isinstance(args[3], bool) and hidden.shape == cell.shape and torch.backends.mkldnn.enabled
     if is_onednn and torch.is_autocast_enabled("cpu") and output.dtype is not torch.float64:
         return tuple(x.to(torch.get_autocast_dtype("cpu")) for x in (output, hidden, cell))
     return output, hidden, cell

@@ -21,7 +21,7 @@ _TAGS_A_RANK = 1 << 15
 
 def are_joined() -> bool:
     """Whether there is a process group that moves data. One that only poses as a world does not."""
-    return dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake"
+    return dist.is_available() and dist.is_initialized() and dist.get_backend() != "posing"
 
 
 def join() -> bool:

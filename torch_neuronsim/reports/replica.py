@@ -141,10 +141,9 @@ class Replicator:
         self._record(value, twin)
         for name, held in list(getattr(value, "__dict__", {}).items()):
             vars(twin)[name] = self(held)
-        if type(value) not in (dict, list, set, functools.partial):
-            for slot in _slots(type(value)):
-                with contextlib.suppress(AttributeError):  # It is unset, or read-only.
-                    slot.__set__(twin, self(slot.__get__(value)))
+        for slot in _slots(type(value)):
+            with contextlib.suppress(AttributeError):  # It is unset.
+                slot.__set__(twin, self(slot.__get__(value)))
         return twin
 
     def _function(self, function: types.FunctionType) -> Any:
@@ -201,9 +200,9 @@ def _holds_state(value: object) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
 def _slots(cls: type) -> list[types.MemberDescriptorType]:
-    members = (each for base in cls.__mro__ for name, each in vars(base).items() if not name.endswith("__"))
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base) or base is collections.defaultdict)
+    members = (each for base in bases for each in vars(base).values())
     return [each for each in members if isinstance(each, types.MemberDescriptorType)]
 
 
