@@ -8,6 +8,15 @@ import torch
 
 import torch_neuronsim
 
+# AWS's scripts, which the tests follow, use names that PyTorch 2.16 no longer exports.
+for module, names in {
+    torch.jit._script: ["script"],
+    torch.jit._trace: ["trace"],
+    torch.jit._serialization: ["save", "load"],
+    torch.jit._freeze: ["freeze", "optimize_for_inference"],
+}.items():
+    vars(torch.jit).update({name: getattr(module, name) for name in names})
+
 
 def pytest_configure(config):
     installed = importlib.metadata.entry_points(group="torch_neuronsim")

@@ -68,7 +68,7 @@ def test_a_saved_trace_runs_in_a_new_process_without_the_model(tmp_path):
     traced = importlib.import_module("torch_neuronx").trace(model, x, compiler_args="--auto-cast=none")
     torch.jit.save(traced, tmp_path / "model.pt")
     (tmp_path / "serve.py").write_text(
-        f"import torch, torch_neuronx\nprint(torch.jit.load('model.pt')(torch.tensor({x.tolist()})).tolist())"
+        f"import torch, torch_neuronsim.tracing as t\nprint(t.load('model.pt')(torch.tensor({x.tolist()})).tolist())"
     )
     done = neuronsim("run", "serve.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

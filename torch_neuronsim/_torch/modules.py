@@ -6,6 +6,12 @@ from typing import Any
 import torch
 from torch.jit._recursive import create_script_module
 
+# PyTorch 2.16 no longer has these as `torch.jit.script` and `torch.jit.load`.
+from torch.jit._script import script as jit_script
+from torch.jit._serialization import load as jit_load
+
+__all__ = ["jit_load", "jit_script"]
+
 
 def stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold its parameters, its buffers and its plain attributes."""

@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .. import _torch
+from .._torch.modules import jit_load
 from ..aot import FormatError, container
 from ..aot.captured import Captured
 from ..aot.executable import Executable
@@ -119,7 +120,7 @@ def parallel_model_load(model_dir: Folder = None, *, load_dir: Folder = None) ->
     if absent := [f"tp_{rank}.pt" for rank in range(max({0, *paths, *met}) + 1) if rank not in paths]:
         raise FormatError(f"{given} lacks {', '.join(absent)}. Copy or save the whole folder again.")
     modules = [
-        container.raising_plainly(torch.jit.load(paths[rank])) if each.settings.is_bucketed else script(each)
+        container.raising_plainly(jit_load(paths[rank])) if each.settings.is_bucketed else script(each)
         for rank, each in ranks.items()
     ]
     distinct: dict[bytes, Executable] = {}

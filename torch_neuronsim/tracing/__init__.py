@@ -1,5 +1,6 @@
 """AWS's `torch_neuronx`: models traced for fixed shapes, as TorchScript modules."""
 
+from .._torch.modules import jit_load as load
 from . import profiler
 from .analysis import analyze, release
 from .buckets import BucketModelConfig, bucket_model_trace
@@ -26,6 +27,7 @@ __all__ = [
     "cores_of",
     "dynamic_batch",
     "lazy_load",
+    "load",
     "move_trace_to_device",
     "multicore_context",
     "neuron_cores_context",
@@ -39,7 +41,7 @@ _PLACEMENT: dict[str, object] = {
     each.__name__: each for each in (set_neuron_cores, set_multicore, neuron_cores_context, multicore_context)
 }
 AWS_MODULES: dict[str, dict[str, object]] = {
-    "torch_neuronx": {name: globals()[name] for name in __all__ if name != "cores_of"}
+    "torch_neuronx": {name: globals()[name] for name in __all__ if name not in ("cores_of", "load")}
     | {"__version__": release()},
     "torch_neuronx.experimental": _PLACEMENT,
     "torch_neuronx.experimental.placement": _PLACEMENT,

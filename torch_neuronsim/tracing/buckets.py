@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._torch.modules import jit_script
 from ..aot.captured import Captured, check_dropped
 from ..aot.fitting import check_fits
 from ..aot.holdings import Holdings
@@ -111,7 +112,7 @@ def bucketed_model(
 
 def script_with_kernel(model: TracedModel, config: BucketModelConfig) -> torch.jit.ScriptModule:
     factory = config.shared_state_buffer_preprocessor if model.settings.shared_state else None
-    return script(model, torch.jit.script(config.bucket_kernel()), factory and torch.jit.script(factory()))
+    return script(model, jit_script(config.bucket_kernel()), factory and jit_script(factory()))
 
 
 def _kwargs_by_bucket(config: BucketModelConfig, count: int) -> list[Mapping[str, Any]]:
