@@ -205,7 +205,7 @@ def test_buckets_that_fit_apart_and_not_together_are_refused(tmp_path):
 
     ids = torch.zeros(2, dtype=torch.long)
     model = through_builder(Tables(), {"a": (ids, None), "b": (None, {"j": ids})}, tmp_path)
-    with pytest.raises(DoesNotFitError, match=r"weights 32.00 GiB, state .* 24.00 GiB"):
+    with pytest.raises(DoesNotFitError, match=r"weights 32.00 GiB, state .* 23.75 GiB"):
         model.to_neuron()
     assert not model.loaded_on_neuron
 

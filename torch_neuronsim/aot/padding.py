@@ -12,14 +12,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 
 from .. import _torch
-from ..runtime import events
+from ..runtime.padding_check import difference, reference_run
 from . import listing
 from .captured import Captured
 
 Tensors = Sequence[torch.Tensor]
 Held = Mapping[str, torch.Tensor]
-
-_ORDER_OF_SUMS = 1e-4
 
 
 def with_resized(captured: Captured, trace_again: Callable[[], Captured]) -> Captured:
@@ -32,7 +30,6 @@ def with_resized(captured: Captured, trace_again: Callable[[], Captured]) -> Cap
     return dataclasses.replace(captured, resized=dataclasses.replace(resized, constants=own))
 
 
-@torch.random.fork_rng(devices=[])
 def check_split(captured: Captured, held: Held, part: Tensors, axis: int) -> bool:
     """Refuses a model whose results for a batch are not those for its parts, of which `part` is one."""
 
@@ -63,21 +60,16 @@ def check_split(captured: Captured, held: Held, part: Tensors, axis: int) -> boo
         if got is None or turned is None:
             continue
         want = _unpadded_results(captured, held, whole)
-        for number in _repeatable(got, in_halves(whole)):
-            result = got[number]
+        for number, result in enumerate(got):
             if not result.dim():
                 continue
-            step = result.shape[axis] // (2 * size)
-            difference = _difference(result, turned[number].roll(-step, axis)) or (
-                want and _difference(result, want[number])
-            )
-            if difference:
-                refuse(f"the rows of output {number} depend on the rest of the batch ({difference})")
+            turned_back = turned[number].roll(-(result.shape[axis] // (2 * size)), axis)
+            if found := difference(result, turned_back) or (want and difference(result, want[number])):
+                refuse(f"the rows of output {number} depend on the rest of the batch ({found})")
         is_settled |= is_varied
     return is_settled
 
 
-@torch.random.fork_rng(devices=[])
 def check_padding(captured: Captured, held: Held, given: Tensors, padded: Tensors) -> bool:
     """Refuses a model whose results for `given` do not lie in those for `padded`, where `given` itself lies."""
     pairs = list(zip(given, padded, strict=False))
@@ -93,13 +85,13 @@ def check_padding(captured: Captured, held: Held, given: Tensors, padded: Tensor
         got, want = _results(captured, captured, held, filled), _unpadded_results(captured, held, inputs)
         if got is None or want is None:
             continue
-        for number in _repeatable(got, _results(captured, captured, held, filled)):
-            if difference := _difference(_corner(got[number], want[number].shape, at_end), want[number]):
+        for number, (result, wanted) in enumerate(zip(got, want, strict=True)):
+            if found := difference(_corner(result, wanted.shape, at_end), wanted):
                 sizes = ", ".join(
                     f"{list(x.shape)} to {list(y.shape)}" for x, y in pairs if x.shape != y.shape
                 )
                 raise RuntimeError(
-                    f"The bucket kernel's padding of {sizes} changes output {number}: {difference}. Mask the "
+                    f"The bucket kernel's padding of {sizes} changes output {number}: {found}. Mask the "
                     "padding out in the model, or pad the inputs yourself if that is meant."
                 )
         is_settled |= is_varied
@@ -109,16 +101,12 @@ def check_padding(captured: Captured, held: Held, given: Tensors, padded: Tensor
 def _results(graph: Captured, captured: Captured, held: Held, inputs: Tensors) -> list[torch.Tensor] | None:
     """The outputs, with a zero for any that is the next state. None if the graph does not take these inputs."""
     named = graph.constants | captured.constants | dict(held)
-    with (
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        events.muted(),
-        contextlib.suppress(Exception),
-    ):
-        weights, state = ([named[spec.name] for spec in specs] for specs in (graph.weights, graph.state))
-        state = [x.clone() for x in state]
+    with torch.autocast("cpu", enabled=False), contextlib.suppress(Exception):
+        tensors = [*(named[spec.name] for spec in graph.weights + graph.state), *inputs]
         path = graph.path_for(graph.dynamic_sizes([x.shape for x in inputs]))
-        outputs = listing.decode(path.graph)(*weights, *state, *(x.detach().clone() for x in inputs))
+        writable = range(len(graph.weights), len(tensors))
+        outputs, left = reference_run(listing.decode(path.graph), tensors, writable)
+        state = left[writable.start : writable.start + len(graph.state)]
         # An aliased cache takes in the padding too, for the model to mask later.
         return [torch.zeros(()) if any(map(x.equal, state)) else x for x in outputs[: graph.output_count]]
     return None
@@ -159,11 +147,6 @@ def _probes(inputs: Tensors) -> Iterator[tuple[list[torch.Tensor], bool]]:
         yield probe, not all(map(torch.equal, probe, inputs))
 
 
-def _repeatable(first: Tensors, second: Tensors | None) -> list[int]:
-    """The positions of the outputs that are not random."""
-    return [n for n, pair in enumerate(zip(first, second or (), strict=False)) if not _difference(*pair)]
-
-
 def _corner(whole: torch.Tensor, shape: Sequence[int], at_end: bool) -> torch.Tensor:
     spans = zip(whole.shape, shape, strict=False)
     return whole[tuple(slice(max(have - want, 0), None) if at_end else slice(want) for have, want in spans)]
@@ -172,14 +155,3 @@ def _corner(whole: torch.Tensor, shape: Sequence[int], at_end: bool) -> torch.Te
 def _lies_in(x: torch.Tensor, whole: torch.Tensor, at_end: bool) -> bool:
     corner = _corner(whole, x.shape, at_end)
     return corner.shape == x.shape and bool(corner.isclose(x.to(whole.dtype), 0, 0, equal_nan=True).all())
-
-
-def _difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
-    """How two results differ, beyond what another order of summation explains."""
-    if got.shape != want.shape:
-        return f"its shape is {list(got.shape)} and not {list(want.shape)}"
-    finite, slack = want[want.isfinite()], 0.0
-    if finite.numel() and (want.is_floating_point() or want.is_complex()):
-        slack = max(_ORDER_OF_SUMS, 2 * torch.finfo(want.dtype).eps) * finite.abs().max().item()
-    wrong = ~torch.isclose(got, want, rtol=0, atol=slack, equal_nan=True)
-    return f"{int(wrong.sum())} of {wrong.numel()} elements differ" if wrong.any() else None
