@@ -3,7 +3,8 @@
     python benchmarks/replay.py main          # that commit against the working tree
     python benchmarks/replay.py main HEAD
 
-Each side estimates this file's corpus, and dumps its kernels, listings and summaries. The exit status is 1 if they differ.
+Each side estimates this file's corpus, and dumps its kernels, listings and summaries.
+The exit status is 1 if they differ.
 """
 
 import argparse
@@ -71,7 +72,8 @@ def dump_commit(commit, folder):
         source = Path(checkout) if commit else ROOT
         if commit:
             archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-            tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(source, filter="data")
+            with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+                files.extractall(source, filter="data")
         path = os.pathsep.join(str(source / part) for part in ("", "passes", "codegen"))
         subprocess.run(
             [sys.executable, __file__, "--dump", folder], env=os.environ | {"PYTHONPATH": path}, check=True

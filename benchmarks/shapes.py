@@ -20,9 +20,9 @@ import torch
 import transformers
 
 import torch_neuronsim
-from torch_neuronsim import backend
+from torch_neuronsim.frontend.dynamo import backend
 from torch_neuronsim.runtime.regions import RegionRunner
-from torch_neuronsim.simulator.core import Core
+from torch_neuronsim.simulator.execute.core import Core
 
 LENGTHS = (96, 57, 128, 200)
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
@@ -67,7 +67,7 @@ def first_call():
 
         setattr(owner, name, timed)
 
-    time_calls(backend.Toolchain, "of", "compiling")
+    time_calls(backend, "load_toolchain", "compiling")
     time_calls(backend, "_compile", "compiling")
     time_calls(RegionRunner, "_bind", "binding")
     time_calls(Core, "_bind", "merging")

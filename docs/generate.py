@@ -13,13 +13,14 @@ import torch
 
 from torch_neuronsim._torch import all_op_names, is_composite, schema
 from torch_neuronsim.compiler.lowering import Kind
+from torch_neuronsim.compiler.toolchain import Toolchain
+from torch_neuronsim.extensions.toolchain import load_toolchain
 from torch_neuronsim.files import write_atomically
+from torch_neuronsim.kernel.serialization import declarations
 from torch_neuronsim.machine import operators
 from torch_neuronsim.machine.instruction import Instruction, roles
-from torch_neuronsim.machine.portable import declarations
 from torch_neuronsim.nki import isa, language
 from torch_neuronsim.options import Options
-from torch_neuronsim.plugins import Toolchain
 
 PATH = Path(__file__).with_name("ops.md")
 INSTRUCTIONS_PATH = PATH.with_name("instructions.md")
@@ -53,7 +54,7 @@ def _section(title: str, lead: str, ops: Iterable[Any]) -> str:
 
 
 def regenerated(text: str) -> str:
-    toolchain = Toolchain.of(Options())
+    toolchain = load_toolchain(Options())
     sections = [
         _section(*words, (op for op, lowering in toolchain.lowerings.items() if lowering.kind is kind))
         for kind, words in _KINDS.items()

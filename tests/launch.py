@@ -1,6 +1,7 @@
 """Runs a function of a test module in every rank of a torchrun job on loopback."""
 
 import importlib
+import inspect
 import os
 import socket
 import subprocess
@@ -47,15 +48,16 @@ def torchrun(ranks, *command, timeout=600):
 def launch(function, ranks, *args, backend="gloo", timeout=600):
     """Each rank's `function(*args)`, called once the process group is set up, unless `backend` is None."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.save((function.__module__, function.__name__, args, backend), Path(folder, "job"))
+        torch.save((inspect.getfile(function), function.__name__, args, backend), Path(folder, "job"))
         torchrun(ranks, __file__, folder, timeout=timeout)
         results = (Path(folder, str(rank)) for rank in range(ranks))
         return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
 
 
 if __name__ == "__main__":
-    module, name, args, backend = torch.load(Path(sys.argv[1], "job"), weights_only=False)
-    function = getattr(importlib.import_module(module), name)
+    path, name, args, backend = torch.load(Path(sys.argv[1], "job"), weights_only=False)
+    sys.path.append(os.path.dirname(path))
+    function = getattr(importlib.import_module(Path(path).stem), name)
     if backend:
         dist.init_process_group(backend)
     torch.save(function(*args), Path(sys.argv[1], os.environ["RANK"]))

@@ -18,19 +18,19 @@ if TYPE_CHECKING:
     from .errors import OptionError as OptionError
     from .errors import PluginError as PluginError
     from .errors import ProfileError as ProfileError
-    from .hookspecs import hookimpl as hookimpl
+    from .extensions.discovery import use_plugins as use_plugins
+    from .extensions.hookspecs import hookimpl as hookimpl
+    from .frontend.dynamo.counters import stats as stats
     from .machine.errors import ProgramError as ProgramError
     from .machine.errors import RankError as RankError
     from .machine.targets import TARGETS as TARGETS
     from .machine.targets import Target as Target
-    from .plugins.discovery import use_plugins as use_plugins
     from .reports.accuracy import check_accuracy as check_accuracy
     from .reports.buckets import suggest_buckets as suggest_buckets
-    from .reports.dry_run import estimate as estimate
+    from .reports.estimate import estimate as estimate
     from .reports.explanation import explain as explain
     from .reports.profile import Profile as Profile
     from .reports.recording import profile as profile
-    from .runtime.counters import stats as stats
     from .target_files import load_target as load_target
 
 # Names are imported on first use, so that importing the package does not import torch.
@@ -51,16 +51,16 @@ _HOMES = {
     "TARGETS": "machine.targets",
     "Target": "machine.targets",
     "check_accuracy": "reports.accuracy",
-    "estimate": "reports.dry_run",
+    "estimate": "reports.estimate",
     "explain": "reports.explanation",
     "find_weights": "compiler.weights",
-    "hookimpl": "hookspecs",
+    "hookimpl": "extensions.hookspecs",
     "load_target": "target_files",
     "profile": "reports.recording",
     "quantize": "compiler.quantization",
-    "stats": "runtime.counters",
+    "stats": "frontend.dynamo.counters",
     "suggest_buckets": "reports.buckets",
-    "use_plugins": "plugins.discovery",
+    "use_plugins": "extensions.discovery",
 }
 _MODULES = ("compat", "nki")
 __all__ = [*_HOMES, *_MODULES]

@@ -16,7 +16,7 @@ from torch._dynamo.utils import ExactWeakKeyDictionary, register_hook_for_recomp
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
 
-from .between import trace_more
+from .graph_breaks import trace_more
 
 __all__ = ["ExactWeakKeyDictionary"]
 

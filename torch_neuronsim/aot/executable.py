@@ -12,13 +12,14 @@ import sympy
 import torch
 from torch.fx import GraphModule
 
-from .. import _torch, backend
+from .. import _torch
 from .._torch import compile_lock, tracing
 from ..compiler.context import Context
 from ..compiler.plan import Fallback
 from ..errors import OptionError, PluginError
+from ..extensions.toolchain import load_toolchain
+from ..frontend.dynamo import backend
 from ..options import Options
-from ..plugins import Toolchain
 from ..reports.memory import footprint
 from ..runtime import events
 from . import archive, listing, ranges
@@ -62,7 +63,7 @@ class Executable:
         """`shared` names the weights that are read as they lie, with no work on them at load time."""
         self.captured, self.shared = captured, frozenset(shared)
         self.options = options if isinstance(options, Options) else Options.parse(options)
-        self._toolchain = Toolchain.of(self.options)
+        self._toolchain = load_toolchain(self.options)
         self.target = self._toolchain.target
         self._specs = (*captured.weights, *captured.state, *captured.inputs)
         self._variants: list[_Variant] = []

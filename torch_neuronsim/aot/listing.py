@@ -10,7 +10,7 @@ from .. import _torch
 from .._torch.capturing import enter_autocast, exit_autocast
 from .._torch.operators import is_defined_outside_torch, takes_tensors
 from ..compiler import collectives, size_functions  # noqa: F401  (the first defines ops that a graph may name)
-from ..nki import _operator  # noqa: F401  (so does this)
+from ..frontend.kernels import graph_op  # noqa: F401  (so does this)
 
 # What a graph may call beside operators.
 _FUNCTIONS: dict[str, Any] = size_functions.FUNCTIONS | {

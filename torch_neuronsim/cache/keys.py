@@ -14,7 +14,8 @@ from .. import _torch
 from ..compiler import graph
 from ..compiler.context import Context
 from ..compiler.sizes import SYMBOLIC, size_of, to_source
-from ..plugins import Toolchain
+from ..compiler.toolchain import Toolchain
+from ..extensions.fingerprint import own_fingerprint
 from .pickling import Unstorable, name_of, tensor_bytes
 
 _PLAIN = {
@@ -45,7 +46,7 @@ def _toolchain_key(toolchain: Toolchain) -> object:
     options = dataclasses.replace(
         toolchain.options, plugins=(), buckets=(), check_padding=False, cache_dir=None
     )
-    return versions, toolchain.fingerprint, toolchain.target, options
+    return versions, own_fingerprint(), toolchain.fingerprint, options
 
 
 def graph_key(module: GraphModule, context: Context, lines: list[str]) -> str:

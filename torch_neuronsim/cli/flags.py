@@ -12,7 +12,7 @@ from ..options import Options
 from ..target_files import load_target
 
 if TYPE_CHECKING:
-    from ..plugins import Toolchain
+    from ..compiler.toolchain import Toolchain
 
 Act = Callable[[argparse.Namespace], int | None]
 
@@ -160,6 +160,6 @@ def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def toolchain_of(options: Mapping[str, Any]) -> Toolchain:
-    from ..plugins import Toolchain
+    from ..extensions.toolchain import load_toolchain
 
-    return Toolchain.of(Options.parse(options))
+    return load_toolchain(Options.parse(options))

@@ -35,7 +35,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     if not arguments.temperature >= 0:
         raise ValueError(f"--temperature is {arguments.temperature}; give 0 or more.")
     options = Options.parse(flags.options_of(arguments))
-    from ..plugins.discovery import use_plugins
+    from ..extensions.discovery import use_plugins
     from .workloads import hub
 
     config = hub.load_config(arguments.model)

@@ -10,7 +10,7 @@ from ..reports.tables import table
 from . import console, flags
 
 if TYPE_CHECKING:
-    from ..plugins import Toolchain
+    from ..compiler.toolchain import Toolchain
 
 
 def add_to(subcommands: Any) -> None:

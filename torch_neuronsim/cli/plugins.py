@@ -10,7 +10,7 @@ from ..reports.tables import table
 from . import console, flags
 
 if TYPE_CHECKING:
-    from ..plugins.answers import Answers
+    from ..extensions.contributions import Contributions
 
 
 def add_to(subcommands: Any) -> None:
@@ -19,8 +19,8 @@ def add_to(subcommands: Any) -> None:
 
 
 def _plugins(arguments: argparse.Namespace) -> None:
-    from ..plugins import discovery
-    from ..plugins.answers import ask, new_manager
+    from ..extensions import discovery
+    from ..extensions.contributions import ask, new_manager
 
     ambient, rows = discovery.from_environment(), []
     entries = {entry.name: entry for entry in discovery.installed()}
@@ -45,7 +45,7 @@ def _plugins(arguments: argparse.Namespace) -> None:
         print(table(header, (list(row.values()) for row in rows), left=header))
 
 
-def _supplied(answers: Answers) -> str:
+def _supplied(answers: Contributions) -> str:
     named = {"targets": list(answers.targets), "passes": [each.name for each in answers.passes]}
     counted = {"lowerings": answers.lowerings, "decompositions": answers.decompositions}
     parts = [f"{noun}: {', '.join(names)}" for noun, names in named.items() if names]

@@ -17,11 +17,10 @@ from . import graph
 from .guards import Guard, Guards
 from .lowering import Lowering
 from .sizes import size_of
+from .toolchain import Toolchain
 
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    from ..plugins import Toolchain
 
 Phase = Literal["inference", "forward", "backward"]
 

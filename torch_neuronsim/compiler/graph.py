@@ -17,7 +17,10 @@ from .sizes import SYMBOLIC, Size, normal, size_of
 
 aten = torch.ops.aten
 
-_NOT_THE_MODELS = (f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/nki/")
+_NOT_THE_MODELS = (
+    f"{torch.__path__[0]}/",
+    *(f"{Path(__file__).parents[1]}/{part}/" for part in ("nki", "frontend")),
+)
 
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)

@@ -7,24 +7,20 @@ import graphlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from torch.fx import GraphModule
 
 from ..errors import PluginError, blaming, suggest
-
-if TYPE_CHECKING:
-    from torch.fx import GraphModule  # noqa: F401
-
-    from ..machine.program import Block  # noqa: F401
-    from .context import BlockContext, Context  # noqa: F401
+from ..machine.program import Block
 
 _Subject = TypeVar("_Subject")
-_Context = TypeVar("_Context")
 
 
 @dataclass(frozen=True)
-class _Pass(Generic[_Subject, _Context]):
+class _Pass(Generic[_Subject]):
     name: str
-    run: Callable[[_Subject, _Context], object]
+    run: Callable[[_Subject, Any], object]
     after: Sequence[str] = ()
     before: Sequence[str] = ()
     # The vendor's plugin that supplied the pass. It is empty for a built-in one.
@@ -46,11 +42,11 @@ class _Pass(Generic[_Subject, _Context]):
         return f"{self.name!r} of plugin {self.plugin!r}" if self.plugin else f"{self.name!r} (built in)"
 
 
-class GraphPass(_Pass["GraphModule", "Context"]):
+class GraphPass(_Pass[GraphModule]):
     """`run(graph_module, context)` edits an ATen graph in place. Unordered, it runs before the built-in passes."""
 
 
-class ProgramPass(_Pass["Block", "BlockContext"]):
+class ProgramPass(_Pass[Block]):
     """`run(block, context)` edits `block.instructions`. Unordered, it runs before the built-in passes."""
 
 

@@ -11,11 +11,11 @@ from ..machine.memory import Argument, Tile
 from ..machine.program import Block
 from ..machine.verify import verify
 from .context import BlockContext, Context
-from .mend import Mender
+from .legalize import Legalizer
 from .passes import GraphPass, ProgramPass, blamed
 
 
-def run_vendors_graph_pass(each: GraphPass, module: GraphModule, context: Context, mender: Mender) -> None:
+def run_vendors_graph_pass(each: GraphPass, module: GraphModule, context: Context, mender: Legalizer) -> None:
     with unset_fake_temporarily():
         with blamed(each, "failed"):
             returned = each.run(module, context)

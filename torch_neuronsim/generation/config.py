@@ -12,10 +12,10 @@ import transformers
 
 from ..compiler.quantization import LEVEL_DTYPES
 from ..errors import suggest
+from ..extensions.toolchain import load_toolchain
 from ..files import read_text, write_atomically
 from ..machine.targets import Target
 from ..options import Options
-from ..plugins import Toolchain
 from .aws_options import DERIVED, KERNEL_CHOICES, UNSUPPORTED, refuse_unsupported
 from .sampling import OnDeviceSamplingConfig
 
@@ -154,7 +154,7 @@ def compiler_args(config: NeuronConfig) -> list[str]:
 
 
 def target_of(config: NeuronConfig) -> Target:
-    return Toolchain.of(Options.parse({"compiler_args": compiler_args(config)})).target
+    return load_toolchain(Options.parse({"compiler_args": compiler_args(config)})).target
 
 
 def adopt_dtype(config: "InferenceConfig") -> None:
@@ -181,7 +181,7 @@ def _logical_cores(given: int | None, target: str | None) -> int:
         _log.warning("NEURON_LOGICAL_NC_CONFIG=%s overrides logical_nc_config=%s.", ambient, given)
     if ambient or given is not None:
         return int(ambient or given or 0)
-    return Toolchain.of(Options.parse({"target": target} if target else {})).target.cores
+    return load_toolchain(Options.parse({"target": target} if target else {})).target.cores
 
 
 class InferenceConfig:

@@ -4,8 +4,8 @@ import copy
 from typing import Any
 
 from ..aot import DoesNotFitError
+from ..extensions.toolchain import load_toolchain
 from ..parallel import NxDParallelState
-from ..plugins import Toolchain
 from ..tracing.flags import options_for
 from .config import NeuronConfig, compiler_args
 from .decoder import Decoder
@@ -15,7 +15,7 @@ _SUGGESTED_SHARE = 0.9
 
 
 def check_fit(model: Any, config: NeuronConfig) -> None:
-    target = Toolchain.of(options_for(compiler_args(config))).target
+    target = load_toolchain(options_for(compiler_args(config))).target
     target.check_ranks(config.tp_degree)
     weights, cache = _bytes_of_a_rank(model, config, config.tp_degree)
     capacity = target.hbm_capacity(alone=config.tp_degree == 1)

@@ -6,9 +6,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 import torch
-import torch.distributed as dist
 
-from . import processes
 from .errors import ProgramError
 
 Groups = tuple[tuple[int, ...], ...]
@@ -26,7 +24,9 @@ class Fabric(Protocol):
 
     def exchange(self, kind: str, op: str, values: torch.Tensor, groups: Groups) -> torch.Tensor:
         """This rank's result of a collective within its group. It is shared, and must not be written to."""
-        ...
+
+    def send(self, data: torch.Tensor, peer: int, channel: int) -> None:
+        """Deliver the bytes after all that were sent on the channel, without waiting for the peer."""
 
 
 def groups_of(ranks: Sequence[int], size: int) -> Groups:
@@ -67,27 +67,17 @@ class _Alone:
             )
         return combined(kind, op, [values])[0]
 
-
-class _Process:
-    """This process as one rank of torch.distributed's world."""
-
-    @property
-    def rank(self) -> int:
-        return dist.get_rank()
-
-    def exchange(self, kind: str, op: str, values: torch.Tensor, groups: Groups) -> torch.Tensor:
-        group = own_group(groups)
-        if max(group) >= dist.get_world_size():
-            raise ProgramError(f"an {kind} needs rank {max(group)}, in a world of {dist.get_world_size()}")
-        parts = processes.gather(f"{kind} ({op})", {self.rank: values}, group)
-        return combined(kind, op, parts)[group.index(self.rank)]
+    def send(self, data: torch.Tensor, peer: int, channel: int) -> None:
+        raise ProgramError(f"a send to rank {peer} ran on one rank alone; start the script with torchrun")
 
 
 _current: ContextVar[Fabric] = ContextVar("fabric")
+# Each gives the fabric that the whole process has joined, if it has.
+of_process: list[Callable[[], Fabric | None]] = []
 
 
 def current() -> Fabric:
-    return _current.get(None) or (_Process() if processes.are_joined() else _Alone())
+    return _current.get(None) or next(filter(None, (find() for find in of_process)), _Alone())
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 
-from . import dtypes
+from . import dtypes, emission
 from .errors import ProgramError
 from .memory import Memory, View
 from .targets import TARGETS, Target
@@ -107,10 +107,8 @@ class Instruction:
 
     def depends_on(self, other: Instruction | Sequence[Instruction]) -> Instruction:
         """Stay behind earlier instructions, though no memory says so."""
-        from .builder import current
-
         for earlier in [other] if isinstance(other, Instruction) else other:
-            current().keep_in_order(earlier, self)
+            emission.current().keep_in_order(earlier, self)
         return self
 
     def check(self, target: Target) -> None:

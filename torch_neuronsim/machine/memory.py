@@ -9,7 +9,7 @@ from math import prod
 from types import EllipsisType
 from typing import Any, NoReturn
 
-from . import indexing, patterns
+from . import emission, indexing, patterns
 from .dtypes import DType
 from .errors import ProgramError
 
@@ -156,9 +156,7 @@ class View:
         return self[indexing.plain_indices(indices, self.shape)]
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: View | float) -> None:
-        from .builder import current
-
-        current().assign(self[key], value)
+        emission.current().assign(self[key], value)
 
     def slice(self, dim: int, start: int, end: int, step: int = 1) -> View:
         return self[(Span(None),) * self._axis(dim) + (Span(start, end, step),)]

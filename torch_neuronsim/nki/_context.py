@@ -1,12 +1,12 @@
 """What the language knows outside any one instruction: the target, and what is left out."""
 
+import importlib
+from types import ModuleType
 from typing import NoReturn
 
-from ..machine import builder
+from ..kernel import builder
 from ..machine.errors import ProgramError
 from ..machine.targets import Target
-from ..options import Options
-from ..plugins import Toolchain
 
 MX = "the MX formats are left out. Use float8_e4m3 or float8_e5m2 with nc_matmul"
 REGISTERS = (
@@ -15,9 +15,14 @@ REGISTERS = (
 LOOPS = "run-time loops are left out. Use nl.static_range, with bounds from the shapes"
 
 
+def frontend() -> ModuleType:
+    """What runs a kernel, or puts it in a graph. It needs the compiler, which itself runs kernels of this language."""
+    return importlib.import_module("...frontend.kernels.launch", __name__)
+
+
 def target() -> Target:
     """That of the kernel being traced, or outside one the default."""
-    return builder.current().target if builder.is_building() else Toolchain.of(Options.parse()).target
+    return builder.current().target if builder.is_building() else frontend().default_target()
 
 
 def refuse(name: str, reason: str) -> NoReturn:

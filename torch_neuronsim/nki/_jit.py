@@ -7,12 +7,8 @@ from typing import Any
 
 import torch
 
-from .._torch import FakeTensor, tree_leaves
-from .._torch.between import Watcher
-from ..machine.builder import is_building
 from ..machine.errors import ProgramError
-from ..options import Options
-from . import _alone, _operator
+from ._context import frontend
 
 # Keywords of AWS's that choose a framework or what its compiler prints.
 _IGNORED = ("mode", "debug_kernel", "show_compiler_tb", "experimental_flags", "enable_device_dump")
@@ -26,6 +22,7 @@ class Kernel:
         functools.update_wrapper(self, fn, updated=())
         self._fn: Callable[..., Any] = fn._fn if isinstance(fn, Kernel) else fn
         self._options = {key: value for key, value in keywords.items() if key not in _IGNORED}
+        self._frontend = frontend()
         self._strided = self._options.pop("strided", False)
         if platform := self._options.pop("platform_target", None):
             self._options["target"] = _TARGET_OF_GENERATION.get(platform, platform)
@@ -43,25 +40,7 @@ class Kernel:
             raise ProgramError(
                 f"the grid is {list(grid)}; give whole numbers of 1 or more, as in kernel[2](...)"
             )
-        if torch.compiler.is_dynamo_compiling():
-            return _operator.call(self._fn, grid, args, kwargs)
-        return self._call_now(grid, args, kwargs, arrays)
-
-    @torch.compiler.disable
-    def _call_now(
-        self, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any], arrays: bool
-    ) -> Any:
-        if is_building():
-            return self._fn(*args, **kwargs)
-        if torch.compiler.is_compiling() or any(
-            isinstance(x, FakeTensor) for x in tree_leaves((args, kwargs))
-        ):
-            return _operator.call(self._fn, grid, args, kwargs, self._options)
-        options = Options.parse(self._options)
-        with Watcher.paused():
-            return _alone.run(
-                self._fn, grid, (args, kwargs), options, strided=self._strided, prefers_arrays=arrays
-            )
+        return self._frontend.launch(self._fn, grid, args, kwargs, self._options, self._strided, arrays)
 
 
 class Launch:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..machine import builder, dtypes
+from ..kernel import builder
+from ..machine import dtypes
 from ..machine.dtypes import DType
 from ..machine.errors import ProgramError
 from ..machine.instruction import require

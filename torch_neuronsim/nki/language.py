@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-from ..machine import builder, dtypes, limits
+from ..kernel import builder, limits
+from ..machine import dtypes
 from ..machine.dtypes import DType as DType
 from ..machine.isa.folding import BN_STATS_LONGEST
 from ..machine.memory import View

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .._torch import dynamo_config, training
 from ..aws_flags import bf16_options
-from ..backend import neuronsim
+from ..frontend.dynamo.backend import neuronsim
 from ..options import Options
 from . import bf16
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..machine import processes
+from ..distributed import processes
 from .groups import Groups
 
 

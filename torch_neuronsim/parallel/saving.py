@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..machine import processes
+from ..distributed import processes
 from ..machine.errors import RankError
 
 

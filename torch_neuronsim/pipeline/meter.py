@@ -12,7 +12,7 @@ from ..machine.targets import Target
 from ..reports.memory import footprint
 from ..reports.recording import profile_of
 from ..runtime import events
-from ..simulator.timeline import play
+from ..simulator.timing.timeline import simulate
 from .scheduler import Pass
 from .timeline import Cost, Ledger
 from .wire import Form, Parcel, Route
@@ -37,7 +37,9 @@ class Meter:
         parcel, (cost, heard) = self.measure(run)
         cost = cost._replace(sent_bytes=sum(form.nbytes for form in parcel.forms) if parcel else 0)
         if parcel and (route := self._route_of(step)).sender != route.receiver:
-            cost = cost._replace(send_s=play(parcel.program(route), self.target).launch_ends_ps[-1] * 1e-12)
+            cost = cost._replace(
+                send_s=simulate(parcel.program(route), self.target).launch_ends_ps[-1] * 1e-12
+            )
         self.passes[step] = Reading(cost, heard)
         return parcel
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch.training import checkpoint_wrapper
-from ..machine import processes
+from ..distributed import processes
 from ..parallel import bf16, core
 from ..parallel.grid import grid
 from . import batches, splitting, storage

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..machine import messages, processes
+from ..distributed import channels, processes
+from ..extensions.toolchain import load_toolchain
 from ..machine.targets import Target
 from ..parallel import core, grads
 from ..parallel.grid import grid
-from ..plugins import Toolchain
 from ..runtime import events
 from . import batches, timeline, wire
 from .meter import Meter
@@ -41,7 +41,7 @@ class Rank:
 
     @property
     def target(self) -> Target:
-        return Toolchain.of(core.current_options()).target
+        return load_toolchain(core.current_options()).target
 
     def route_of(self, step: Pass) -> Route:
         sender, receiver = (self.peers[each.stage % len(self.peers)] for each in (step, step.following))
@@ -77,7 +77,7 @@ class Rank:
                         own[step.following] = parcel
                     else:
                         wire.send(parcel, self.route_of(step), target)
-            messages.settle()
+            channels.settle()
             if trains and meter:
                 meter.measure_closing("reduce gradients", self.reduce_gradients)
             elif trains:
@@ -115,5 +115,5 @@ class Rank:
             else wire.receive(Route(peer, self.rank, _LEDGERS), "its profile").opened()
             for peer in self.peers
         ]
-        messages.settle()
+        channels.settle()
         return ledgers

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..machine import processes
+from ..distributed import processes
 from ..parallel import mappings
 from ..parallel.core import on_core
 from ..parallel.groups import Groups

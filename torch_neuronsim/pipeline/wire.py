@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..machine import dtypes, messages, patterns
+from ..distributed import channels
+from ..machine import dtypes, patterns
 from ..machine.isa.send import Send
 from ..machine.memory import Argument, View
 from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
@@ -86,7 +87,7 @@ def _sending(sizes: tuple[int, ...], route: Route) -> Program:
 def send(parcel: Parcel, route: Route, target: Target) -> None:
     header = torch.frombuffer(bytearray(pickle.dumps((parcel.pickled, parcel.forms))), dtype=torch.uint8)
     for part in (torch.tensor([len(header)], device="cpu").view(torch.uint8), header):
-        messages.post(part, route.receiver, route.channel)
+        channels.post(part, route.receiver, route.channel)
     spans = [
         x.detach().as_strided((form.nbytes // x.itemsize,), (1,)).view(torch.uint8)
         for x, form in zip(parcel.tensors, parcel.forms, strict=True)
@@ -96,7 +97,7 @@ def send(parcel: Parcel, route: Route, target: Target) -> None:
 
 
 def receive(route: Route, purpose: str) -> Parcel:
-    take = functools.partial(messages.take, peer=route.sender, channel=route.channel, purpose=purpose)
+    take = functools.partial(channels.take, peer=route.sender, channel=route.channel, purpose=purpose)
     pickled, forms = pickle.loads(take(int(take(8).view(torch.int64))).numpy().tobytes())
     tensors = [
         take(form.nbytes).view(form.dtype).as_strided(form.shape, form.strides)

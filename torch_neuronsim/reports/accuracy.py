@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compiler.context import AUTO_CAST_TYPES
+from ..frontend.estimate.calls import Call, Inputs, checked_call, map_tensors, tensors_in
+from ..frontend.estimate.replica import Replicator
 from ..machine import dtypes
 from ..options import Options
 from ..runtime import events
 from .accuracy_report import AccuracyReport, ModuleError, NonFinite
-from .calls import Call, Inputs, checked_call, map_tensors, tensors_in
-from .replica import Replicator
 
 # Values past this are those of masks, which say nothing of the size of the others.
 _MASKED = torch.finfo(torch.float32).max / 2

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import suggest
-from ..simulator.work import Work
+from ..simulator.timing.work import Work
 from .record import Instruction, Ledger, Timeline
 
 START_UP = "(start-up)"

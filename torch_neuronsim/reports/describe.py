@@ -11,8 +11,8 @@ from ..machine.isa.tensor import NcMatmul
 from ..machine.program import Launch
 from ..machine.targets import DMA_ENGINES, PARTITIONS, Target
 from ..runtime.events import ProgramRun
-from ..simulator.score import Take
-from ..simulator.timeline import Timing, takes
+from ..simulator.timing.block import BlockTiming
+from ..simulator.timing.timeline import Timing, takes
 from . import record
 
 
@@ -85,17 +85,17 @@ def timeline(runs: Iterable[ProgramRun]) -> record.Timeline:
     kinds: dict[record.Instruction, int] = {}
     blocks: list[list[int]] = []
     block_numbers: dict[int, int] = {}
-    described: list[record.Take] = []
+    described: list[record.BlockTiming] = []
 
     @functools.cache
-    def number(take: Take) -> int:
+    def number(take: BlockTiming) -> int:
         # The takes of a block have one list of instructions, which this cache keeps alive.
         block = block_numbers.setdefault(id(take.instructions), len(blocks))
         if block == len(blocks):
             listed = map(_instruction, take.instructions, take.queues)
             blocks.append([kinds.setdefault(each, len(kinds)) for each in listed])
         busy = [end - start for start, end in zip(take.starts, take.ends, strict=True)]
-        described.append(record.Take(block, take.starts, busy))
+        described.append(record.BlockTiming(block, take.starts, busy))
         return len(described) - 1
 
     calls = [

@@ -9,8 +9,9 @@ import torch
 
 from ..compiler.guards import Guard
 from ..compiler.plan import Fallback, Region
-from ..runtime import between, events, recompiles
-from .dry_run import dry_run
+from ..frontend.dynamo import graph_breaks, recompiles
+from ..frontend.estimate.dry_run import dry_run
+from ..runtime import events
 
 _RECOMPILE = "recompiled when this failed: {guard}, added by {added_by}: {reason}"
 
@@ -47,7 +48,7 @@ class Explanation:
         lines = []
         numbers = itertools.count()
         for plan in self._plans:
-            is_graph = not isinstance(plan, between.EagerOp)
+            is_graph = not isinstance(plan, graph_breaks.EagerOp)
             lines.append(f"graph {next(numbers)} ({plan.phase})" if is_graph else "between graphs")
             for step in plan.steps:
                 if isinstance(step, Region):

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from ..compiler.plan import Role
 from ..machine.program import Origin, Program
+from ..reports.record import Tensor
 from ..runtime import events
-from .record import Tensor
 
 _SCRATCH = "scratch"
 _spans: weakref.WeakKeyDictionary[Program, dict[int, list[int]]] = weakref.WeakKeyDictionary()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..simulator.work import ENGINES, Work
+from ..simulator.timing.work import ENGINES, Work
 from .record import Ledger, Timeline
 
 

@@ -1,6 +1,6 @@
 """A timeline in less detail, for views that cannot hold every instruction."""
 
-from .record import Instruction, Take, Timeline
+from .record import BlockTiming, Instruction, Timeline
 
 
 def outlined(timeline: Timeline, most_instructions: int) -> Timeline:
@@ -15,11 +15,11 @@ def outlined(timeline: Timeline, most_instructions: int) -> Timeline:
             slices = _slices(timeline, take)
             block = [kinds.setdefault(kind, len(kinds)) for kind, _, _ in slices]
             starts, busy = [start for _, start, _ in slices], [time for _, _, time in slices]
-        takes.append(Take(blocks.setdefault(tuple(block), len(blocks)), starts, busy))
+        takes.append(BlockTiming(blocks.setdefault(tuple(block), len(blocks)), starts, busy))
     return Timeline(list(kinds), list(map(list, blocks)), takes, timeline.calls)
 
 
-def _slices(timeline: Timeline, take: Take) -> list[tuple[Instruction, int, int]]:
+def _slices(timeline: Timeline, take: BlockTiming) -> list[tuple[Instruction, int, int]]:
     queues: dict[int, tuple[int, int, int]] = {}
     for instruction, start, busy in timeline.played(take):
         count, _, total = queues.get(instruction.queue, (0, 0, 0))

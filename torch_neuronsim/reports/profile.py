@@ -6,29 +6,39 @@ import copy
 import gzip
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ..files import write_atomically
-from . import breakdown, chrome_trace, page, storage, tables, wording
+from . import breakdown, chrome_trace, page, saved, summary_text, tables
 from .metrics import metrics
-from .record import Record
-
-if TYPE_CHECKING:
-    from .recording import Recording
+from .record import Ledger, Record, Timeline
 
 _Path = str | os.PathLike[str]
+
+
+class _Source(Protocol):
+    """A saved record, or a recording that works out each part when it is asked for."""
+
+    @property
+    def summary(self) -> dict[str, Any]: ...
+
+    @property
+    def ledger(self) -> Ledger: ...
+
+    @property
+    def timeline(self) -> Timeline: ...
 
 
 class Profile:
     """What `profile`, `estimate` and `Profile.load` give. Each level of detail is worked out when it is asked for."""
 
-    def __init__(self, _record: Recording | Record, /) -> None:
+    def __init__(self, _record: _Source, /) -> None:
         self._record = _record
 
     @classmethod
     def load(cls, path: _Path) -> Profile:
         """What `save` wrote. Any other file raises ProfileError."""
-        return cls(storage.read(Path(path)))
+        return cls(saved.read(Path(path)))
 
     def summary(self) -> dict[str, Any]:
         """The figures, as a dict that `json.dumps` accepts. docs/profiles.md says what each means."""
@@ -36,7 +46,7 @@ class Profile:
 
     def verdict(self) -> str:
         """Whether it fits, how fast it is and why, and what ran on the host."""
-        return " ".join(wording.verdict(self._record.summary))
+        return " ".join(summary_text.verdict(self._record.summary))
 
     def by(self, key: str, depth: int | None = None) -> list[dict[str, Any]]:
         """The summary's figures for each `module`, `module_pattern`, `kernel`, `line`, `kernel_line` or
@@ -56,7 +66,7 @@ class Profile:
 
     def save(self, path: _Path) -> None:
         """Write all that the profile knows, as JSON."""
-        _write(path, storage.to_bytes(self._whole()))
+        _write(path, saved.to_bytes(self._whole()))
 
     def save_csv(self, path: _Path, by: str = "module") -> None:
         _write(path, tables.to_csv(self.by(by)).encode(errors="backslashreplace"))
@@ -73,7 +83,7 @@ class Profile:
         return Record(self._record.summary, self._record.ledger, self._record.timeline)
 
     def __str__(self) -> str:
-        return wording.as_text(
+        return summary_text.as_text(
             self._record.summary, self._record.ledger.chips, self.by("module_pattern"), self.advice()
         )
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..simulator.work import Work
+from ..simulator.timing.work import Work
 
 # In the order of `machine.costs.Queue`. The first word is the engine.
 QUEUES = ("tensor", "vector", "scalar", "gpsimd", "dma load", "dma prefetch", "dma store")
@@ -183,7 +183,7 @@ class Instruction(NamedTuple):
         return QUEUES[self.queue].split()[0]
 
 
-class Take(NamedTuple):
+class BlockTiming(NamedTuple):
     """One way in which a block played: when each instruction began, and how long it kept its engine busy."""
 
     block: int
@@ -205,10 +205,10 @@ class Timeline(NamedTuple):
 
     instructions: list[Instruction]
     blocks: list[list[int]]
-    takes: list[Take]
+    takes: list[BlockTiming]
     calls: list[list[Call]]
 
-    def played(self, take: Take) -> Iterator[tuple[Instruction, int, int]]:
+    def played(self, take: BlockTiming) -> Iterator[tuple[Instruction, int, int]]:
         """Each instruction of the take, with its start and its busy time."""
         instructions = map(self.instructions.__getitem__, self.blocks[take.block])
         return zip(instructions, take.starts_ps, take.busy_ps, strict=True)

@@ -8,16 +8,17 @@ from functools import cached_property
 from typing import Any
 
 from ..compiler.plan import Plan
+from ..frontend.dynamo import recompiles
 from ..machine.costs import picoseconds
 from ..machine.program import Program
 from ..machine.targets import Target
-from ..runtime import events, recompiles
-from ..simulator.advice import advise
-from ..simulator.score import Usage
-from ..simulator.timeline import Timing, play
+from ..reports.memory import Occupancy
+from ..runtime import events
+from ..simulator.timing.advice import advise
+from ..simulator.timing.block import Usage
+from ..simulator.timing.timeline import Timing, simulate
 from . import describe, record
 from .breakdown import bound_by, figures
-from .memory import Occupancy
 from .profile import Profile
 
 _timings: weakref.WeakKeyDictionary[Program, Timing] = weakref.WeakKeyDictionary()
@@ -40,7 +41,7 @@ def profile_of(heard: Iterable[events.Event]) -> Profile:
 
 def _timing(run: events.ProgramRun) -> Timing:
     if run.program not in _timings:
-        _timings[run.program] = play(run.program, run.target)
+        _timings[run.program] = simulate(run.program, run.target)
     return _timings[run.program]
 
 

@@ -1,1 +1,3 @@
-"""Runs plans: binds kernels to the sizes of a call, and hands the programs to the simulator."""
+"""Runs plans on the simulator, keeps the record of HBM, and tells profiles what happened."""
+
+from .. import distributed  # noqa: F401  (It supplies the fabric of a process under torchrun.)

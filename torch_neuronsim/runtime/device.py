@@ -7,7 +7,7 @@ import torch
 from ..machine.program import Buffer
 from ..machine.targets import Target
 from ..options import Options
-from ..simulator.core import Core
+from ..simulator.execute.core import Core
 
 
 @functools.lru_cache(maxsize=8)

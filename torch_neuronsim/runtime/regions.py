@@ -8,16 +8,16 @@ import torch
 
 from .._torch import storage_identity, without_dispatch_modes
 from ..cache.entries import GraphCache
+from ..compiler.binding import bind_region
 from ..compiler.context import Place
 from ..compiler.dump import Dump
 from ..compiler.plan import Region, Role, TensorSpec
 from ..compiler.sizes import Bindings, Size, symbols_in
+from ..compiler.toolchain import Toolchain
+from ..lru import LRUCache
 from ..machine.program import Buffer, Program
-from ..plugins import Toolchain
 from . import device, events
-from .binding import bind_region
-from .recent import Recent
-from .weights import Loaded, Loader
+from .load_program import Loaded, Loader
 
 _PROGRAMS_HELD = 16
 # AOTAutograd makes a graph's first call under a dispatch mode, which would see every simulated instruction.
@@ -37,7 +37,7 @@ class RegionRunner:
     ) -> None:
         self._region, self._number, self._toolchain, self._dump = region, number, toolchain, dump
         self._cache, self._symbols = cache, _symbols_of(region)
-        self._programs: Recent[Hashable, tuple[Program, Loader | None]] = Recent(_PROGRAMS_HELD)
+        self._programs: LRUCache[Hashable, tuple[Program, Loader | None]] = LRUCache(_PROGRAMS_HELD)
         self._rounding = device.rounding_noise(toolchain.options)
 
     def run(self, slots: dict[Any, Any], sizes: Bindings, dry: bool) -> None:

@@ -8,12 +8,12 @@ import torch
 from torch.fx.node import map_aggregate
 
 from .._torch import FakeTensor, tree_leaves
-from .._torch.between import Watcher
+from .._torch.graph_breaks import Watcher
 from ..cache.entries import GraphCache
 from ..compiler.dump import Dump
 from ..compiler.plan import HostStep, Plan, Slot, SymbolSource
 from ..compiler.sizes import Bindings
-from ..plugins import Toolchain
+from ..compiler.toolchain import Toolchain
 from . import events
 from .fallbacks import apply_policy
 from .regions import RegionRunner

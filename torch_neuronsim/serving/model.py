@@ -14,8 +14,8 @@ from ..aot import container
 from ..aot.aliasing import overlap
 from ..aot.executable import Executable
 from ..aot.specs import Checkpoints, Tensors, copy_as
+from ..distributed import processes
 from ..errors import suggest
-from ..machine import processes
 from ..runtime.ranks import run_ranks
 from . import saved, script, sharing
 from .artifacts import CompilationArtifacts, Hlo, LayoutTransformerArtifacts, Metaneff, TraceArtifacts

@@ -1,1 +1,1 @@
-"""Runs programs: `core` for their values, `timeline` for their time. Both see only instructions."""
+"""Runs programs: `execute` for their values, and `timing` for their time. Both see only instructions."""

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from .._torch import tree_leaves
-from ..backend import neuronsim
+from ..frontend.dynamo.backend import neuronsim
+from ..frontend.dynamo.counters import stats
 from ..reports.profile import Profile
 from ..reports.recording import profile
-from ..runtime.counters import stats
 
 
 def compile(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..plugins import Toolchain
+from ..extensions.toolchain import load_toolchain
 from . import cores
 from .flags import options_for
 from .model import models_in, required_in
@@ -54,7 +54,7 @@ def _move(trace: torch.nn.Module, request: cores.Request) -> None:
 @contextlib.contextmanager
 def _requesting(request: cores.Request) -> Iterator[None]:
     # A bad request is refused here, where its error keeps its type, and not inside TorchScript's loader.
-    cores.choose(request, Toolchain.of(options_for(None)).target)
+    cores.choose(request, load_toolchain(options_for(None)).target)
     token = cores.requested.set(request)
     try:
         yield

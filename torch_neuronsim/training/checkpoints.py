@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._torch import tree_map_only
-from ..machine import processes
+from ..distributed import processes
 from ..machine.errors import RankError
 from ..parallel import checkpoint_files
 from ..parallel.grid import Grid, grid_if_any

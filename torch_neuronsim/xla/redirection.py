@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch.training import note_replaced_method
-from ..machine import processes
+from ..distributed import processes
 from ..parallel.core import CORE, allow_cuda_autocast, is_core, is_placed, place
 from ..parallel.stepping import step_on_core
 

@@ -13,10 +13,10 @@ import torch.utils.checkpoint
 from torch.optim import Optimizer
 
 from ..files import write_atomically
+from ..frontend.dynamo.counters import stats
 from ..parallel import bf16, grads
 from ..parallel.core import compiled
 from ..parallel.stepping import step_on_core
-from ..runtime.counters import stats
 from . import world
 
 _closures: list[tuple[Callable[..., Any], Sequence[Any]]] = []

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..distributed import processes
 from ..errors import suggest
-from ..machine import processes
 from ..parallel import mappings
 from ..parallel.core import on_core
 from ..parallel.groups import Groups

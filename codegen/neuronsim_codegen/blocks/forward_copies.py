@@ -4,11 +4,11 @@ t = tensor_copy(resident[:, a:b]);  y = exp(t[:, c:d])   ->   y = exp(resident[:
 """
 
 from torch_neuronsim.compiler.context import BlockContext
-from torch_neuronsim.machine.alias import Alias
 from torch_neuronsim.machine.instruction import Instruction
 from torch_neuronsim.machine.isa.vector import TensorCopy
 from torch_neuronsim.machine.memory import Tile, View
 from torch_neuronsim.machine.program import Block
+from torch_neuronsim.simulator.execute.alias import Alias
 
 from .uses import Uses
 

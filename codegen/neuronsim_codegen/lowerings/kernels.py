@@ -1,6 +1,6 @@
 """Users' own kernels, which come with their instructions."""
 
-from torch_neuronsim.nki._operator import kernel, replay
+from torch_neuronsim.frontend.kernels.graph_op import kernel, replay
 
 from .registry import routine
 

@@ -1,6 +1,6 @@
 """The tile routines that generated kernels call. They are written in the kernel language themselves."""
 
-from torch_neuronsim.machine.users_builder import LIBRARIES
+from torch_neuronsim.kernel.user_builder import LIBRARIES
 
 from .attention import attention
 from .copies import concatenate, copy, pad, repack, replace_slice

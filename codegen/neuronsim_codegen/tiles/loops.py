@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
-from torch_neuronsim.machine import builder
+from torch_neuronsim.kernel import builder
 from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.targets import Target
 

@@ -5,7 +5,7 @@ import weakref
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
-from torch_neuronsim.machine import builder
+from torch_neuronsim.kernel import builder
 from torch_neuronsim.machine.isa.tensor import transposed_dtype
 from torch_neuronsim.machine.memory import View
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...reports.calls import tensors_in
-from ...reports.dry_run import dry_run
+from ...frontend.estimate.calls import tensors_in
+from ...frontend.estimate.dry_run import dry_run
 from ...runtime.events import Event
 
 

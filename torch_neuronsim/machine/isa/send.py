@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .. import links, messages
+from .. import fabric, links
 from ..instruction import HBM, Generators, Meaning, reads, require
 from ..memory import View
 from ..targets import Target
@@ -37,4 +37,4 @@ class Send(Transfer):
         return super().latency_ns(target) + sum(stage.latency_ns for stage in self._stages(target))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        return lambda src: messages.post(src, self.peer, self.channel)
+        return lambda src: fabric.current().send(src, self.peer, self.channel)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...machine.builder import current
+from ...kernel.builder import current
 from ...machine.instruction import Instruction
 from ...machine.isa.accumulator import STARTING, ReduceCmd
 from ...machine.memory import View

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 
-from ...machine.builder import current, with_an_axis
+from ...kernel.builder import current, with_an_axis
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction, require, require_generation, require_shape
 from ...machine.isa import dma, indirect

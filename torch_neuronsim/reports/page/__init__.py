@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from .. import breakdown, formats, wording
+from .. import breakdown, formats, summary_text
 from ..outline import outlined
 from ..record import QUEUES, Chip, Ledger, Record, Timeline
 from . import charts
@@ -41,7 +41,7 @@ def _templates() -> jinja2.Environment:
     )
     shown = (formats.duration, formats.size, formats.count, formats.share)
     environment.filters |= {function.__name__: function for function in shown}
-    environment.globals["wording"] = wording
+    environment.globals["summary_text"] = summary_text
     return environment
 
 

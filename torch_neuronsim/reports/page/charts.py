@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...simulator.work import Work
+from ...simulator.timing.work import Work
 from ..breakdown import bound_by, pattern_of
 from ..formats import count
 from ..record import Chip, Kernel, Launch, Ledger

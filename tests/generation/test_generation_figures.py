@@ -1,0 +1,82 @@
+"""What generation is predicted to cost."""
+
+import csv
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_neuronsim
+from language_models import checkpoint, config, loaded, prompt
+from torch_neuronsim.generation import estimate, estimate_generation
+from torch_neuronsim.generation.application import dispatcher_of
+from torch_neuronsim.machine import links
+from torch_neuronsim.machine.targets import TARGETS
+
+ACCURACY = Path(__file__).parents[2] / "benchmarks/accuracy"
+LONG = pytest.mark.long
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_step_reads_each_weight_once_and_writes_only_its_entries(tmp_path, tied):
+    sizes = {"hidden_size": 384, "intermediate_size": 512, "vocab_size": 17_000, "num_hidden_layers": 2}
+    reference = checkpoint(tmp_path, tie_word_embeddings=tied, **sizes)
+    model = loaded(tmp_path, seq_len=1024, max_context_length=8, on_device_sampling_config={})
+    model(input_ids=prompt(8))
+    graphs = dispatcher_of(model).graphs
+    before = graphs.read_from_neuron_buffer("layers.1.self_attn.keys", 0)
+    with torch_neuronsim.profile() as profile:
+        model(input_ids=prompt(1), position_ids=torch.tensor([[8]]))
+    summary, after = profile.summary(), graphs.read_from_neuron_buffer("layers.1.self_attn.keys", 0)
+    assert (after != before).any(-1).any(-1).nonzero().tolist() == [[8]]
+
+    held, cache = sum(x.nbytes for x in reference.parameters()), 4 * after.nbytes
+    streamed = held - (0 if tied else reference.model.embed_tokens.weight.nbytes)
+    assert summary["hbm_read_bytes"] == pytest.approx(streamed + cache, rel=0.01)
+    assert summary["hbm_write_bytes"] - 4 * sizes["vocab_size"] < cache / 20
+    assert summary["hbm_bytes"]["state"] == cache
+    assert summary["hbm_bytes"]["weights"] == pytest.approx(held, rel=0.001)
+    model.reset_kv_cache()
+    assert not graphs.read_from_neuron_buffer("layers.1.self_attn.keys", 0).any()
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings"),
+    [
+        (6, {"tp_degree": 2}),
+        pytest.param(9, {"batch_size": 2}, marks=LONG),
+        pytest.param(8, {"options": {"auto_cast": "matmult"}, "dtype": torch.float32}, marks=LONG),
+        pytest.param(
+            7, {"options": {"logical_nc_config": 2}, "prompt_length": 131, "tp_degree": 2}, marks=LONG
+        ),
+    ],
+)
+def test_an_estimate_equals_that_of_tracing_every_layer(monkeypatch, layers, settings):
+    def summary():
+        request = {"prompt_length": 16, "new_tokens": 9} | settings
+        return estimate_generation(config(num_hidden_layers=layers), **request).summary()
+
+    deepened = summary()
+    monkeypatch.setattr(estimate, "traced_depth", lambda layers: layers)
+    assert deepened == summary()
+    first_s, next_s = deepened["time_to_first_token_s"], deepened["time_per_output_token_s"]
+    assert deepened["latency_s"] == pytest.approx(first_s + 8 * next_s)
+    assert deepened["kv_cache_bytes"] == deepened["hbm_bytes"]["state"]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_a_larger_collective_is_never_faster(target):
+    for ranks in (1, 2, 8, 24, 2 * target.instance_cores):
+        times = [sum(map(sum, links.stages(int(1.5**n), range(ranks), target))) for n in range(54)]
+        assert times == sorted(times)
+
+
+@LONG
+def test_predictions_are_near_what_was_measured():
+    seconds = runpy.run_path(ACCURACY / "llm_rows.py")["seconds"]
+    with (ACCURACY / "measured.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["kind"] == "llm"]
+    errors = [abs(seconds(row["id"]) * 1e3 / float(row["value"]) - 1) for row in rows]
+    assert len(errors) == 8
+    assert max(errors) < 0.3

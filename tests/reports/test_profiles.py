@@ -1,0 +1,221 @@
+import copy
+import csv
+import gzip
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_neuronsim
+from profiled import NAMES, busy_profile, meta
+from support import on_device
+from torch_neuronsim import Profile, ProfileError, estimate
+from torch_neuronsim.machine.costs import Queue
+from torch_neuronsim.reports import formats, record, recording, tables
+from torch_neuronsim.reports.recording import profile_of
+from torch_neuronsim.runtime import events
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "profile_v1.json"
+KEYS = ["module", "module_pattern", "kernel", "line", "kernel_line", "instruction"]
+
+
+@pytest.fixture
+def profile():
+    return busy_profile()
+
+
+def named(rows):
+    return {row["name"]: row for row in rows}
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_every_breakdown_sums_to_the_summary(profile, key):
+    rows, summary = profile.by(key), profile.summary()
+    counted = ["instructions", "matmul_flops", "hbm_read_bytes", "hbm_write_bytes"]
+    for name in counted + ["kernels", "peak_hbm_bytes"] * (key in KEYS[:4]):
+        assert sum(row[name] for row in rows) == summary[name] > 0
+    times = [row["device_time_s"] for row in rows]
+    assert times == sorted(times, reverse=True)
+    assert sum(times) == pytest.approx(summary["device_time_s"], rel=1e-9)
+    for engine, busy in summary["engine_active_s"].items():
+        assert sum(row["engine_active_s"][engine] for row in rows) == pytest.approx(busy, rel=1e-9)
+
+
+def test_work_and_memory_go_to_the_module_and_line_that_caused_them(profile):
+    flops = 2 * (64 + 64 + 96) * 128 * 512
+    modules = named(profile.by("module"))
+    assert modules["layers.0.up"]["matmul_flops"] == modules["layers.1.down"]["matmul_flops"] == flops
+    assert modules["layers.0.up"]["peak_hbm_bytes"] >= 128 * 512 * 4
+    assert named(profile.by("module_pattern"))["layers.*.up"]["matmul_flops"] == 2 * flops
+    assert named(profile.by("module", depth=2))["layers.1"]["matmul_flops"] == 2 * flops
+    file, line = max(profile.by("line"), key=lambda row: row["matmul_flops"])["name"].rsplit(":", 1)
+    assert "self.down(" in Path(file).read_text().splitlines()[int(line) - 1]
+    assert named(profile.by("instruction"))["nc_matmul"]["matmul_flops"] == profile.summary()["matmul_flops"]
+
+
+def test_a_wrong_key_or_depth_is_named(profile):
+    with pytest.raises(ValueError, match="Did you mean 'module'"):
+        profile.by("modules")
+    with pytest.raises(ValueError, match="depth=0"):
+        profile.by("module", depth=0)
+
+
+@pytest.mark.parametrize(
+    ("bound", "function", "shapes"),
+    [
+        ("launches", torch.neg, [(4,)]),
+        ("transfers", torch.neg, [(4096, 4096)]),
+        ("dma", torch.nn.Linear(8192, 8192, device="meta").bfloat16(), [(1, 8192)]),
+        ("tensor", lambda x: (x @ x @ x @ x).sum(), [(2048, 2048)]),
+    ],
+)
+def test_what_bounds_a_run(bound, function, shapes):
+    args = [meta(*shape).bfloat16() for shape in shapes]
+    assert estimate(function, args, options={"target": "trn1"}).summary()["bound_by"] == bound
+
+
+def test_metrics_have_aws_names_and_the_published_peak():
+    made = estimate(torch.mm, [meta(1024, 1024).bfloat16()] * 2, options={"target": "trn1"})
+    metrics, summary = made.metrics(), made.summary()
+    assert metrics["total_time"] == summary["device_time_s"] and metrics["model_flops"] == 2 * 1024**3
+    assert metrics["mfu_estimated_percent"] == pytest.approx(
+        2 * 1024**3 / metrics["total_time"] / 92e12, 0.01
+    )
+    assert 0 < metrics["mfu_estimated_percent"] <= metrics["tensor_engine_active_time_percent"] < 1
+    counts = [
+        n for name, n in metrics.items() if name.endswith(("engine_instruction_count", "transfer_count"))
+    ]
+    assert sum(counts) == summary["instructions"] > metrics["matmul_instruction_count"] >= 8 * 8 * 2
+
+
+def test_a_summary_works_out_no_detail_and_detail_follows_later_runs(monkeypatch):
+    compiled, x = on_device(torch.exp), torch.ones(8)
+    with torch_neuronsim.profile() as live:
+        compiled(x)
+        once = named(live.by("instruction"))["dma_copy"]["instructions"]
+        compiled(x)
+    assert named(live.by("instruction"))["dma_copy"]["instructions"] == 2 * once
+    monkeypatch.setattr(recording, "play", None)
+    monkeypatch.setattr(recording.Recording, "ledger", None)
+    monkeypatch.setattr(recording.Recording, "timeline", None)
+    with torch_neuronsim.profile() as warm:
+        compiled(x)
+    assert warm.summary()["kernels"] == 1
+
+
+def test_it_prints_the_verdict_first_with_added_figures(profile):
+    text = str(profile)
+    assert text.startswith("It fits on trn2") and "linalg_eigh x3" in profile.verdict()
+    assert "layers.*.up" in text and "250 ms" in text and "12.5%" in text and "1.00 GiB, 2.00 GiB" in text
+    assert str(profile_of([])) == "Nothing ran on a device."
+    assert formats.printable("a\x1b[2J\nb") == r"a\x1b[2J\nb"
+
+
+def test_the_latest_note_wins():
+    notes = [events.Note({"fits": False, "steps": 1}), events.Note({"steps": 2})]
+    assert profile_of(notes).summary() == profile_of([]).summary() | {"fits": False, "steps": 2}
+
+
+def test_queues_are_named_in_the_machines_order():
+    assert [name.split()[-1].upper() for name in record.QUEUES] == [queue.name for queue in Queue]
+
+
+def test_names_stay_text_in_csv(profile, tmp_path):
+    profile.save_csv(tmp_path / "modules.csv")
+    with (tmp_path / "modules.csv").open(newline="") as file:
+        rows = named(csv.DictReader(file))
+    assert all(any(name in each for each in rows) for name in NAMES)
+    assert "'=1+1" in rows and float(rows["'=1+1"]["engine_active_s.tensor"]) > 0
+    assert tables.to_csv([{"@a": " -1", "b": -1}]) == "'@a,b\r\n' -1,-1\r\n"
+
+
+def use(profile, folder):
+    """All that a profile can do, as something to compare."""
+    writers = [profile.save, profile.save_csv, profile.save_trace, profile.save_report]
+    for write in writers:
+        write(folder / write.__name__)
+    files = [(folder / write.__name__).read_bytes() for write in writers]
+    return (
+        profile.summary(),
+        [profile.by(key) for key in KEYS],
+        profile.metrics(),
+        str(profile),
+        profile._repr_html_(),
+        files,
+    )
+
+
+@pytest.mark.parametrize("name", ["profile.json", "profile.json.gz"])
+def test_a_loaded_profile_does_all_that_the_live_one_does(profile, tmp_path, name):
+    profile.save(tmp_path / name)
+    assert use(Profile.load(tmp_path / name), tmp_path) == use(profile, tmp_path)
+    assert use(profile_of([]), tmp_path) == use(Profile.load(tmp_path / "save"), tmp_path)
+
+
+def test_version_1_loads_without_torch():
+    code = (
+        "import sys, torch_neuronsim; p = torch_neuronsim.Profile.load(sys.argv[1]); str(p); "
+        "print(p.by('instruction')[0]['name'], p.summary()['matmul_flops'], 'torch' in sys.modules)"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", code, FIXTURE], capture_output=True, text=True, check=True
+    )
+    assert printed.stdout.split() == ["(start-up)", str(2 * 4 * 8 * 16), "False"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content[:-40], "is damaged"),
+        (lambda content: gzip.compress(content)[:-9], "is damaged"),
+        (lambda content: b"PK\x03\x04\xff", "not a saved profile"),
+        (lambda content: b'{"traceEvents": []}', "not a saved profile"),
+        (lambda content: b"[" * 50_000, "not a saved profile"),
+        (lambda content: content.replace(b'"version":1', b'"version":2'), "version 2.*Upgrade"),
+        (lambda content: content.replace(b'"fits":true', b'"fits":7'), "fits is not valid"),
+        (lambda content: gzip.compress(b" " * 2**17 + content), "more than 64.0 KiB"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, monkeypatch, change, message):
+    monkeypatch.setattr("torch_neuronsim.reports.saved.MOST_BYTES", 2**16)
+    (tmp_path / "bad.json").write_bytes(change(FIXTURE.read_bytes()))
+    with pytest.raises(ProfileError, match=f"bad.json.*{message}"):
+        Profile.load(tmp_path / "bad.json")
+
+
+def test_a_profile_past_the_limit_leaves_the_old_file(profile, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_neuronsim.reports.saved.MOST_BYTES", 1000)
+    (tmp_path / "old.json").write_text("old")
+    with pytest.raises(ProfileError, match="fewer calls"):
+        profile.save(tmp_path / "old.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+def test_a_changed_file_is_refused_or_works(tmp_path):
+    rng, original, loaded = random.Random(0), json.loads(FIXTURE.read_bytes()), 0
+    values = [None, -1, 0, 3, 10**20, 10**400, 0.5, float("nan"), "", "\ud800", True, [], [[]], {}]
+    for _ in range(400):
+        document = copy.deepcopy(original)
+        holder, key = rng.choice(list(places(document)))
+        if rng.random() < 0.15:
+            del holder[key]
+        else:
+            holder[key] = rng.choice(values)
+        (tmp_path / "changed.json").write_text(json.dumps(document))
+        try:
+            profile = Profile.load(tmp_path / "changed.json")
+        except ProfileError:
+            continue
+        use(profile, tmp_path)
+        loaded += 1
+    assert 30 < loaded < 300

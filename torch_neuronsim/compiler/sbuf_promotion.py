@@ -1,0 +1,189 @@
+"""Keeps activations in SBUF between the kernels that write and read them.
+
+A resident buffer is cut into rows that go round the partitions, as a kernel's tiles do. It qualifies if every
+DMA that touches it then stays within its own partitions, and so can become a copy on chip, which program
+passes mostly remove. This is decided from the instructions alone, so it serves any kernel.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..machine import dtypes, patterns
+from ..machine.instruction import Instruction
+from ..machine.isa.dma import DmaCopy
+from ..machine.isa.vector import TensorCopy
+from ..machine.memory import Argument, Memory, Tile, View
+from ..machine.program import Block, Program, peak_bytes
+from ..machine.targets import PARTITIONS, Target
+from ..machine.verify import may_start_at
+
+# The top third of SBUF holds residents, under kernels that leave room in the rest to double-buffer.
+_RESIDENT_SHARE = 1 / 3
+_CROWDED_SHARE = 1 / 2
+_ALIGNMENT = 64
+
+
+class SbufPlacement(NamedTuple):
+    """Where a buffer lies in SBUF, in rows of `width` elements."""
+
+    address: int
+    partition_bytes: int
+    width: int
+
+
+class VirtualBlock:
+    """A block as it was traced, before any pass. It is never changed."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self._fits: dict[tuple[int, int, int], bool] = {}
+
+    @functools.cached_property
+    def sbuf_bytes(self) -> int:
+        in_sbuf = {tile: span for tile, span in self.block.lifetimes().items() if tile.memory is Memory.SBUF}
+        pinned = ((tile.address or 0) + tile.partition_bytes for tile in in_sbuf if tile.pinned)
+        return max(pinned, default=0) + peak_bytes(in_sbuf, lambda tile: tile.partition_bytes + _ALIGNMENT)[0]
+
+    @functools.cached_property
+    def accesses(self) -> dict[int, list[View | None]]:
+        """For each argument, its patterns with the partitions first; None for one that needs a DMA."""
+        found = defaultdict(list)
+        for instruction in self.block.instructions:
+            for _, view in instruction.operands() if instruction.engine == "dma" else ():
+                if isinstance(view.buffer, Argument):
+                    found[view.buffer.position].append(_by_partition(instruction, view))
+        return found
+
+    @functools.cached_property
+    def streamed(self) -> set[int]:
+        """The arguments that are loaded straight for the Tensor engine."""
+        return {
+            load.src.buffer.position
+            for load in self.block.streamed()
+            if isinstance(load.src.buffer, Argument)
+        }
+
+    def fits(self, position: int, base: int, width: int) -> bool:
+        key = (position, base, width)
+        if key not in self._fits:
+            self._fits[key] = all(view and _folded(view, base, width) for view in self.accesses[position])
+        return self._fits[key]
+
+    def instantiate(
+        self, homes: Mapping[int, tuple[SbufPlacement, int]], sbuf_bytes: int | None, turn: int
+    ) -> Block:
+        """A copy for the passes to edit, in which some arguments are at a base within a home."""
+        tiles: dict[Tile, Tile] = {}
+        residents = {
+            home: Tile(Memory.SBUF, PARTITIONS, home.partition_bytes, home.address, True)
+            for home, _ in homes.values()
+        }
+        instructions = []
+        for original in self.block.instructions:
+            instruction, is_on_chip = copy.copy(original), False
+            for role, view in original.operands():
+                buffer = view.buffer
+                if isinstance(buffer, Tile):
+                    if buffer not in tiles:
+                        tiles[buffer] = copy.copy(buffer)
+                    view = View(tiles[buffer], view.dtype, view.shape, view.strides, view.offset)
+                elif buffer.position in homes:
+                    home, base = homes[buffer.position]
+                    view, is_on_chip = (
+                        _in_home(_by_partition(original, view), base, home.width, residents[home]),
+                        True,
+                    )
+                setattr(instruction, role.name, view)
+            if is_on_chip:
+                assert isinstance(instruction, DmaCopy)
+                instruction = TensorCopy(instruction.dst, instruction.src, site=instruction.site)
+            instructions.append(instruction)
+        return Block(self.block.name, instructions, sbuf_bytes, turn)
+
+
+def _by_partition(transfer: Instruction, in_hbm: View) -> View | None:
+    if type(transfer) is not DmaCopy or in_hbm.dtype is dtypes.int64:
+        return None
+    tile = transfer.src if in_hbm is transfer.dst else transfer.dst
+    if not isinstance(tile.buffer, Tile) or not may_start_at(tile.offset // tile.pitch, tile.shape[0]):
+        return None
+    if (strides := patterns.restride(in_hbm.dims, tile.shape)) is not None:
+        return View(in_hbm.buffer, in_hbm.dtype, tile.shape, strides, in_hbm.offset)
+    return in_hbm if in_hbm.shape[0] == tile.shape[0] and in_hbm.ndim <= 4 else None
+
+
+def _folded(view: View, base: int, width: int) -> tuple[int, int, list[int]] | None:
+    """The pattern in rows that go round the partitions: its first partition, then its free offset and strides."""
+    row, column = divmod(base + view.offset, width)
+    turn, partition = divmod(row, PARTITIONS)
+    count = view.shape[0]
+    if (
+        (count > 1 and view.strides[0] != width)
+        or partition + count > PARTITIONS
+        or not may_start_at(partition, count)
+    ):
+        return None
+    steps = [divmod(stride, PARTITIONS * width) for stride in view.strides[1:]]
+    if column + patterns.span(view.shape[1:], [within for _, within in steps]) > width:
+        return None
+    return partition, turn * width + column, [turns * width + within for turns, within in steps]
+
+
+def _in_home(view: View | None, base: int, width: int, tile: Tile) -> View:
+    folded = view and _folded(view, base, width)
+    assert view and folded
+    (partition, offset, strides), pitch = folded, tile.partition_bytes // view.dtype.itemsize
+    return View(tile, view.dtype, view.shape, (pitch, *strides), partition * pitch + offset)
+
+
+def find_homes(
+    program: Program, drafts: Mapping[Block, VirtualBlock], target: Target
+) -> tuple[dict[int, SbufPlacement], list[int | None]]:
+    """Homes for the buffers that can have one, and for each launch the SBUF that is left to its blocks."""
+    top = target.sbuf_partition_bytes // _ALIGNMENT * _ALIGNMENT
+    floor = top - int(top * _RESIDENT_SHARE) // _ALIGNMENT * _ALIGNMENT
+    # Cores that share a rank's work cannot read each other's SBUF.
+    room = (top - floor) * PARTITIONS if target.cores == 1 else 0
+    spans = {
+        buffer: range(first, last + 1)
+        for buffer, (first, last) in program.buffer_spans().items()
+        if buffer not in program.inputs
+        and buffer not in program.outputs
+        and 0 < program.buffers[buffer].nbytes <= room
+    }
+    users: dict[int, set[tuple[VirtualBlock, int, int]]] = defaultdict(set)
+    for block, bases, _ in program.calls() if spans else ():
+        for position, (buffer, base) in enumerate(bases):
+            if buffer in spans:
+                users[buffer].add((drafts[block], position, base))
+
+    homes: dict[int, SbufPlacement] = {}
+    taken: list[list[SbufPlacement]] = [[] for _ in program.launches]
+    # Short lives first: they save the same traffic for the least room.
+    for buffer, span in sorted(spans.items(), key=lambda item: (len(item[1]), item[1].start)):
+        dtype, size = program.buffers[buffer]
+        views = (view for draft, position, _ in users[buffer] for view in draft.accesses[position])
+        width = max((view.strides[0] for view in views if view and view.shape[0] > 1), default=size)
+        if not width or not all(draft.fits(position, base, width) for draft, position, base in users[buffer]):
+            continue
+        if any(
+            call.block.is_collective or drafts[call.block].sbuf_bytes > top * _CROWDED_SHARE
+            for n in span
+            for call in program.launches[n].calls
+        ):
+            continue
+        nbytes = -(-size // (PARTITIONS * width)) * width * dtype.itemsize
+        nbytes, address = -(-nbytes // _ALIGNMENT) * _ALIGNMENT, floor
+        for other in sorted({home for n in span for home in taken[n]}):
+            if other.address - address < nbytes:
+                address = max(address, other.address + other.partition_bytes)
+        if address + nbytes <= top:
+            homes[buffer] = SbufPlacement(address, nbytes, width)
+            for n in span:
+                taken[n].append(homes[buffer])
+    return homes, [floor if residents else None for residents in taken]

@@ -1,0 +1,1 @@
+"""The ways in: `torch.compile`, a call of a kernel, and a run without values."""

@@ -1,0 +1,1 @@
+"""Runs a copy of a model without values."""

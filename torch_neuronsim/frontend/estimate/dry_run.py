@@ -1,0 +1,96 @@
+"""Runs a model on tensors that have no values, so that everything happens but the execution."""
+
+import functools
+import sys
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import _torch
+from ...runtime import events
+from ..dynamo import recompiles
+from .calls import Call, checked_call, tensors_in
+from .replica import Replicator
+
+
+def dry_run(
+    model: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor,
+    kwargs: Mapping[str, Any] | None,
+    options: Mapping[str, Any] | None,
+    train: bool,
+) -> list[events.Event]:
+    """What a run would announce. A model whose Python asks for values is run in earnest, on copies."""
+    with checked_call(model, args, kwargs, options) as call:
+        try:
+            with _torch.FakeTensorMode(allow_non_fake_inputs=True):
+                return _run(call, train, Replicator(_without_values))
+        except Exception as error:
+            if not _torch.needs_values(error):
+                raise
+            needs = error
+        with torch.random.fork_rng(devices=[]):
+            return _run(call, train, Replicator(functools.partial(_copy, needs)))
+
+
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return tensor.detach()
+    # PyTorch picks some ops by device, so a meta tensor must pass for one on the CPU.
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+
+def _copy(needs: Exception, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_meta:
+        raise ValueError(
+            f"What the model does depends on the values of its tensors ({needs}), and one is on the meta "
+            "device. Give it real weights and inputs, or estimate a part that does not depend on values."
+        ) from needs
+    return tensor.detach().clone()
+
+
+def _run(call: Call, train: bool, replicator: Replicator) -> list[events.Event]:
+    call = call.copied(replicator)
+    args, kwargs = call.inputs
+    heard: list[events.Event] = []
+    try:
+        with (
+            torch.set_grad_enabled(train),
+            events.muted(heard.append),
+            recompiles.counted_for(replicator.originals()),
+            # Each estimate is a compile of its own, and a sweep may make any number.
+            _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
+        ):
+            outputs = call.compiled()(*args, **kwargs)
+            if train:
+                _backward(outputs, replicator.originals())
+    finally:
+        replicator.take_back_fakes()
+    return heard
+
+
+def _backward(outputs: Any, copies: Container[int]) -> None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+    roots = [x for x in tensors_in(_torch.tree_leaves(outputs if loss is None else loss)) if x.requires_grad]
+    if not roots:
+        raise ValueError(
+            f"There is no backward pass to include: the model's output, a {type(outputs).__name__}, has no tensor "
+            "that requires a gradient. Unfreeze some weights, or return the loss itself."
+        )
+    seeds, leaves = [torch.ones_like(x) for x in roots], _leaves(roots)
+    if all(id(leaf) in copies or isinstance(leaf, _torch.FakeTensor) for leaf in leaves):
+        torch.autograd.backward(roots, seeds)
+    else:
+        # A method reached a weight through a global, so it is the caller's, whose `grad` must stay.
+        torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+
+
+def _leaves(roots: list[torch.Tensor]) -> list[torch.Tensor]:
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        fresh = {source for source, _ in node.next_functions if source} - seen
+        seen |= fresh
+        nodes += fresh
+    return [node.variable for node in nodes if hasattr(node, "variable")]

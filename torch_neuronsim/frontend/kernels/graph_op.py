@@ -1,0 +1,228 @@
+"""A user's kernel in a graph: one op that carries the kernel's traced blocks, as text.
+
+So the graph is all there is to know. The compile cache notices any edit that changes an instruction, and a saved
+model holds the kernel with none of its source.
+"""
+
+import base64
+import functools
+import json
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any, cast
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from ..._torch.kernels import backend_options
+from ...compiler.primitives import define, draw_seed
+from ...extensions.toolchain import load_toolchain
+from ...kernel import builder, serialization
+from ...kernel.checker import accesses, transfers
+from ...kernel.coverage import MOST_FOLLOWED, Coverage
+from ...machine import dtypes, patterns
+from ...machine.errors import ProgramError, warn
+from ...machine.isa.dma import DmaCopy
+from ...machine.memory import Argument, View
+from ...options import Options
+from . import standalone
+from .arguments import TO_TORCH, Parameter, Structure, dtype_of, flatten, unflatten
+from .tracing import Traced, name_of, trace
+
+VERSION = 1
+_MOST_LISTING_BYTES = 1 << 30
+_TENSOR = "neuronsim.tensor"
+
+
+def call(
+    fn: Callable[..., Any],
+    grid: tuple[int, ...],
+    args: Any,
+    kwargs: Any,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Put the kernel in the graph that is being traced. It is bound to these sizes, which become guards."""
+    leaves: list[Any] = []
+    structure = flatten((args, kwargs), leaves)
+    tensors: list[torch.Tensor] = []
+    described = [_described(leaf, tensors) for leaf in leaves]
+    grid = tuple([int(guard_scalar(size)) for size in grid])
+    listing, positions, structure, returned, is_random = _bound(fn, grid, options, structure, *described)
+    dense = [x.detach().contiguous() for x in tensors]
+    memories = dict(enumerate(dense))
+    results = kernel(dense, name_of(fn), listing, draw_seed() if is_random else None)
+    for position, made in zip(positions, results, strict=True):
+        memories[position] = made
+        if position < len(tensors):
+            tensors[position].detach().copy_(made)
+    return unflatten(structure, [_result(each, memories) for each in returned])
+
+
+def _described(leaf: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        known = [n for n, other in enumerate(tensors) if other is leaf]
+        if not known:
+            tensors.append(leaf)
+        shape = tuple([guard_scalar(size) for size in leaf.shape])
+        return _TENSOR, known[0] if known else len(tensors) - 1, leaf.dtype, shape
+    return guard_scalar(leaf) if isinstance(leaf, int | float | torch.SymInt | torch.SymFloat) else leaf
+
+
+def _result(described: Any, memories: dict[int, torch.Tensor]) -> Any:
+    if not isinstance(described, tuple):
+        return described
+    _, position, dtype, shape, strides, offset = described
+    memory = memories[position]
+    if memory.dtype != dtype:
+        memory = memory.view(-1).view(dtype)
+    if tuple(memory.shape) == shape and memory.stride() == strides:
+        return memory
+    return memory.clone().as_strided(shape, strides, offset)
+
+
+class _Refusal(ProgramError, AssertionError):
+    """Dynamo lets an AssertionError through, and would report any other as a fault of its own."""
+
+
+@torch.compiler.assume_constant_result
+def _bound(*arguments: Any) -> tuple[Any, ...]:
+    try:
+        return _bind(*arguments)
+    except ProgramError as error:
+        raise _Refusal(error).with_traceback(error.__traceback__) from None
+
+
+def _bind(
+    fn: Callable[..., Any],
+    grid: tuple[int, ...],
+    options: Mapping[str, Any] | None,
+    structure: Structure,
+    *described: Any,
+) -> tuple[Any, ...]:
+    """The listing, the position in HBM of each of the op's results, and how to make the kernel's from those."""
+    parameters = {
+        number: Parameter(dtype_of(dtype, name_of(fn)), shape, patterns.dense_strides(shape))
+        for _, number, dtype, shape in (each for each in described if isinstance(each, tuple))
+    }
+    leaves = [parameters[each[1]] if isinstance(each, tuple) else each for each in described]
+    target = load_toolchain(
+        Options.parse(backend_options("neuronsim") if options is None else options)
+    ).target
+    traced = trace(fn, grid, structure, leaves, target)
+    for finding in traced.builder.finish(traced.results):
+        warn(*finding)
+
+    hbm, updated = traced.builder.arguments, sorted(traced.written() & parameters.keys())
+    made = {
+        n: hbm[n].shape
+        for n in (*updated, *sorted(set(map(standalone.position, traced.results)) - parameters.keys()))
+    }
+    text = traced.text(
+        version=VERSION,
+        hbm=[(view.dtype.name, view.shape) for view in hbm],
+        results=list(made),
+        kept=[n for n in updated if not _is_replaced(traced, n)],
+    )
+    returned = tuple(
+        (_TENSOR, standalone.position(x), TO_TORCH[x.dtype], x.shape, x.strides, x.offset)
+        if isinstance(x, View)
+        else x
+        for x in traced.leaves
+    )
+    is_random = any(each.uses_generator for call in traced.builder.calls for each in call.block.instructions)
+    return (
+        base64.b64encode(zlib.compress(text.encode())).decode(),
+        tuple(made),
+        traced.structure,
+        returned,
+        is_random,
+    )
+
+
+def _is_replaced(traced: Traced, position: int) -> bool:
+    """Whether the kernel writes all of an argument, and has no use for what it held."""
+    whole, written = traced.builder.arguments[position], Coverage(traced.builder.arguments)
+    for _, operands in accesses(traced.builder, transfers):
+        for role, view in operands:
+            if view.buffer is whole.buffer:
+                if role.reads or whole.size > MOST_FOLLOWED:
+                    return False
+                written.mark(view)
+    return written.gaps(whole) is None
+
+
+@functools.lru_cache(maxsize=8)
+def _opened(listing: str) -> dict[str, Any]:
+    try:
+        content = json.loads(zlib.decompressobj().decompress(base64.b64decode(listing), _MOST_LISTING_BYTES))
+        version = content["version"]
+    except (ValueError, TypeError, KeyError, zlib.error) as error:
+        raise ProgramError(
+            f"a kernel's listing is damaged or over 1 GiB ({error}); trace the model again"
+        ) from None
+    if version != VERSION:
+        raise ProgramError(
+            f"a kernel's listing has version {version}, and this release reads {VERSION}; upgrade it"
+        )
+    return content
+
+
+def replay(out: Sequence[View | None], tensors: Sequence[View], name: str, listing: str) -> None:
+    """The op in the kernel language: the listing's blocks, on these tensors."""
+    current, content = builder.current(), _opened(listing)
+    results = dict(zip(content["results"], out, strict=True))
+    hbm, copies = [], []
+    for position, (dtype, shape) in enumerate(content["hbm"]):
+        given = tensors[position] if position < len(tensors) else None
+        # An input may have been given the memory of a result, and is then read from a copy.
+        taken = given and any(x and x.buffer is given.buffer for n, x in results.items() if n != position)
+        is_usable = given and position not in results and given.is_contiguous() and not taken
+        home = given if is_usable else results.get(position)
+        home = home or current.new_scratch(shape, dtypes.BY_NAME[dtype])
+        if (home.dtype.name, home.size) != (dtype, prod(shape)):
+            raise ProgramError(f"{name} was traced for {dtype}{shape}, and is given {home}; trace it again")
+        if (
+            given
+            and home.buffer is not given.buffer
+            and (position in content["kept"] or position not in results)
+        ):
+            copies.append(DmaCopy(home, given))
+        hbm.append(home.buffer)
+    # Inputs are saved before any result is filled.
+    for copy in sorted(copies, key=lambda copy: any(copy.dst is x for x in out)):
+        current.emit(copy)
+    try:
+        current.add_calls(serialization.decode(content, cast(list[Argument], hbm), current.target.cores))
+    except (LookupError, TypeError, ValueError) as error:
+        raise ProgramError(f"the listing of {name} is damaged ({error!r}); trace the model again") from None
+
+
+def _empty_results(
+    tensors: Sequence[torch.Tensor], name: str, listing: str, draw: Any = None
+) -> list[torch.Tensor]:
+    content = _opened(listing)
+    specs = (content["hbm"][position] for position in content["results"])
+    device = tensors[0].device if tensors else "cpu"
+    return [
+        torch.empty(shape, dtype=TO_TORCH[dtypes.BY_NAME[dtype]], device=device) for dtype, shape in specs
+    ]
+
+
+def _run_alone(
+    tensors: Sequence[torch.Tensor], name: str, listing: str, draw: Any = None
+) -> list[torch.Tensor]:
+    """Under another backend, or outside a device region, the op is a program of its own."""
+    out, body = _empty_results(tensors, name, listing), functools.partial(replay)
+    body.__name__ = name  # type: ignore[attr-defined]
+    standalone.run(body, (), ((out, list(tensors), name, listing), {}), Options.parse())
+    return out
+
+
+# Its results are the new values of the tensors that the kernel writes to, and then those that it makes.
+# `draw` keeps two calls of a kernel that draws random numbers from being taken for one.
+kernel = define(
+    "kernel(Tensor[] tensors, str name, str listing, Tensor? draw=None) -> Tensor[]",
+    _run_alone,
+    _empty_results,
+)

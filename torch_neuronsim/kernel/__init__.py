@@ -1,0 +1,1 @@
+"""Turns a kernel's Python into blocks of instructions, and checks them."""

@@ -1,0 +1,232 @@
+"""Records the instructions that a running kernel function emits, as calls to blocks."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar, cast
+
+from ..machine import emission, patterns
+from ..machine.dtypes import DType, float32
+from ..machine.errors import ProgramError
+from ..machine.instruction import Engine, Instruction
+from ..machine.isa.collective import Collective
+from ..machine.isa.dma import DmaCopy
+from ..machine.isa.tensor import NcMatmul
+from ..machine.isa.vector import Memset, TensorCopy
+from ..machine.memory import Argument, Memory, Tile, View, new_tile
+from ..machine.program import Block, Buffer
+from ..machine.targets import Target
+from . import limits
+
+# The packages whose lines are the language itself, and no kernel's.
+LANGUAGE = tuple(
+    f"torch_neuronsim.{part}" for part in ("nki.isa", "nki", "frontend.kernels", "kernel", "machine")
+)
+
+_Step = TypeVar("_Step")
+_Result = TypeVar("_Result")
+
+
+class TracedCall(NamedTuple):
+    """A block, how far the base of each argument is shifted, and the core that runs it."""
+
+    block: Block
+    shifts: dict[int, int]
+    core: int = 0
+
+
+class Builder:
+    """One kernel at one set of sizes."""
+
+    # The launch grid, and this program's place in it.
+    grid: tuple[int, ...] = ()
+    place: tuple[int, ...] = ()
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.name = name
+        self.target = target
+        self.arguments: list[View] = []
+        self.scratch: list[Buffer] = []
+        self.calls: list[TracedCall] = []
+        self._open: list[Instruction] = []
+        self._block_count = self._written = 0
+        self._constants: dict[Hashable, View] = {}
+        self._multiplied: set[tuple[Tile | Argument, int]] = set()
+        self._accumulating: dict[Engine, Any] = {}
+        self._sequences = itertools.count()
+
+    @property
+    def given(self) -> list[View]:
+        """The arguments that are the caller's tensors. Scratch follows them."""
+        return self.arguments[: len(self.arguments) - len(self.scratch)]
+
+    def trace(self, body: Callable[[], _Result]) -> _Result:
+        token = emission.active.set(self)
+        try:
+            result = body()
+            self._close_block()
+        finally:
+            emission.active.reset(token)
+        return result
+
+    def argument(self, dtype: DType, shape: Sequence[int], strides: Sequence[int], name: str = "") -> View:
+        buffer = Argument(len(self.arguments), dtype, name=name)
+        self.arguments.append(View(buffer, dtype, tuple(shape), tuple(strides)))
+        return self.arguments[-1]
+
+    def new_scratch(self, shape: Sequence[int], dtype: DType, name: str = "", shared: bool = False) -> View:
+        """A tensor in HBM. A `shared` one is the same for all the programs of a grid."""
+        if prod(shape) > limits.MOST_ELEMENTS:
+            raise limits.too_large(f"a tensor of shape {tuple(shape)}", limits.MOST_ELEMENTS, "elements")
+        self.scratch.append(Buffer(dtype, prod(shape)))
+        return self.argument(dtype, shape, patterns.dense_strides(shape), name)
+
+    def emit(self, instruction: Instruction) -> Instruction:
+        self._admit(instruction)
+        if isinstance(instruction, NcMatmul):
+            if instruction.accumulate is None:
+                instruction.accumulate = self._holds_a_sum(instruction.dst)
+            self._note_sum(instruction.dst)
+        self._attribute(instruction, sys._getframe(1))
+        if isinstance(instruction, Collective):
+            self._close_block()
+        self._open.append(instruction)
+        if isinstance(instruction, Collective):
+            self._close_block()
+        return instruction
+
+    def _admit(self, instruction: Instruction) -> None:
+        self._count(1)
+
+    def _count(self, instructions: int) -> None:
+        self._written += instructions
+        if self._written > limits.MOST_INSTRUCTIONS:
+            raise limits.too_large(self.name, limits.MOST_INSTRUCTIONS, "instructions as written")
+
+    def _holds_a_sum(self, dst: View) -> bool:
+        return (dst.buffer, dst.offset) in self._multiplied
+
+    def _note_sum(self, dst: View) -> None:
+        self._multiplied.add((dst.buffer, dst.offset))
+
+    def _attribute(self, instruction: Instruction, frame: FrameType) -> None:
+        while frame.f_back and frame.f_globals.get("__package__") in LANGUAGE:
+            frame = frame.f_back
+        instruction.site = (frame.f_code.co_filename, frame.f_lineno)
+
+    def assign(self, dst: View, value: View | float) -> None:
+        """What `dst[...] = value` emits."""
+        if not isinstance(value, View):
+            self.emit(Memset(dst, value))
+        elif Memory.HBM in (dst.memory, value.memory):
+            self.emit(DmaCopy(with_an_axis(dst), with_an_axis(value)))
+        else:
+            self.emit(TensorCopy(dst, value))
+
+    def use_accumulator(self, instruction: Any, *, anew: bool) -> None:
+        """A tile stands for an engine's accumulator, once a second instruction goes on from what a first left."""
+        engine = instruction.engine
+        if not anew:
+            if (last := self._accumulating.get(engine)) is None:
+                raise ProgramError(
+                    f"reduce_cmd.{instruction.reduce_cmd} reads the {engine} engine's accumulator, which is "
+                    "uninitialised; start it with reduce_cmd=nisa.reduce_cmd.reset_reduce"
+                )
+            last.registers = last.registers or new_tile((last.dst.shape[0], 1), float32, Memory.SBUF)
+            instruction.registers = last.registers.ap([(1, instruction.dst.shape[0]), (1, 1)])
+        self._accumulating[engine] = instruction
+
+    def keep_in_order(self, *instructions: Instruction) -> None:
+        sequence = next(self._sequences)
+        for instruction in instructions:
+            instruction.sequences += (sequence,)
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Each engine issues the instructions of the body as they come."""
+        block, first = self._open, len(self._open)
+        yield
+        for engine in Engine:
+            self.keep_in_order(*(each for each in block[first:] if each.engine is engine))
+
+    def meet(self) -> None:
+        """Wait until all the programs of the grid have come here."""
+        raise ProgramError(
+            "only a kernel that is launched on two cores can wait for the other; call kernel[2](...)"
+        )
+
+    def add_calls(self, calls: Iterable[TracedCall]) -> None:
+        """Go on with blocks that were traced elsewhere."""
+        self._close_block()
+        self.calls += calls
+
+    def once_per_block(self, key: Hashable, make: Callable[[], View]) -> View:
+        """A constant tile, which is made at its first use in each block."""
+        if key not in self._constants:
+            self._constants[key] = make()
+        return self._constants[key]
+
+    def shared(
+        self, steps: Sequence[_Step], locate: Callable[[_Step], tuple[Hashable, Sequence[tuple[View, int]]]]
+    ) -> Iterator[_Step]:
+        """Iterate over the steps of a loop, so that equal steps share their blocks.
+
+        `locate(step)` gives a key, and for each HBM tensor that the loop touches the offset at which the
+        step starts in it. Only the first step with a key is yielded; later ones call its blocks with moved
+        bases. Tiles do not live from one step to the next, nor into or out of the loop. A rank's cores
+        share the steps between them.
+        """
+        if len(steps) == 1:
+            yield steps[0]
+            return
+        self._close_block()
+        traced: dict[Hashable, tuple[list[TracedCall], list[int]]] = {}
+        for number, step in enumerate(steps):
+            key, starts = locate(step)
+            first = len(self.calls)
+            shifts = self._shifts(starts, traced[key][1]) if key in traced else None
+            if shifts is None:
+                yield step
+                self._close_block()
+                traced[key] = self.calls[first:], [offset for _, offset in starts]
+            else:
+                for block, inner, _ in traced[key][0]:
+                    self.calls.append(
+                        TracedCall(block, {n: shifts.get(n, 0) + inner.get(n, 0) for n in (*shifts, *inner)})
+                    )
+            core = number * self.target.cores // len(steps)
+            self.calls[first:] = [call._replace(core=core) for call in self.calls[first:]]
+
+    @staticmethod
+    def _shifts(starts: Sequence[tuple[View, int]], originals: list[int]) -> dict[int, int] | None:
+        shifts: dict[int, int] = {}
+        for (view, offset), original in zip(starts, originals, strict=True):
+            assert isinstance(view.buffer, Argument)
+            if shifts.setdefault(view.buffer.position, offset - original) != offset - original:
+                return None
+        return shifts
+
+    def _close_block(self) -> None:
+        if self._open:
+            name = f"{self.name}.{self._block_count}" if self._block_count else self.name
+            self.calls.append(TracedCall(Block(name, self._open), {}))
+            self._open, self._constants, self._accumulating = [], {}, {}
+            self._block_count += 1
+
+
+def with_an_axis(view: View) -> View:
+    """A single element in HBM has none, and a transfer needs one."""
+    return view if view.shape else view.expand_dim(0)
+
+
+def current() -> Builder:
+    return cast(Builder, emission.current())
+
+
+def is_building() -> bool:
+    return emission.active.get(None) is not None

@@ -1,0 +1,216 @@
+"""The checker: follows a traced kernel element by element, for the faults that the verifier is too coarse for.
+
+It needs no values. What depends on them, an activation's range, the instructions watch once they are `checked`.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..machine import patterns
+from ..machine.errors import Site
+from ..machine.instruction import Engine, Instruction, Role
+from ..machine.isa.tensor import NcMatmul
+from ..machine.memory import Argument, Tile, View
+from ..machine.program import Block
+from ..machine.verify import fault, needs_values, verify_instruction
+from .builder import Builder
+from .coverage import Coverage
+
+
+class Finding(NamedTuple):
+    """Something to warn of. What makes a kernel impossible to run is raised instead."""
+
+    site: Site | None
+    message: str
+
+
+def check(builder: Builder, results: Sequence[View] = ()) -> list[Finding]:
+    """Raise ProgramError at the kernel's first fault. `results` are the tensors that it returns."""
+    checker = _Checker(builder)
+    for instruction, operands in accesses(builder, lambda block: _telling(block, builder.given)):
+        checker.step(instruction, operands)
+    for view in results:
+        checker.returned(view)
+    return list(dict.fromkeys(checker.findings))
+
+
+def accesses(
+    builder: Builder, repeated: Callable[[Block], list[Instruction]]
+) -> Iterator[tuple[Instruction, list[tuple[Role, View]]]]:
+    """The instructions as they run, with their operands at each call's bases.
+
+    Of a block that is called again, only the `repeated` come again, with their operands in HBM alone.
+    """
+    seen: set[Block] = set()
+    repeated = functools.cache(repeated)
+    for block, shifts, _ in builder.calls:
+        again = block in seen
+        for instruction in repeated(block) if again else block.instructions:
+            operands = instruction.operands()
+            if again or shifts:
+                operands = [
+                    (role, replace(view, offset=view.offset + shifts.get(view.buffer.position, 0)))
+                    if isinstance(view.buffer, Argument)
+                    else (role, view)
+                    for role, view in operands
+                    if not again or isinstance(view.buffer, Argument)
+                ]
+            yield instruction, operands
+        seen.add(block)
+
+
+def transfers(block: Block) -> list[Instruction]:
+    return [each for each in block.instructions if each.engine is Engine.dma]
+
+
+def _telling(block: Block, given: Sequence[View]) -> list[Instruction]:
+    """The transfers that can show a new fault at other bases. A given tensor is whole, so only its ends matter."""
+    kept: set[Instruction] = set()
+    reaches: dict[Argument, list[tuple[int, int, Instruction]]] = defaultdict(list)
+    for transfer in transfers(block):
+        for _, view in transfer.operands():
+            if isinstance(view.buffer, Argument) and view.buffer.position < len(given):
+                reaches[view.buffer].append((*view.byte_range(), transfer))
+            elif isinstance(view.buffer, Argument):
+                kept.add(transfer)
+    for each in reaches.values():
+        kept |= {min(each, key=lambda reach: reach[0])[2], max(each, key=lambda reach: reach[1])[2]}
+    return [each for each in block.instructions if each in kept]
+
+
+class _Checker:
+    def __init__(self, builder: Builder) -> None:
+        self.findings: list[Finding] = []
+        self._target, self._arguments = builder.target, builder.arguments
+        self._written = Coverage(builder.arguments)
+        for given in builder.given:
+            self._written.fill(given.buffer)
+        self._verified: set[Instruction] = set()
+        self._last_use = {
+            view.buffer: instruction
+            for block in dict.fromkeys(call.block for call in builder.calls)
+            for instruction in block.instructions
+            for _, view in instruction.operands()
+        }
+        self._last_writer: dict[Tile | Argument, Instruction] = {}
+        self._multiplied: set[Tile | Argument] = set()
+        # Each live tile with an explicit address, and the last write over it through another.
+        self._pinned: dict[Tile, tuple[Instruction, View] | None] = {}
+
+    def step(self, instruction: Instruction, operands: list[tuple[Role, View]]) -> None:
+        if instruction not in self._verified:
+            self._verified.add(instruction)
+            for role, view in operands:
+                if min(view.strides, default=0) < 0:
+                    raise fault(
+                        instruction,
+                        f"{role.name} has strides {view.strides}; those under 0 are not simulated",
+                    )
+            verify_instruction(instruction, self._target)
+            instruction.checked = True
+        for role, view in operands:
+            if isinstance(view.buffer, Argument):
+                self._check_bounds(instruction, role, view, view.buffer)
+            if needs_values(instruction, role):
+                self._check_written(instruction, role, view)
+        if isinstance(instruction, NcMatmul):
+            self._check_sum(instruction)
+        for role, view in operands:
+            if role.writes:
+                self._write(instruction, view)
+        for _, view in operands:
+            if isinstance(tile := view.buffer, Tile) and self._last_use[tile] is instruction:
+                self._written.forget(tile)
+                self._pinned.pop(tile, None)
+
+    def returned(self, view: View) -> None:
+        assert isinstance(view.buffer, Argument)
+        if view.dtype.itemsize != view.buffer.dtype.itemsize:
+            view = self._arguments[view.buffer.position]
+        if view.size and (gaps := self._written.gaps(view)) is not None:
+            writer = self._last_writer.get(view.buffer)
+            message = f"a result is uninitialised in part: {_counted(gaps, view)}; write all of it"
+            self.findings.append(Finding(writer.site if writer else None, message))
+
+    def _check_bounds(self, instruction: Instruction, role: Role, view: View, buffer: Argument) -> None:
+        whole = self._arguments[buffer.position]
+        limit, stop = (
+            patterns.span(whole.shape, whole.strides),
+            view.offset + patterns.span(view.shape, view.strides),
+        )
+        if view.offset < 0 or stop > limit:
+            raise fault(
+                instruction,
+                f"{role.name} is out of bounds: it spans elements {view.offset} to {stop} of {_named(view)}, which "
+                f"has {limit} in shape {whole.shape}; shorten the pattern or its offset",
+            )
+
+    def _check_written(self, instruction: Instruction, role: Role, view: View) -> None:
+        gaps = self._written.gaps(view)
+        intruder = self._pinned.get(view.buffer) if isinstance(view.buffer, Tile) else None
+        if gaps is None or (role.partly and not intruder and not gaps.all()):
+            return
+        if intruder:
+            raise fault(instruction, _overlapping(view, *intruder))
+        remedy = "write them first, as with nisa.memset, or slice the operand to what is written"
+        if not role.reads:
+            remedy = "let the first matmul of a sum overwrite, with accumulate=False"
+        raise fault(instruction, f"{role.name} reads uninitialised memory: {_counted(gaps, view)}; {remedy}")
+
+    def _check_sum(self, matmul: NcMatmul) -> None:
+        if matmul.accumulate and matmul.dst.buffer not in self._multiplied and self._target.generation < 4:
+            message = (
+                f"on {self._target.name} a matmul that adds onto what no matmul wrote is undefined; open the sum "
+                "with accumulate=False"
+            )
+            self.findings.append(Finding(matmul.site, message))
+        self._multiplied.add(matmul.dst.buffer)
+
+    def _write(self, instruction: Instruction, view: View) -> None:
+        self._written.mark(view)
+        tile = view.buffer
+        if isinstance(tile, Argument):
+            self._last_writer[tile] = instruction
+        elif tile.pinned:
+            first = view.offset // view.pitch
+            start, stop = (_addresses(tile)[0] + end for end in view.byte_range())
+            for other in self._pinned:
+                base, end = _addresses(other)
+                if other is not tile and other.memory is tile.memory and base < stop and start < end:
+                    self._written.clear(
+                        other, slice(first, first + view.shape[0]), max(0, start - base), stop - base
+                    )
+                    self._pinned[other] = instruction, view
+            self._pinned.setdefault(tile, None)
+
+
+def _addresses(tile: Tile | Argument) -> tuple[int, int]:
+    assert isinstance(tile, Tile) and tile.address is not None
+    return tile.address, tile.address + tile.partition_bytes
+
+
+def _overlapping(view: View, writer: Instruction, other: View) -> str:
+    (start, stop), (base, end) = _addresses(view.buffer), _addresses(other.buffer)
+    line = f" at line {writer.site[1]}" if writer.site else ""
+    return (
+        f"explicit addresses overlap: {_named(view)} has bytes {start} to {stop} of {view.memory}, and "
+        f"{_named(other)}, with bytes {base} to {end}, was written over it{line} before this read; move the "
+        f"second to byte {stop}, or leave out `address`"
+    )
+
+
+def _named(view: View) -> str:
+    return repr(view.name) if view.name else "a tile" if isinstance(view.buffer, Tile) else "a tensor"
+
+
+def _counted(gaps: np.ndarray, view: View) -> str:
+    first = [int(n) for n in np.unravel_index(gaps.argmax(), gaps.shape)]
+    return (
+        f"{np.count_nonzero(gaps)} of {gaps.size} elements of {_named(view)} in {view.memory} are never written "
+        f"before, the first at {first}"
+    )

@@ -1,0 +1,1 @@
+"""The executor, which computes a program's values."""

@@ -1,0 +1,190 @@
+"""The simulated core: its memories, and the execution of programs on them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...machine.dependences import overlaps_itself
+from ...machine.dtypes import DType
+from ...machine.errors import AssertionFault, DivisionFault, IndexFault
+from ...machine.instruction import Generators, Meaning, copy
+from ...machine.memory import Argument, Memory, View
+from ...machine.program import Block, Call, Program
+from ...machine.targets import PARTITIONS, Target
+from ...machine.verify import capacity
+from . import merge
+from .alias import Alias
+from .step import Step
+
+# An HBM operand: its place among a step's operands, its argument, then shape, strides and offset.
+_Reach = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
+_Bound = list[tuple[Meaning, list[Any], list[_Reach]]]
+# Arguments that are read through an alias, with the alias.
+_Redirection = tuple[tuple[int, Alias], ...]
+
+
+class Core:
+    """One NeuronCore. It runs one program at a time.
+
+    With `merging` off it executes every instruction by itself, which is the reference for the merged form.
+    """
+
+    def __init__(self, target: Target, *, merging: bool = True) -> None:
+        self.target = target
+        self._steps_of = merge.merged if merging else merge.one_by_one
+        self._lock = threading.Lock()
+        self._generators = Generators(torch.Generator())
+        self._bound: weakref.WeakKeyDictionary[Block, dict[_Redirection, _Bound | None]]
+        self._bound = weakref.WeakKeyDictionary()
+        # An odd number of cache lines a partition keeps the partitions out of each other's cache sets.
+        self._pitch = {m: (capacity(m, target) // 64 + 1 | 1) * 64 for m in (Memory.SBUF, Memory.PSUM)}
+        with torch.inference_mode():
+            self._memories = {
+                memory: torch.empty(PARTITIONS * pitch, dtype=torch.uint8, device="cpu")
+                for memory, pitch in self._pitch.items()
+            }
+        self._typed = functools.cache(self._view_as)
+
+    def run(
+        self,
+        program: Program,
+        hbm: dict[int, torch.Tensor],
+        aliases: Mapping[int, Alias] | None = None,
+        rounding: torch.Generator | None = None,
+    ) -> None:
+        """Execute a program on flat tensors, one for each of its inputs and outputs.
+
+        Where `aliases` has a buffer, `hbm` holds the alias's source in its place. Casts round stochastically
+        if there is a generator for `rounding`.
+        """
+        hbm, aliases = dict(hbm), dict(aliases or {})
+        with self._lock, torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            self._generators.rounding, self._generators.warned = rounding, set()
+            for launch, (born, dead) in zip(program.launches, _turnover(program), strict=True):
+                for buffer in born:
+                    dtype, size = program.buffers[buffer]
+                    hbm[buffer] = torch.empty(size, dtype=dtype.storage)
+                try:
+                    for call in launch.calls:
+                        self._call(call, program, hbm, aliases)
+                except (IndexFault, DivisionFault, AssertionFault) as fault:
+                    where = launch.origin.line or f"kernel {launch.origin.kernel}"
+                    raise type(fault)(f"{fault}, at {where}") from None
+                for buffer in dead:
+                    del hbm[buffer]
+
+    def _call(
+        self, call: Call, program: Program, hbm: dict[int, torch.Tensor], aliases: dict[int, Alias]
+    ) -> None:
+        # An alias is shifted so that the block's offsets, which start at its base, apply as they are.
+        redirection = tuple(
+            (position, aliases[buffer]._replace(offset=aliases[buffer].offset - base))
+            for position, (buffer, base) in enumerate(call.bases)
+            if buffer in aliases
+        )
+        steps = self._bind(call.block, redirection)
+        if steps is None:
+            for position, _ in redirection:
+                if (buffer := call.bases[position][0]) in aliases:
+                    hbm[buffer] = _copy_out(hbm[buffer], aliases.pop(buffer), program.buffers[buffer].size)
+            steps = self._bind(call.block, ())
+        assert steps is not None
+        tensors = [hbm[buffer] for buffer, _ in call.bases]
+        bases = [
+            tensor.storage_offset() + (0 if buffer in aliases else base)
+            for tensor, (buffer, base) in zip(tensors, call.bases, strict=True)
+        ]
+        with self._yielded() if call.block.is_collective else contextlib.nullcontext():
+            for meaning, operands, reaches in steps:
+                if reaches:
+                    operands = operands.copy()
+                    for place, argument, shape, strides, offset in reaches:
+                        operands[place] = tensors[argument].as_strided(
+                            shape, strides, bases[argument] + offset
+                        )
+                meaning(*operands)
+
+    @contextlib.contextmanager
+    def _yielded(self) -> Iterator[None]:
+        """Nothing on chip outlives a collective, so while one rank waits there the others use these memories."""
+        rounding = self._generators.rounding
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+            self._generators.rounding = rounding
+
+    def _bind(self, block: Block, redirection: _Redirection) -> _Bound | None:
+        known = self._bound.setdefault(block, {})
+        if redirection not in known:
+            steps = self._steps_of(block, self.target, dict(redirection))
+            known[redirection] = None if steps is None else [self._bind_step(step) for step in steps]
+        return known[redirection]
+
+    def _bind_step(self, step: Step) -> tuple[Meaning, list[Any], list[_Reach]]:
+        meaning = step.instruction.meaning(self.target, self._generators) if step.instruction else copy
+        if step.instruction and step.instruction.checked and overlaps_itself(step.instruction):
+            meaning = _reading_first(meaning, step.writes)
+        operands, reaches = [], []
+        for place, view in enumerate(step.views):
+            if isinstance(view.buffer, Argument):
+                reaches.append((place, view.buffer.position, view.shape, view.strides, view.offset))
+                if view.dtype.storage is not view.buffer.dtype.storage:
+                    meaning = _reinterpreting(meaning, place, view.dtype.storage)
+            operands.append(None if isinstance(view.buffer, Argument) else self._on_chip(view))
+        return meaning, operands, reaches
+
+    def _on_chip(self, view: View) -> torch.Tensor:
+        assert not isinstance(view.buffer, Argument) and view.buffer.address is not None
+        pitch, real_pitch = view.pitch, self._pitch[view.memory] // view.dtype.itemsize
+        offset, *strides = (n // pitch * real_pitch + n % pitch for n in (view.offset, *view.strides))
+        start = offset + view.buffer.address // view.dtype.itemsize
+        return self._typed(view.memory, view.dtype).as_strided(view.shape, strides, start)
+
+    def _view_as(self, memory: Memory, dtype: DType) -> torch.Tensor:
+        return self._memories[memory].view(dtype.storage)
+
+
+def _reading_first(meaning: Meaning, writes: Sequence[bool]) -> Meaning:
+    """For an instruction whose result lands on its inputs, which generated code never has."""
+    return lambda *given: meaning(
+        *(x if written else x.clone() for x, written in zip(given, writes, strict=True))
+    )
+
+
+def _reinterpreting(meaning: Meaning, place: int, dtype: torch.dtype) -> Meaning:
+    """For an operand in HBM that is viewed as another dtype of the same width."""
+    return lambda *given: meaning(*given[:place], given[place].view(dtype), *given[place + 1 :])
+
+
+def _copy_out(source: torch.Tensor, alias: Alias, size: int) -> torch.Tensor:
+    shape, here, there = zip(*alias.axes, strict=True) if alias.axes else ((), (), ())
+    result = torch.empty(size, dtype=source.dtype)
+    start = source.storage_offset() + alias.source_offset
+    result.as_strided(shape, here, alias.offset).copy_(source.as_strided(shape, there, start))
+    return result
+
+
+_turnovers: weakref.WeakKeyDictionary[Program, Sequence[tuple[list[int], list[int]]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _turnover(program: Program) -> Sequence[tuple[list[int], list[int]]]:
+    """For each launch, the buffers to make before it and those to free after it."""
+    if program not in _turnovers:
+        changes: list[tuple[list[int], list[int]]] = [([], []) for _ in program.launches]
+        for buffer, (first, last) in program.buffer_spans().items():
+            if buffer not in program.inputs and buffer not in program.outputs:
+                changes[first][0].append(buffer)
+                changes[last][1].append(buffer)
+        _turnovers[program] = changes
+    return _turnovers[program]

@@ -1,0 +1,99 @@
+"""Reads a tile that only holds a copy at the copy's source, and drops the copies that nothing then reads.
+
+    a = load(x);  b = transpose(a);  c = copy(b);  matmul(c, w)   ->   matmul(x.T, w)
+
+A source in HBM is one that the block never writes. One on chip serves until any of its tile's bytes are written
+again, be it through another tile at the same address.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...machine.memory import Argument, Memory, Tile, View
+from ...machine.targets import Target
+from ...machine.verify import capacity
+from .alias import Alias
+from .step import Step, bounds, is_addressable
+
+_LINE_BYTES = 64
+
+
+class _Write(NamedTuple):
+    """Bytes of a tile, the step that wrote them and, if that is a copy, how to read its source."""
+
+    start: int
+    stop: int
+    position: int
+    copy: tuple[Alias, View] | None
+
+
+class _Changes:
+    """When each buffer was last written: a tile as far as the steps have been gone through, and HBM at all."""
+
+    def __init__(self, steps: list[Step], target: Target) -> None:
+        self._in_hbm = {view.buffer for step in steps for view in _written(step) if view.memory is Memory.HBM}
+        self._on_chip = {
+            memory: np.full(capacity(memory, target) // _LINE_BYTES + 1, -1)
+            for memory in (Memory.SBUF, Memory.PSUM)
+        }
+
+    def add(self, tile: Tile, position: int) -> None:
+        self._lines(tile)[:] = position
+
+    def since(self, buffer: Tile | Argument, position: int) -> bool:
+        if isinstance(buffer, Argument):
+            return buffer in self._in_hbm
+        return bool(self._lines(buffer).max() >= position)
+
+    def _lines(self, tile: Tile) -> np.ndarray:
+        assert tile.address is not None
+        last = tile.address + tile.partition_bytes - 1
+        return self._on_chip[tile.memory][tile.address // _LINE_BYTES : last // _LINE_BYTES + 1]
+
+
+def forward(steps: list[Step], target: Target) -> list[Step]:
+    changes = _Changes(steps, target)
+    history: dict[Tile, list[_Write]] = {}
+    unread: set[int] = set()
+    for position, step in enumerate(steps):
+        written = [(view, view.buffer) for view in _written(step) if isinstance(view.buffer, Tile)]
+        # A step's own results count, since it may write them before it has read all of a source.
+        for _, tile in written:
+            changes.add(tile, position)
+        for index, view in enumerate(step.views):
+            if isinstance(view.buffer, Tile) and (writes := history.get(view.buffer)):
+                start, stop = bounds(view)
+                overlapping = [write for write in writes if write.start < stop and start < write.stop]
+                through = (
+                    overlapping and not step.writes[index] and _at_source(view, overlapping[-1], changes)
+                )
+                if through:
+                    step.views[index] = through
+                else:
+                    unread.difference_update(write.position for write in overlapping)
+        for view, tile in written:
+            source = step.views[-1]
+            alias = None if step.instruction else Alias.of_copy(view, source)
+            if alias and not tile.resident:
+                unread.add(position)
+            if alias or tile in history:
+                write = _Write(*bounds(view), position, (alias, source) if alias else None)
+                history.setdefault(tile, []).append(write)
+    return [step for position, step in enumerate(steps) if position not in unread]
+
+
+def _written(step: Step) -> list[View]:
+    return [view for view, is_written in zip(step.views, step.writes, strict=True) if is_written]
+
+
+def _at_source(view: View, write: _Write, changes: _Changes) -> View | None:
+    if write.copy is None:
+        return None
+    alias, source = write.copy
+    if source.dtype is not view.dtype or changes.since(source.buffer, write.position):
+        return None
+    through = alias.read(view, source.buffer)
+    return through if through and is_addressable(through) else None

@@ -1,0 +1,1 @@
+"""The timing model, which predicts a program's time."""

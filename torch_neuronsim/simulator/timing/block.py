@@ -1,0 +1,255 @@
+"""A block prepared for the timeline, and how it plays from a given state of the core.
+
+Times are whole picoseconds, so that a state which was met before is recognised exactly.
+"""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...machine.costs import Cost, Queue, Shared, cost, picoseconds
+from ...machine.dependences import address_range, hazards
+from ...machine.errors import ProgramError
+from ...machine.instruction import Instruction
+from ...machine.isa.collective import Collective
+from ...machine.isa.dma import Transfer
+from ...machine.isa.scalar import Activation
+from ...machine.isa.tensor import NcMatmul
+from ...machine.memory import Memory, Tile
+from ...machine.program import Block
+from ...machine.targets import PARTITIONS, PSUM_BANK_BYTES, Target
+from .work import Work
+
+# Between blocks, on-chip memory is tracked in pieces of this size.
+_GRANULE_BYTES = {Memory.SBUF: 2048, Memory.PSUM: PSUM_BANK_BYTES}
+_MOST_REMEMBERED_STATES = 64
+_QUEUES = list(Queue)
+
+
+class Resource(NamedTuple):
+    """What one block hands to the next: the last write, or the last read, of a granule or an argument."""
+
+    memory: Memory
+    number: int
+    by_write: bool
+
+
+@dataclass
+class Usage:
+    """What a block or a program does, whatever the order."""
+
+    work: Work = Work()
+    peak_sbuf_bytes: int = 0
+
+    def add(self, other: Usage, times: int = 1) -> None:
+        self.work = Work.total((self.work, other.work.times(times)))
+        self.peak_sbuf_bytes = max(self.peak_sbuf_bytes, other.peak_sbuf_bytes)
+
+
+class State(NamedTuple):
+    """The core between two blocks, in times from the earliest moment that the second may start.
+
+    `warmth` is how far up its ramp the Tensor engine was when it last fell idle.
+    """
+
+    queues: tuple[int, ...] = (0,) * len(Queue)
+    calendars: tuple[tuple[int, ...], ...] = ((),) * len(Shared)
+    warmth: int = 0
+
+    def later(self, elapsed: int) -> State:
+        calendars = []
+        for edges in self.calendars:
+            past = bisect.bisect_right(edges, elapsed) // 2 * 2
+            calendars.append(tuple(max(0, edge - elapsed) for edge in edges[past:]))
+        idle = max(0, elapsed - self.queues[Queue.TENSOR])
+        queues = tuple(max(0, time - elapsed) for time in self.queues)
+        return State(queues, tuple(calendars), max(0, self.warmth - idle))
+
+
+class Outcome(NamedTuple):
+    """`released` has a time for each of the score's released resources."""
+
+    state: State
+    released: list[int]
+    end: int
+    throttled_ps: int
+
+
+@dataclass(eq=False)
+class BlockTiming:
+    """One way in which a block played: its instructions in issue order, and when each kept its engine busy.
+
+    An instruction that took turns at a port or at the DMA engines has its own time alone, up to its end.
+    So those of one queue never overlap, and they sum to the engine's active time.
+    """
+
+    instructions: list[Instruction]
+    queues: list[Queue]
+    starts: list[int]
+    ends: list[int]
+
+
+def _book(edges: list[int], ready: int, duration: int) -> int:
+    """Give work the earliest free time of a calendar, gaps included, and return when it ends.
+
+    A calendar lists the start and the end of each busy stretch, in order.
+    """
+    first = index = bisect.bisect_right(edges, ready)
+    now = ready
+    if index % 2:
+        now, index = edges[index], index + 1
+    while index < len(edges) and edges[index] - now < duration:
+        duration -= edges[index] - now
+        now, index = edges[index + 1], index + 2
+    if first % 2 == 0 and first and edges[first - 1] == ready:
+        first -= 1
+    edges[first:index] = [now + duration] if first % 2 else [ready, now + duration]
+    return now + duration
+
+
+class BlockSchedule:
+    def __init__(self, block: Block, target: Target) -> None:
+        self.target = target
+        self._outcomes: dict[tuple[State, tuple[int, ...]], Outcome] = {}
+        self._takes = weakref.WeakValueDictionary[tuple[State, tuple[int, ...]], BlockTiming]()
+        order = block.issue_order or range(len(block.instructions))
+        self._instructions = instructions = [block.instructions[position] for position in order]
+        costs, work = _priced(instructions, target)
+        waits = _semaphore_waits(block, costs)
+        first: dict[Resource, dict[Queue, int]] = {}
+        last: dict[Resource, dict[Queue, int]] = {}
+        for rank, (instruction, (queue, *_)) in enumerate(zip(instructions, costs, strict=True)):
+            for memory, numbers, writes, inherits in _touched(instruction):
+                for number in numbers:
+                    last.setdefault(Resource(memory, number, writes), {})[queue] = rank
+                    # Steps of a kernel store to one argument side by side, and need not wait for each other.
+                    for by_write in (False, memory is not Memory.HBM) if writes else (True,) * inherits:
+                        first.setdefault(Resource(memory, number, by_write), {}).setdefault(queue, rank)
+        self.awaited, self.released = list(first), list(last)
+        in_sbuf = {resource.number for resource in last if resource.memory is Memory.SBUF}
+        self.usage = Usage(work, len(in_sbuf) * _GRANULE_BYTES[Memory.SBUF] * PARTITIONS)
+        self._releasers = [tuple(users.values()) for users in last.values()]
+        # The times of awaited resources follow the instructions' own in one list, so both are plain waits.
+        for slot, users in enumerate(first.values(), len(costs)):
+            for rank in users.values():
+                waits[rank].append(slot)
+        self._notes = [
+            (int(c.queue), c.busy, c.latency, c.ports, tuple(w)) for c, w in zip(costs, waits, strict=True)
+        ]
+
+    def play(self, state: State, available: tuple[int, ...]) -> Outcome:
+        """`available` has a time for each awaited resource."""
+        if (outcome := self._outcomes.get((state, available))) is None:
+            if len(self._outcomes) >= _MOST_REMEMBERED_STATES:
+                self._outcomes.clear()
+            outcome = self._outcomes[state, available] = self._play(state, available)[0]
+        return outcome
+
+    def take(self, state: State, available: tuple[int, ...]) -> BlockTiming:
+        """Equal takes are one object, for as long as someone holds it."""
+        if take := self._takes.get((state, available)):
+            return take
+        _, done, throttled = self._play(state, available)
+        take = self._takes[state, available] = BlockTiming(self._instructions, [], [], [])
+        for (queue, busy, latency, *_), readable, slowed in zip(self._notes, done, throttled, strict=False):
+            take.queues.append(_QUEUES[queue])
+            take.starts.append(readable - latency - busy - slowed)
+            take.ends.append(readable - latency)
+        return take
+
+    def _play(self, state: State, available: tuple[int, ...]) -> tuple[Outcome, list[int], list[int]]:
+        """The outcome, and for each instruction when its result can be read and how long it was throttled."""
+        free, calendars, warmth = list(state.queues), [list(edges) for edges in state.calendars], state.warmth
+        descriptors, engines = calendars[Shared.DESCRIPTORS], calendars[Shared.DMA_ENGINES]
+        issue, ramp = picoseconds(self.target.dma_issue_ns), picoseconds(self.target.tensor_ramp_ns)
+        tensor, first_dma = int(Queue.TENSOR), int(Queue.LOAD)
+        moved, throttled = [0] * len(Queue), [0] * len(self._notes)
+        done = [0] * len(self._notes) + list(available)
+        for rank, (queue, busy, latency, ports, waits) in enumerate(self._notes):
+            start = free[queue]
+            for other in waits:
+                if done[other] > start:
+                    start = done[other]
+            if queue >= first_dma:
+                free[queue] = _book(descriptors, start, issue)
+                moved[queue] = end = _book(engines, max(free[queue], moved[queue]), busy)
+            else:
+                end = start + busy
+                if queue == tensor and ramp:
+                    # Work warms the array and idleness cools it as fast, so below half use it stays capped.
+                    warmth = max(0, warmth - (start - free[queue]))
+                    end = start + busy * 2 * ramp // (ramp + warmth)
+                    throttled[rank] = end - start - busy
+                    warmth = min(ramp, warmth + end - start)
+                for port in ports:
+                    end = max(end, _book(calendars[port], start, busy))
+                free[queue] = end
+            done[rank] = end + latency
+        after = State(tuple(free), tuple(map(tuple, calendars)), warmth)
+        released = [max(done[rank] for rank in users) for users in self._releasers]
+        return (
+            Outcome(after, released, max(done[: len(self._notes)], default=0), sum(throttled)),
+            done,
+            throttled,
+        )
+
+
+def _priced(instructions: list[Instruction], target: Target) -> tuple[list[Cost], Work]:
+    costs, counts, tables = [], Counter(instructions=len(instructions)), {"copy"}
+    for instruction in instructions:
+        priced = cost(instruction, target)
+        if isinstance(instruction, Transfer):
+            read, written = instruction.hbm_bytes()
+            counts["hbm_read_bytes"] += read
+            counts["hbm_write_bytes"] += written
+            if isinstance(instruction, Collective):
+                counts["collective_ps"] += priced.busy + priced.latency
+        elif isinstance(instruction, NcMatmul):
+            counts["matmul_flops"] += instruction.flops
+        elif isinstance(instruction, Activation) and instruction.op not in tables:
+            tables.add(instruction.op)
+            priced = priced._replace(busy=priced.busy + picoseconds(target.activation_table_ns))
+        counts[f"{instruction.engine}_ps"] += priced.busy
+        costs.append(priced)
+    return costs, Work(**counts)
+
+
+def _touched(instruction: Instruction) -> Iterator[tuple[Memory, range, bool, bool]]:
+    """Each operand's granules or argument, whether it is written, and whether an earlier block filled it."""
+    for role, view in instruction.operands():
+        space, start, stop = address_range(view)
+        if isinstance(space, Memory):
+            assert isinstance(view.buffer, Tile)
+            size = _GRANULE_BYTES[space]
+            yield space, range(start // size, (stop - 1) // size + 1), role.writes, view.buffer.resident
+        else:
+            yield Memory.HBM, range(space, space + 1), role.writes, True
+
+
+def _semaphore_waits(block: Block, costs: list[Cost]) -> list[list[int]]:
+    """For each instruction in issue order, those whose end it waits for: at most one in each queue.
+
+    The order within a queue covers every hazard there but one: a result must be whole before it is read.
+    """
+    order, found = block.issue_order or range(len(costs)), hazards(block)
+    rank_of = {position: rank for rank, position in enumerate(order)}
+    waits = []
+    for rank, position in enumerate(order):
+        results, overwritten = found[position]
+        latest: dict[Queue, int] = {}
+        for earlier in results | overwritten:
+            other = rank_of[earlier]
+            if other > rank:
+                raise ProgramError(
+                    f"{block.name} issues instruction {position} before {earlier}, which it needs"
+                )
+            queue = costs[other].queue
+            if (earlier in results or queue is not costs[rank].queue) and other > latest.get(queue, -1):
+                latest[queue] = other
+        waits.append(list(latest.values()))
+    return waits
