@@ -1,4 +1,4 @@
-"""Writes the docs that come from the code: the lists of ops.md and instructions.md, and the tutorial's profiles."""
+"""Writes the docs that come from the code: ops, instructions, AWS's names and the tutorial's profiles."""
 
 import inspect
 import math
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torch_neuronsim import compat
 from torch_neuronsim._torch import all_op_names, is_composite, schema
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.compiler.toolchain import Toolchain
@@ -25,6 +26,7 @@ from torch_neuronsim.options import Options
 PATH = Path(__file__).with_name("ops.md")
 INSTRUCTIONS_PATH = PATH.with_name("instructions.md")
 TUTORIAL_PATH = PATH.with_name("nki-tutorial.md")
+AWS_PATH = PATH.with_name("aws-api.md")
 _MARK = "<!-- docs/generate.py writes what follows. -->\n"
 _KINDS = {
     Kind.POINTWISE: ("Pointwise", "These fuse with each other, with reductions and after a product."),
@@ -140,7 +142,16 @@ def with_profiles(text: str) -> str:
     return re.sub(r"(?s)(?<=```text\n).*?(?=\n```)", lambda _: next(profiles), text)
 
 
+def with_aws_names(text: str) -> str:
+    rows = ["\n| AWS's module | Names |\n|---|---|\n"]
+    for module in compat.AWS_MODULES:
+        names = ", ".join(f"`{name}`" for name in sorted(compat.sources(module)))
+        rows.append(f"| `{module}` | {names or 'None; it can be imported'} |\n")
+    return text.partition(_MARK)[0] + _MARK + "".join(rows)
+
+
 if __name__ == "__main__":
+    write_atomically(AWS_PATH, with_aws_names(AWS_PATH.read_text()).encode())
     write_atomically(TUTORIAL_PATH, with_profiles(TUTORIAL_PATH.read_text()).encode())
     write_atomically(INSTRUCTIONS_PATH, with_instructions(INSTRUCTIONS_PATH.read_text()).encode())
     write_atomically(PATH, regenerated(PATH.read_text()).encode())

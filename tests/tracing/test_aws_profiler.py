@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from torch_neuronsim import Profile, tracing
-
-profiler = tracing.AWS_MODULES["torch_neuronx.experimental.profiler"]["profile"]
+from torch_neuronsim.tracing.profiler import profile as profiler
 
 
 @pytest.mark.parametrize(("kind", "auto_start", "calls"), [("operator", True, 3), ("trace", False, 2)])

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import torch_neuronsim
 from torch_neuronsim import parallel, training
 from torch_neuronsim.parallel import as_rank, parallel_state
+from torch_neuronsim.parallel.logger import get_logger
 from torch_neuronsim.runtime.ranks import run_ranks
 from torch_neuronsim.training import NeuronZero1Optimizer, load_checkpoint, save_checkpoint
 
@@ -324,8 +325,8 @@ def test_only_downcasting_keeps_float32_masters(alone, monkeypatch, variable, ma
 @pytest.mark.parametrize(("rank", "lines"), [(0, 2), (1, 1)])
 def test_only_the_first_rank_logs_by_default(rank, lines, capsys):
     with as_rank(2, rank):
-        parallel.logger.get_logger(f"script {rank}").info("loss")
-        parallel.logger.get_logger(f"script {rank}", rank0_only=False).info("loss")
+        get_logger(f"script {rank}").info("loss")
+        get_logger(f"script {rank}", rank0_only=False).info("loss")
     assert capsys.readouterr().out.count("loss") == lines
 
 

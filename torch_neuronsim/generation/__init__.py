@@ -1,7 +1,6 @@
 """Language models with a KV cache on the device, under the names of AWS's `neuronx_distributed_inference`."""
 
 import importlib.util
-from typing import Any
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError("Generation needs transformers: pip install 'torch-neuronsim[transformers]'")
@@ -36,8 +35,9 @@ from .config import (
     load_pretrained_config,
 )
 from .estimate import estimate_generation
-from .families import generate_buckets
-from .sampling import OnDeviceSamplingConfig, prepare_sampling_params, validate_sampling_params
+from .families import generate_buckets as generate_buckets
+from .sampling import OnDeviceSamplingConfig, prepare_sampling_params
+from .sampling import validate_sampling_params as validate_sampling_params
 
 __all__ = [
     "HuggingFaceGenerationAdapter",
@@ -63,28 +63,3 @@ __all__ = [
     "prepare_inputs_from_prompt",
     "prepare_sampling_params",
 ]
-
-_HOMES: dict[str, tuple[Any, ...]] = {
-    "models.config": (NeuronConfig, InferenceConfig, OnDeviceSamplingConfig),
-    "models.llama.modeling_llama": (NeuronLlamaForCausalLM, LlamaInferenceConfig),
-    "models.mistral.modeling_mistral": (NeuronMistralForCausalLM, MistralInferenceConfig),
-    "models.model_base": (NeuronBaseForCausalLM,),
-    "models.qwen2.modeling_qwen2": (NeuronQwen2ForCausalLM, Qwen2InferenceConfig),
-    "modules.autobucketing": (generate_buckets,),
-    "modules.generation.sampling": (prepare_sampling_params, validate_sampling_params),
-    "utils.accuracy": (
-        check_accuracy,
-        check_accuracy_logits,
-        check_accuracy_logits_v2,
-        generate_expected_logits,
-        get_generate_outputs,
-        prepare_inputs_from_prompt,
-    ),
-    "utils.benchmark": (benchmark_sampling,),
-    "utils.exceptions": (LogitMatchingValidationError,),
-    "utils.hf_adapter": (HuggingFaceGenerationAdapter, load_pretrained_config),
-}
-AWS_MODULES: dict[str, dict[str, object]] = {
-    f"neuronx_distributed_inference.{home}": {item.__name__: item for item in items}
-    for home, items in _HOMES.items()
-}

@@ -1,8 +1,7 @@
 """AWS's `torch_neuronx`: models traced for fixed shapes, as TorchScript modules."""
 
 from .._torch.modules import jit_load as load
-from . import profiler
-from .analysis import analyze, release
+from .analysis import analyze
 from .buckets import BucketModelConfig, bucket_model_trace
 from .data_parallel import DataParallel
 from .partitioner import PartitionerConfig
@@ -36,14 +35,3 @@ __all__ = [
     "set_neuron_cores",
     "trace",
 ]
-
-_PLACEMENT: dict[str, object] = {
-    each.__name__: each for each in (set_neuron_cores, set_multicore, neuron_cores_context, multicore_context)
-}
-AWS_MODULES: dict[str, dict[str, object]] = {
-    "torch_neuronx": {name: globals()[name] for name in __all__ if name not in ("cores_of", "load")}
-    | {"__version__": release()},
-    "torch_neuronx.experimental": _PLACEMENT,
-    "torch_neuronx.experimental.placement": _PLACEMENT,
-    "torch_neuronx.experimental.profiler": {"profile": profiler.profile},
-}
