@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torch_neuronsim
+from torch_neuronsim.distributed.timeline import Compute, Receive, Send, simulate
 from torch_neuronsim.runtime import events
 
 NAMES = ["</script><img src=x onerror=alert(1)>", "=1+1"]
@@ -44,14 +45,13 @@ def busy_profile():
     options = {"fallback": "allow", "logical_nc_config": 2}
     compiled = torch.compile(Model(), backend="neuronsim", dynamic=False, options=options)
     figures = {"step_time_s": 0.25, "bubble_fraction": 0.125, "rank_peak_hbm_bytes": [2**30, 2**31]}
-    spans = [
-        events.Span(f"rank {r}", f"forward {m}", (r + m) / 20, (r + m + 1) / 20)
-        for r in (0, 1)
-        for m in range(4)
-    ]
+    steps = {
+        0: [step for m in range(4) for step in (Compute(f"forward {m}", 50 * 10**9), Send("", 1, 0, 0))],
+        1: [step for m in range(4) for step in (Receive(0, 0), Compute(f"forward {m}", 50 * 10**9))],
+    }
+    world = events.WorldRun(simulate(steps), 0, {0: "rank 0", 1: "rank 1"})
     with torch_neuronsim.profile() as profile, torch.no_grad():
         for rows in (64, 64, 96):
             compiled(torch.randn(rows, 128))
-        for _ in range(2):
-            events.announce(lambda: events.Note(figures, spans))
+        events.emit(world, world, events.Annotation(figures))
     return profile

@@ -29,12 +29,12 @@ CASES = {
 
 
 def graphs_and_results(compiled, inputs):
-    plans, results = set(), []
-    with events.listening(lambda event: isinstance(event, events.PlanRun) and plans.add(event.plan)):
+    results = []
+    with events.recording() as log:
         for x in inputs:
             out = compiled(x)
             results.append((out, torch.autograd.grad(out.sin().sum(), x)))
-    return plans, results
+    return {event.plan for event in log if isinstance(event, events.PlanRun)}, results
 
 
 @pytest.mark.long

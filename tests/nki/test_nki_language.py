@@ -242,9 +242,9 @@ def test_two_programs_run_on_two_cores_and_are_timed_from_shapes_alone():
 
 
 def issued(kernel):
-    with events.muted((heard := []).append):
+    with events.recording() as log:
         nki.simulate(kernel)(X)
-    (block,) = heard[0].program.blocks()
+    (block,) = log[0].program.blocks()
     return [block.instructions[n].name for n in block.issue_order if block.instructions[n].engine == "vector"]
 
 

@@ -1,4 +1,4 @@
-"""Schedules, and the timeline that is played from them."""
+"""Schedules, and their predicted times."""
 
 import itertools
 
@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from pipeline_models import Block, Stack
+from torch_neuronsim.distributed.timeline import Compute, Receive, Send
 from torch_neuronsim.machine.targets import TRN1
-from torch_neuronsim.pipeline import estimate_step, scheduler, timeline
+from torch_neuronsim.pipeline import estimate_step, scheduler
+from torch_neuronsim.pipeline.schedule_figures import scheduled
 from torch_neuronsim.pipeline.wire import Parcel, Route
 from torch_neuronsim.simulator.timing.timeline import simulate
 from torch_neuronsim.training import NeuronZero1Optimizer
@@ -31,20 +33,15 @@ def test_orders():
 def test_equal_stages_give_the_published_bubble(ranks, rounds, chunks):
     """Narayanan et al., Efficient Large-Scale Language Model Training on GPU Clusters, section 2.2."""
     count = ranks * rounds
-    schedules = [scheduler.training_passes(count, chunks, ranks, rank) for rank in range(ranks)]
-    ledgers = [timeline.Ledger({x: timeline.Cost(1.0 + x.is_backward) for x in each}) for each in schedules]
-    bubble = timeline.play(ledgers, 0).figures["pipeline_bubble_fraction"]
+    steps = {rank: [] for rank in range(ranks)}
+    for rank, own in steps.items():
+        for each in scheduler.training_passes(count, chunks, ranks, rank):
+            before, after = each.preceding.stage, each.following.stage
+            own += [Receive(before % ranks, each.is_backward)] * (0 <= before < ranks * chunks)
+            own.append(Compute(str(each), 1 + each.is_backward))
+            own += [Send(str(each), after % ranks, each.is_backward, 0)] * (0 <= after < ranks * chunks)
+    bubble = scheduled(steps, 0)[1].figures["pipeline_bubble_fraction"]
     assert bubble == pytest.approx((ranks - 1) / (chunks * count + ranks - 1))
-
-
-def test_parcels_take_memory_until_they_have_arrived_and_are_taken():
-    """The first rank makes one a second and sends each in half a second. The second takes ten for each."""
-    costs = timeline.Cost(1.0, send_s=0.5, sent_bytes=100), timeline.Cost(10.0)
-    ledgers = [
-        timeline.Ledger(dict.fromkeys(scheduler.inference_passes(4, 1, 2, rank), costs[rank]))
-        for rank in (0, 1)
-    ]
-    assert timeline.play(ledgers, 0).figures["rank_peak_hbm_bytes"] == [100, 300]
 
 
 def test_a_send_between_instances_gets_a_cores_share_of_the_network():

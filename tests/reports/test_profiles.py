@@ -109,15 +109,17 @@ def test_a_summary_works_out_no_detail_and_detail_follows_later_runs(monkeypatch
 
 def test_it_prints_the_verdict_first_with_added_figures(profile):
     text = str(profile)
-    assert text.startswith("It fits on trn2") and "linalg_eigh x3" in profile.verdict()
+    assert "linalg_eigh x3" in text.splitlines()[0] and text.splitlines()[1].startswith("It fits on trn2")
     assert "layers.*.up" in text and "250 ms" in text and "12.5%" in text and "1.00 GiB, 2.00 GiB" in text
     assert str(profile_of([])) == "Nothing ran on a device."
     assert formats.printable("a\x1b[2J\nb") == r"a\x1b[2J\nb"
 
 
-def test_the_latest_note_wins():
-    notes = [events.Note({"fits": False, "steps": 1}), events.Note({"steps": 2})]
-    assert profile_of(notes).summary() == profile_of([]).summary() | {"fits": False, "steps": 2}
+def test_an_annotation_adds_figures_and_replaces_none():
+    added = [events.Annotation({"steps": 1}), events.Annotation({"steps": 2})]
+    assert profile_of(added).summary() == profile_of([]).summary() | {"steps": 2}
+    with pytest.raises(AssertionError, match="would replace"):
+        profile_of([events.Annotation({"fits": False})]).summary()
 
 
 def test_queues_are_named_in_the_machines_order():

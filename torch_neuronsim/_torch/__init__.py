@@ -90,6 +90,24 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def own_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each parameter and buffer that has its shape already, with the name of its module."""
+    for name, module in model.named_modules():
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                yield name, tensor
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward pass that is running has ended."""
+    if torch._C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor was written to in place, other than through `.data`."""
     return tensor._version

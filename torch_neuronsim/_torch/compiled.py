@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ class Uncompiled(NamedTuple):
 def around_each_call(ours: Callable[..., Any], scope: Callable[[dict[str, Any], Any], Any]) -> None:
     """For our backend alone, `torch.compile` gives `scope` the backend's keywords and what it compiles.
 
-    Each call then enters the context that the result makes of the arguments. Dynamo's own `backend_ctx_ctor`
+    Each call then goes through the result, as a thunk beside its arguments. Dynamo's own `backend_ctx_ctor`
     will not do: `torch.compile` hides it, and a dispatch mode that it opens corrupts the dispatcher's state.
     """
     compile_function = OptimizeContext.__call__
@@ -35,13 +34,13 @@ def around_each_call(ours: Callable[..., Any], scope: Callable[[dict[str, Any], 
         backend: Any = innermost_backend(context.callback)
         if getattr(backend, "compiler_fn", None) is not ours or not inspect.isfunction(compiled):
             return compiled
-        entered = scope(backend.kwargs, function)
+        surround = scope(backend.kwargs, function)
 
         def scoped(*args: Any, **kwargs: Any) -> Any:
             outer = set_eval_frame(None)
             try:
-                with nullcontext() if is_being_traced() else entered([*args, *kwargs.values()]):
-                    return compiled(*args, **kwargs)
+                call = functools.partial(compiled, *args, **kwargs)
+                return call() if is_being_traced() else surround(call, [*args, *kwargs.values()])
             finally:
                 set_eval_frame(outer)
 

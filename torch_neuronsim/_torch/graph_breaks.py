@@ -79,7 +79,7 @@ class Watcher(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, listener: Callable[[Any, FrameType], None]) -> None:
+    def __init__(self, listener: Callable[[Any, Any, FrameType], None]) -> None:
         super().__init__()
         self._listener = listener
 
@@ -92,7 +92,7 @@ class Watcher(TorchDispatchMode):
             caller: Any = sys._getframe(1)
             while caller.f_globals.get("__name__") in _DISPATCHING:
                 caller = caller.f_back
-            self._listener(op, caller)
+            self._listener(op, (args, kwargs), caller)
         return op(*args, **(kwargs or {}))
 
     @classmethod

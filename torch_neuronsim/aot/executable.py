@@ -20,8 +20,8 @@ from ..errors import OptionError, PluginError
 from ..extensions.toolchain import load_toolchain
 from ..frontend.dynamo import backend
 from ..options import Options
-from ..reports.memory import footprint
 from ..runtime import events
+from ..runtime.occupancy import Occupancy
 from . import archive, listing, ranges
 from .aliasing import overlap, shares_storage
 from .captured import Captured
@@ -124,7 +124,7 @@ class Executable:
 
     def footprint(self) -> dict[str, int]:
         """Bytes of HBM for weights, state, activations and scratch, at the example's sizes."""
-        return footprint(self.dry_run)
+        return Occupancy(self.dry_run).peak()
 
     def fallbacks(self) -> list[Fallback]:
         """The ops that run on the host."""
@@ -159,17 +159,17 @@ class Executable:
         loaded._is_loaded = True
         return loaded
 
-    def _announced(self, fakes: Sequence[torch.Tensor]) -> list[events.Event]:
-        call, heard = self._compiled(self.captured.dynamic_sizes()), list[events.Event]()
+    def _logged(self, fakes: Sequence[torch.Tensor]) -> list[events.Event]:
+        call = self._compiled(self.captured.dynamic_sizes())
         mode = _torch.detect_fake_mode(fakes) or _fake_mode()
-        with compile_lock, mode, torch.no_grad(), events.muted(heard.append):
+        with compile_lock, mode, torch.no_grad(), events.recording(exclusive=True) as log:
             call(*fakes)
-        return heard
+        return log
 
     @functools.cached_property
     def dry_run(self) -> list[events.Event]:
         mode = _fake_mode()
-        return self._announced([_fake(spec, mode) for spec in self._specs])
+        return self._logged([_fake(spec, mode) for spec in self._specs])
 
     def _compiled(self, sizes: Sequence[int]) -> Callable[..., Any]:
         def find() -> _Variant | None:
@@ -207,18 +207,18 @@ class Executable:
 
 def joint_footprint(members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]]) -> dict[str, int]:
     """The footprint of executables that take turns on a core, each with its weights. Shared ones count once."""
-    return footprint(event for heard in joint_dry_runs(members) for event in heard)
+    return Occupancy([event for log in joint_dry_runs(members) for event in log]).peak()
 
 
 def joint_dry_runs(
     members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]],
 ) -> Iterator[list[events.Event]]:
-    """What each would announce, where equal weights and state are one memory."""
+    """The log of each, where equal weights and state are one memory."""
     mode, fakes = _fake_mode(), dict[object, torch.Tensor]()
     for executable, weights in members:
         keys = [id(weights[spec.name]) if spec.name in weights else spec for spec in executable._specs]
         pairs = zip(keys, executable._specs, strict=True)
-        yield executable._announced([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
+        yield executable._logged([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
 
 
 @contextlib.contextmanager

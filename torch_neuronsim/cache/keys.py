@@ -69,7 +69,7 @@ def graph_key(module: GraphModule, context: Context, lines: list[str]) -> str:
         )
     modes = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
     known = _known_of(describe.symbols, context)
-    return digest(tools, context.phase, context.returned_outputs, modes, known, nodes)
+    return digest(tools, context.phase, modes, known, nodes)
 
 
 def _known_of(symbols: set[sympy.Symbol], context: Context) -> object:

@@ -31,8 +31,6 @@ class _Assembler:
         self.constants: dict[int, Any] = {}
         self.steps: list[Region | HostStep] = []
         self.outputs = cast(Sequence[Any], module.graph.output_node().args[0])
-        returned = self.outputs[: context.returned_outputs]
-        self.returned = {graph.owner(node) for node in returned if graph.is_tensor(node)}
 
     def plan(self) -> Plan:
         stages: dict[tuple[int, Place], list[Node]] = defaultdict(list)
@@ -123,12 +121,7 @@ class _Assembler:
             return spec._replace(role=Role.WEIGHT, recipe=self._recipe(node))
         if node in context.static_inputs or node.op == "get_attr":
             return spec._replace(role=Role.WEIGHT)
-        if is_output:
-            places = (context.placements.get(reader, (None,))[0] for reader in graph.readers(node))
-            return spec._replace(transferred=node in self.returned or Place.HOST in places)
-        is_given = node.op == "placeholder"
-        saved = context.phase == "backward" and is_given and not node.name.startswith("tangents")
-        return spec._replace(transferred=not saved and (maker is None or maker.place is not Place.DEVICE))
+        return spec
 
     def _recipe(self, node: Node) -> Recipe:
         numbers, pending = {node: 0}, [node]

@@ -54,8 +54,6 @@ class Context:
     float_inputs: set[Node] = field(default_factory=set)
     # Static inputs that are read as they lie, with no work at load time, because other graphs share them.
     shared_inputs: set[Node] = field(default_factory=set)
-    # How many of the first outputs go back to the host. The others are kept for the backward graph.
-    returned_outputs: int | None = None
 
     placements: dict[Node, Placement] = field(default_factory=dict)
     groups: dict[Node, int] = field(default_factory=dict)

@@ -61,14 +61,13 @@ class Recipe(NamedTuple):
 
 
 class TensorSpec(NamedTuple):
-    """A buffer of a region. `slot` is set for an input or an output, and `transferred` if the host sees it."""
+    """A buffer of a region. `slot` is set for an input or an output."""
 
     layout: Layout
     dtype: torch.dtype
     stored_as: DType
     slot: int | None = None
     role: Role = Role.ACTIVATION
-    transferred: bool = False
     recipe: Recipe | None = None
 
 

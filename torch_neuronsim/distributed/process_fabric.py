@@ -21,7 +21,8 @@ class ProcessFabric:
         return combined(kind, op, parts)[group.index(self.rank)]
 
     def send(self, data: torch.Tensor, peer: int, channel: int) -> None:
-        channels.post(data, peer, channel)
+        # The channel holds what it is given until the step ends, and the tensor itself may die at once.
+        channels.post(data.clone(), peer, channel)
 
 
 def if_joined() -> ProcessFabric | None:

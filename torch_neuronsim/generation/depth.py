@@ -8,28 +8,24 @@ blocks of L1 and L2, as the turns of successive kernels do, so the layers that a
 
 import dataclasses
 import re
-from collections.abc import Hashable
-from typing import NamedTuple
 
 from ..machine.program import Launch
 from ..runtime import events
+from ..runtime.events import Allocation
 
 _LAYER = re.compile(r"(?<=\blayers\.)\d+")
-
-
-class _Later(NamedTuple):
-    """The identity of a weight or a cache, as the counterpart of a traced one."""
-
-    original: Hashable
-    layers: int
 
 
 def traced_depth(layers: int) -> int:
     return min(layers, 4 + layers % 2)
 
 
-def deepened(event: events.ProgramRun, added: int) -> events.ProgramRun:
-    program, inputs = event.program, dict(event.inputs)
+def deepened(
+    event: events.ProgramRun, added: int, later: dict[tuple[Allocation, int], Allocation]
+) -> events.ProgramRun:
+    """`later` has the counterpart of a traced weight or cache some layers on, which programs share."""
+    program, weights, tensors = event.program, dict(event.weights), dict(event.tensors)
+    inputs, traced = set(program.inputs), dict[int, tuple[Allocation, int]]()
     launches, buffers, outputs = program.launches, list(program.buffers), set(program.outputs)
     numbers = [int(found[0]) if (found := _LAYER.search(each.origin.module)) else None for each in launches]
     if not added or 1 not in numbers:
@@ -37,10 +33,10 @@ def deepened(event: events.ProgramRun, added: int) -> events.ProgramRun:
     first, second, rest = map(numbers.index, (1, 2, 3))
     pattern = launches[first:second], launches[second:rest]
     following = {
-        earlier: later
+        earlier: next_
         for one, other in zip(*pattern, strict=True)
         for pair in zip(one.calls, other.calls, strict=True)
-        for (earlier, _), (later, _) in zip(pair[0].bases, pair[1].bases, strict=True)
+        for (earlier, _), (next_, _) in zip(pair[0].bases, pair[1].bases, strict=True)
     }
 
     def successor(buffer: int) -> int:
@@ -48,9 +44,11 @@ def deepened(event: events.ProgramRun, added: int) -> events.ProgramRun:
             following[buffer] = len(buffers)
             buffers.append(buffers[buffer])
             if buffer in inputs:
-                role, identity = inputs[buffer]
-                original, layers = identity if isinstance(identity, _Later) else (identity, 0)
-                inputs[following[buffer]] = role, _Later(original, layers + 1)
+                held = weights if buffer in weights else tensors
+                original, layers = traced.get(buffer, (held[buffer], 0))
+                key = traced[following[buffer]] = original, layers + 1
+                held[following[buffer]] = later.setdefault(key, dataclasses.replace(original, sources=()))
+                inputs.add(following[buffer])
             outputs.update([following[buffer]] if buffer in outputs else [])
         return following[buffer]
 
@@ -64,7 +62,7 @@ def deepened(event: events.ProgramRun, added: int) -> events.ProgramRun:
     whole = dataclasses.replace(
         program, buffers=buffers, launches=deep, inputs=frozenset(inputs), outputs=frozenset(outputs)
     )
-    return event._replace(program=whole, inputs=inputs)
+    return event._replace(program=whole, weights=weights, tensors=tensors)
 
 
 def _moved(launch: Launch, buffers: dict[int, int], layers: int) -> Launch:

@@ -57,20 +57,20 @@ def estimate_generation(
     refuse_unsupported(vars(serving))
     described = DecoderInferenceConfig(serving, load_config=load_pretrained_config(hf_config=config))
     (prompt, step), cache_bytes = _dry_runs(for_transformers(described), serving, {**(options or {}), **chip})
-    first_s, next_s = (profile_of(heard).summary()["latency_s"] for heard in (prompt, step))
+    first_s, next_s = (profile_of(log).summary()["latency_s"] for log in (prompt, step))
     figures = {
         "time_to_first_token_s": first_s,
         "time_per_output_token_s": next_s,
         "throughput_tokens_per_s": batch_size * new_tokens / (first_s + (new_tokens - 1) * next_s),
         "kv_cache_bytes": cache_bytes,
     }
-    return profile_of([*prompt, *step * (new_tokens - 1), events.Note(figures=figures)])
+    return profile_of([*prompt, *step * (new_tokens - 1), events.Annotation(figures)])
 
 
 def _dry_runs(
     model: Any, serving: NeuronConfig, options: Mapping[str, Any] | None
 ) -> tuple[list[list[events.Event]], int]:
-    """What the prompt and a step would announce, and the bytes of a rank's cache."""
+    """The logs of the prompt and of a step, and the bytes of a rank's cache."""
     layers, kinds = model.num_hidden_layers, set(getattr(model, "layer_types", None) or ())
     model = copy.copy(model)
     if len(kinds) < 2:
@@ -82,8 +82,9 @@ def _dry_runs(
             capture(decoder, (), each.blank_inputs(each.buckets[0], serving)) for each in (prompt, step)
         ]
     added = layers - model.num_hidden_layers
+    later: dict[tuple[events.Allocation, int], events.Allocation] = {}
     runs = [
-        [deepened(event, added) if isinstance(event, events.ProgramRun) else event for event in heard]
-        for heard in joint_dry_runs([(Executable(graph, options), {}) for graph in graphs])
+        [deepened(event, added, later) if isinstance(event, events.ProgramRun) else event for event in log]
+        for log in joint_dry_runs([(Executable(graph, options), {}) for graph in graphs])
     ]
     return runs, layers * sum(x.nbytes for x in decoder.layers[0].buffers())

@@ -18,6 +18,7 @@ from .._torch import dynamo_config, training
 from ..aws_flags import bf16_options
 from ..frontend.dynamo.backend import neuronsim
 from ..options import Options
+from ..runtime import hbm
 from . import bf16
 
 _Arguments = ParamSpec("_Arguments")
@@ -75,7 +76,7 @@ def compiled(
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if training.is_being_traced():
             return function(*args, **kwargs)
-        with bf16.autocast() if is_model else nullcontext():
+        with bf16.autocast() if is_model else hbm.on_device():
             return under(current_options(is_model))(*args, **kwargs)
 
     return call

@@ -1,27 +1,28 @@
 """A training step of any size, predicted in one process. Each pipeline rank runs on tensors that have no values."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..distributed.timeline import Compute
+from ..frontend.estimate.dry_run import fake_mode, without_values
+from ..frontend.estimate.replica import Replicator
 from ..parallel import as_rank, core
 from ..parallel.stepping import step_on_core
-from ..parallel.utils import in_place_of
 from ..reports.profile import Profile
 from ..reports.recording import profile_of
-from ..runtime import events
-from . import timeline
-from .meter import Reading, storages
+from ..runtime import events, hbm
+from ..runtime.latency import rank_steps
 from .model import NxDPPModel
+from .schedule_figures import UPDATE, scheduled
 from .scheduler import Pass
-from .stages import named_tensors
-from .wire import Form
+from .wire import Form, Local
 
+_Log = list[events.Event]
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 # The first backward makes the gradients, and every later one adds to them as the second does.
@@ -61,97 +62,110 @@ def estimate_step(
             model = model()
     defaults = {"input_names": list(inputs), "auto_partition": "pipeline_cuts" not in pipeline_config}
     config: dict[str, Any] = defaults | pipeline_config | {"param_init_fn": lambda module: None}
-    fake = _torch.FakeTensorMode(allow_non_fake_inputs=True)
-    ranks = []
+    fake, ranks = fake_mode(), []
     for place in range(pipeline_parallel_size):
-        own = _meta_copy(model)
+        own = Replicator(lambda x: torch.empty_like(x, device="meta"))(model)
         with pose(place * stride, *sizes[:2]), fake, core.using(options):
             ranks.append(_DryRank(NxDPPModel(own, **config), inputs, activation_checkpointing))
-    with pose(0, *sizes[:2]), fake, core.using(options), torch.enable_grad(), events.muted():
-        _run_passes(ranks)
-        updates: dict[str, tuple[Reading, int]] = {}
-        for rank in ranks:
-            rank.close()
-            if optimizer and any(x.grad is not None for x in rank.model.local_parameters()):
-                rank.update(optimizer, updates)
-    ledgers = [rank.meter.ledger() for rank in ranks]
-    note = timeline.play(ledgers, ranks[0].meter.target.hbm_capacity(alone=False))
-    slowest = ranks[max(range(len(ranks)), key=lambda place: ledgers[place].busy_s)]
-    return profile_of([*slowest.heard(), note, events.Note({"latency_s": note.figures["step_time_s"]})])
+    with pose(0, *sizes[:2]), fake, core.using(options), torch.enable_grad(), events.muted(), hbm.on_device():
+        measured, updates = _run_passes(ranks), dict[str, _Update]()
+        logs = {
+            rank.number: [
+                *rank.passes_log(measured),
+                *rank.reduction_log(),
+                *rank.update_log(optimizer, updates),
+            ]
+            for rank in ranks
+        }
+    steps = {number: rank_steps(log, number) for number, log in logs.items()}
+    busiest = max(steps, key=lambda number: sum(x.time_ps for x in steps[number] if isinstance(x, Compute)))
+    return profile_of([*logs[busiest], *scheduled(steps, busiest)])
 
 
-def _meta_copy(model: nn.Module) -> nn.Module:
-    memo = {id(x): in_place_of(x, torch.empty_like(x, device="meta")) for _, x in named_tensors(model)}
-    return copy.deepcopy(model, memo)
+class _Update(NamedTuple):
+    """The log of an optimizer's step, and the allocations of the parameters and gradients in it."""
+
+    log: _Log
+    allocations: list[events.Allocation]
 
 
 class _DryRank:
     def __init__(self, model: NxDPPModel, inputs: Mapping[str, Tensor], checkpointing: bool) -> None:
         if checkpointing:
             model.checkpoint_layers()
-        batch = _torch.tree_map_only(
-            Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="cpu"), inputs
-        )
+        batch = _torch.tree_map_only(Tensor, without_values, inputs)
         self.model, self.share = model, model._partitioned()
+        self.number, self._passes = self.share.rank, model._passes(training=True)
         self.worker = self.share.worker(batch, model.num_microbatches, training=True, only_loss=True)
-        self.meter, self.passes = self.share.meter(), model._passes(training=True)
+        with events.recording(exclusive=True) as self._start:
+            hbm.hold(self.share.stages)
 
-    def close(self) -> None:
-        """Fill in the microbatches that repeat, and measure what follows them."""
-        measured = self.meter.passes
-        self.meter.passes = {
-            x: measured[x._replace(mb=min(x.mb, _DISTINCT_MICROBATCHES - 1))] for x in self.passes
-        }
-        self.meter.measure_closing("reduce gradients", self.share.reduce_gradients)
+    def passes_log(self, measured: Mapping[Pass, _Log]) -> _Log:
+        log = list(self._start)
+        for step in self._passes:
+            log += [
+                events.Phase(str(step)),
+                *measured[step._replace(mb=min(step.mb, _DISTINCT_MICROBATCHES - 1))],
+            ]
+        return log
 
-    def update(self, make_optimizer: OptimizerFactory, known: dict[str, tuple[Reading, int]]) -> None:
-        """Measure an optimizer's step and state, unless `known` has those of a rank with like parameters."""
+    def reduction_log(self) -> _Log:
+        return _logged(self.share.reduce_gradients)
+
+    def update_log(self, make_optimizer: OptimizerFactory | None, known: dict[str, _Update]) -> _Log:
+        """An optimizer takes long to compile, so `known` serves the ranks whose parameters are alike."""
         parameters = list(self.model.local_parameters())
+        gradients = [x.grad for x in parameters if x.grad is not None]
+        if not make_optimizer or not gradients:
+            return []
         marks = ({name: x for name, x in vars(each).items() if name[0] != "_"} for each in parameters)
         likeness = repr(
             [(Form.of(x), x.grad is None, mark) for x, mark in zip(parameters, marks, strict=True)]
         )
+        own = list(map(hbm.weight, (*parameters, *gradients)))
         if likeness not in known:
-            optimizer = make_optimizer(parameters)
-            step_on_core(optimizer)
-            try:
-                # The first step makes the state.
-                optimizer.step()
-            except _torch.NEEDS_VALUES as error:
-                raise RuntimeError(
-                    f"{type(optimizer).__name__}.step reads the values of tensors, so it cannot run on the core, "
-                    "and an estimate has none. Pass another optimizer, or none."
-                ) from error
-            state = list(_tensors_in(optimizer))
-            _, reading = self.meter.measure(optimizer.step, state)
-            known[likeness] = (
-                reading,
-                sum(storages([*state, *parameters]).values()) - sum(storages(parameters).values()),
-            )
-        self.meter.closing["optimizer"], state_bytes = known[likeness]
-        self.meter.state_bytes += state_bytes
-
-    def heard(self) -> Iterator[events.Event]:
-        return (
-            event
-            for each in (*self.meter.passes.values(), *self.meter.closing.values())
-            for event in each.heard
-        )
+            known[likeness] = _Update(_second_step(make_optimizer(parameters)), own)
+        log, theirs = known[likeness]
+        return [events.Phase(UPDATE), *_translated(log, dict(zip(theirs, own, strict=True)))]
 
 
-def _run_passes(ranks: list[_DryRank]) -> None:
-    stages = range(len(ranks[0].share.partition))
+def _run_passes(ranks: list[_DryRank]) -> dict[Pass, _Log]:
+    stages, transport, logs = range(len(ranks[0].share.partition)), Local(), {}
     for mb in range(min(ranks[0].model.num_microbatches, _DISTINCT_MICROBATCHES)):
-        parcel = None
         for step in [*(Pass(False, s, mb) for s in stages), *(Pass(True, s, mb) for s in reversed(stages))]:
             rank = ranks[step.stage % len(ranks)]
             with core.carried_autocast():
-                parcel = rank.meter.measure_pass(step, functools.partial(rank.worker.run, step, parcel))
+                logs[step] = _logged(functools.partial(rank.share.run_pass, step, rank.worker, transport))
+    return logs
 
 
-def _tensors_in(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
-    for leaf in _torch.tree_leaves(vars(optimizer)):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif isinstance(leaf, torch.optim.Optimizer):
-            yield from _tensors_in(leaf)
+def _second_step(optimizer: torch.optim.Optimizer) -> _Log:
+    """The first makes the optimizer's state."""
+    step_on_core(optimizer)
+    try:
+        optimizer.step()
+    except _torch.NEEDS_VALUES as error:
+        raise RuntimeError(
+            f"{type(optimizer).__name__}.step reads the values of tensors, so it cannot run on the core, "
+            "and an estimate has none. Pass another optimizer, or none."
+        ) from error
+    return _logged(optimizer.step)
+
+
+def _logged(run: Callable[[], object]) -> _Log:
+    """Without what was resident before, since the log will stand at other places of a schedule."""
+    with events.recording(exclusive=True) as log:
+        run()
+    return [event for event in log if not isinstance(event, events.Resident) or event.new]
+
+
+def _translated(
+    log: _Log, counterparts: Mapping[events.Allocation, events.Allocation]
+) -> Iterator[events.Event]:
+    def own(named: Mapping[int, events.Allocation]) -> dict[int, events.Allocation]:
+        return {buffer: counterparts.get(each, each) for buffer, each in named.items()}
+
+    for event in log:
+        if isinstance(event, events.ProgramRun):
+            event = event._replace(weights=own(event.weights), tensors=own(event.tensors))
+        yield event

@@ -2,26 +2,29 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..distributed import channels, processes
+from ..distributed.timeline import Step
 from ..extensions.toolchain import load_toolchain
 from ..machine.targets import Target
 from ..parallel import core, grads
 from ..parallel.grid import grid
-from ..runtime import events
-from . import batches, timeline, wire
-from .meter import Meter
+from ..runtime import events, hbm
+from ..runtime.latency import rank_steps
+from . import batches, wire
+from .schedule_figures import REDUCTION, scheduled
 from .scheduler import Pass
 from .stages import Partition, Stage
 from .ties import Ties
 from .wire import Parcel, Route
 from .worker import Worker, accumulating
 
-_FORWARD, _BACKWARD, _LEDGERS = range(3)
+_FORWARD, _BACKWARD, _PROFILES = range(3)
 
 
 class Rank:
@@ -43,7 +46,7 @@ class Rank:
     def target(self) -> Target:
         return load_toolchain(core.current_options()).target
 
-    def route_of(self, step: Pass) -> Route:
+    def _route_of(self, step: Pass) -> Route:
         sender, receiver = (self.peers[each.stage % len(self.peers)] for each in (step, step.following))
         return Route(sender, receiver, _BACKWARD if step.is_backward else _FORWARD)
 
@@ -54,48 +57,48 @@ class Rank:
         self.stages.train(training)
         return Worker(self.stages, len(self.partition), parts, only_loss)  # type: ignore[arg-type]
 
-    def meter(self) -> Meter:
-        return Meter(self.stages, self.target, self.route_of)
-
     def reduce_gradients(self) -> None:
+        events.emit(events.Phase(REDUCTION))
         with torch.autocast("cpu", enabled=False):
             self.ties.sum_gradients()
             if self._averages:
                 grads.average_gradients(self.stages.parameters())
 
     def run(self, passes: Sequence[Pass], worker: Worker) -> None:
-        """If any rank of the pipeline has a profile open, all are metered, and the profile hears of the whole."""
+        """If any rank of the pipeline has a profile open, all keep a log, and the profile gets their schedule."""
         trains = passes[-1].is_backward
-        meter = self.meter() if self._agree(trains, len(worker.microbatches)) else None
-        target, own = self.target, dict[Pass, Parcel]()
-        # The tied gradients of earlier steps are sums already.
-        with accumulating(self.ties.groups if trains else ()):
-            for step in passes:
-                run = functools.partial(worker.run, step, self._input_of(step, own))
-                if parcel := meter.measure_pass(step, run) if meter else run():
-                    if len(self.peers) == 1:
-                        own[step.following] = parcel
-                    else:
-                        wire.send(parcel, self.route_of(step), target)
-            channels.settle()
-            if trains and meter:
-                meter.measure_closing("reduce gradients", self.reduce_gradients)
-            elif trains:
-                self.reduce_gradients()
-        if meter:
-            ledgers = self._gather(meter.ledger())
-            events.announce(lambda: timeline.play(ledgers, target.hbm_capacity(alone=False)))
+        is_profiled = self._agree(trains, len(worker.microbatches))
+        transport = wire.Local() if len(self.peers) == 1 else wire.Processes(self.target)
+        with events.recording() if is_profiled else nullcontext([]) as log, hbm.on_device():
+            hbm.hold(self.stages)
+            # The tied gradients of earlier steps are sums already.
+            with accumulating(self.ties.groups if trains else ()):
+                for step in passes:
+                    events.emit(events.Phase(str(step)))
+                    self.run_pass(step, worker, transport)
+                channels.settle()
+                if trains:
+                    self.reduce_gradients()
+        if is_profiled:
+            events.emit(*scheduled(self._gather(rank_steps(log, self.rank)), self.rank))
 
-    def _input_of(self, step: Pass, own: dict[Pass, Parcel]) -> Parcel | None:
-        """`own` has what a lone rank's stages hand to each other."""
-        if len(self.peers) == 1 or not 0 <= step.preceding.stage < len(self.partition):
-            return own.pop(step, None)
-        return wire.receive(self.route_of(step.preceding), f"the input of {step}")
+    def run_pass(self, step: Pass, worker: Worker, transport: wire.Transport) -> None:
+        received, is_remote = None, len(self.peers) > 1
+        if 0 <= step.preceding.stage < len(self.partition):
+            route = self._route_of(step.preceding)
+            received = transport.receive(step, route)
+            if is_remote:
+                events.emit(events.Receive(route.sender, route.channel))
+        if parcel := worker.run(step, received):
+            route = self._route_of(step)
+            transport.send(parcel, step.following, route)
+            if is_remote:
+                events.emit(events.SendRun(parcel.program(route), self.target, route.receiver, route.channel))
 
     def _agree(self, trains: bool, microbatches: int) -> bool:
         """Ranks that differ in what they are about to run all raise here. Says whether any has a profile open."""
         if len(self.peers) == 1:
-            return events.is_heard()
+            return bool(events.subscribers())
         if not processes.are_joined():
             raise RuntimeError(
                 f"A pipeline of {len(self.peers)} ranks needs as many processes. Start the script with torchrun, "
@@ -104,16 +107,16 @@ class Rank:
         agenda = (
             f"run_{'train' if trains else 'eval'} ({microbatches} microbatches, cut at {self.partition.cuts})"
         )
-        return any(processes.gather(agenda, {self.rank: torch.tensor(events.is_heard())}, self.peers))
+        return any(
+            processes.gather(agenda, {self.rank: torch.tensor(bool(events.subscribers()))}, self.peers)
+        )
 
-    def _gather(self, own: timeline.Ledger) -> list[timeline.Ledger]:
-        for peer in set(self.peers) - {self.rank}:
-            wire.send(Parcel.of(own), Route(self.rank, peer, _LEDGERS), self.target)
-        ledgers = [
-            own
-            if peer == self.rank
-            else wire.receive(Route(peer, self.rank, _LEDGERS), "its profile").opened()
-            for peer in self.peers
-        ]
+    def _gather(self, own: list[Step]) -> dict[int, list[Step]]:
+        steps = dict.fromkeys(self.peers, own)
+        others = [peer for peer in self.peers if peer != self.rank]
+        for peer in others:
+            wire.send(Parcel.of(own), Route(self.rank, peer, _PROFILES), self.target)
+        for peer in others:
+            steps[peer] = wire.receive(Route(peer, self.rank, _PROFILES), "its profile").opened()
         channels.settle()
-        return ledgers
+        return steps

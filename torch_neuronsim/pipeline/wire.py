@@ -3,7 +3,7 @@
 import functools
 import io
 import pickle
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ..machine.memory import Argument, View
 from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
 from ..machine.targets import Target
 from ..runtime import device
+from .scheduler import Pass
 
 
 class Route(NamedTuple):
@@ -106,3 +107,33 @@ def receive(route: Route, purpose: str) -> Parcel:
         for form in forms
     ]
     return Parcel(pickled, forms, tensors)
+
+
+class Transport(Protocol):
+    """How a parcel reaches the pass `taker`."""
+
+    def send(self, parcel: Parcel, taker: Pass, route: Route) -> None: ...
+
+    def receive(self, taker: Pass, route: Route) -> Parcel: ...
+
+
+class Processes(NamedTuple):
+    target: Target
+
+    def send(self, parcel: Parcel, taker: Pass, route: Route) -> None:
+        send(parcel, route, self.target)
+
+    def receive(self, taker: Pass, route: Route) -> Parcel:
+        return receive(route, f"the input of {taker}")
+
+
+class Local(dict[Pass, Parcel]):
+    """Within one process. To another rank, as in an estimate, go only the forms of tensors."""
+
+    def send(self, parcel: Parcel, taker: Pass, route: Route) -> None:
+        self[taker] = parcel if route.sender == route.receiver else parcel._replace(tensors=[])
+
+    def receive(self, taker: Pass, route: Route) -> Parcel:
+        parcel = self.pop(taker)
+        empty = (torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="cpu") for x in parcel.forms)
+        return parcel._replace(tensors=parcel.tensors or list(empty))

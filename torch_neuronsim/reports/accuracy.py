@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compiler.context import AUTO_CAST_TYPES
-from ..frontend.estimate.calls import Call, Inputs, checked_call, map_tensors, tensors_in
+from ..frontend.estimate.calls import Call, Inputs, checked_call
 from ..frontend.estimate.replica import Replicator
 from ..machine import dtypes
 from ..options import Options
+from ..pytree import map_tensors, tensors_in
 from ..runtime import events
 from .accuracy_report import AccuracyReport, ModuleError, NonFinite
 

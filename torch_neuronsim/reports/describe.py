@@ -2,17 +2,19 @@
 
 import functools
 import linecache
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..machine.costs import Queue, picoseconds
 from ..machine.instruction import Instruction
 from ..machine.isa.dma import Transfer
 from ..machine.isa.tensor import NcMatmul
-from ..machine.program import Launch
+from ..machine.program import Launch, Origin
 from ..machine.targets import DMA_ENGINES, PARTITIONS, Target
-from ..runtime.events import ProgramRun
+from ..runtime.events import ProgramRun, WorldRun
+from ..runtime.latency import timing_of
+from ..runtime.occupancy import Held, spans_of
 from ..simulator.timing.block import BlockTiming
-from ..simulator.timing.timeline import Timing, takes
+from ..simulator.timing.timeline import takes
 from . import record
 
 
@@ -24,14 +26,29 @@ def chip(target: Target) -> record.Chip:
     )
 
 
-def run(program: int, event: ProgramRun) -> record.Run:
-    specs, target = event.source[0].tensors if event.source else (), event.target
-    outputs = (buffer for buffer in event.program.outputs if specs and specs[buffer].transferred)
-    fetched = min(event.transferred_bytes, sum(event.program.buffers[buffer].nbytes for buffer in outputs))
-    send_ps, fetch_ps = (
-        picoseconds(n / target.host_bytes_per_ns) for n in (event.transferred_bytes - fetched, fetched)
-    )
-    return record.Run(program, send_ps, picoseconds(target.launch_ns), fetch_ps)
+def tensor(held: Held) -> record.Tensor:
+    if held.run is None:
+        dtype, shape, module = (held.allocation and held.allocation.label) or ("uint8", [held.nbytes], "")
+        return record.Tensor(held.kind, dtype, shape, held.nbytes, "", module, "")
+    program, source = held.run.program, held.run.source
+    buffer, span = program.buffers[held.buffer], spans_of(program).get(held.buffer)
+    origin, shape = program.launches[span[0]].origin if span else Origin(""), [buffer.size]
+    if source and held.buffer < len(source[0].tensors):
+        region, sizes = source
+        shape = list(sizes.all(region.tensors[held.buffer].layout.shape))
+    return record.Tensor(held.kind, str(buffer.dtype), shape, held.nbytes, *origin)
+
+
+def spans(worlds: Iterable[WorldRun]) -> Iterator[record.Span]:
+    """The schedules, laid end to end."""
+    origin_ps = 0
+    for schedule, _, tracks in worlds:
+        for number, rank in schedule.ranks.items():
+            for track, listed in ((tracks[number], rank.work), (f"{tracks[number]} sends", rank.sends)):
+                yield from (
+                    record.Span(track, name, origin_ps + start, end - start) for name, start, end in listed
+                )
+        origin_ps += schedule.end_ps
 
 
 class Kernels:
@@ -68,15 +85,13 @@ def _lines_run_by(launch: Launch) -> str:
     )
 
 
-def program(
-    run: ProgramRun, timing: Timing, levels: Sequence[tuple[int, int]], kernels: Kernels
-) -> record.Program:
+def program(run: ProgramRun, levels: Sequence[Mapping[str, int]], kernels: Kernels) -> record.Program:
+    timing = timing_of(run)
     ends, launches = [0, *timing.launch_ends_ps], []
     for n, (launch, kernel) in enumerate(zip(run.program.launches, kernels.of(run), strict=True)):
         origin, done = launch.origin, timing.launch_usages[n].work
-        launches.append(
-            record.Launch(kernel, origin.module, origin.line, ends[n + 1] - ends[n], done, *levels[n])
-        )
+        held = levels[n]["activations"], levels[n]["scratch"]
+        launches.append(record.Launch(kernel, origin.module, origin.line, ends[n + 1] - ends[n], done, *held))
     return record.Program(picoseconds(run.target.start_ns), launches)
 
 

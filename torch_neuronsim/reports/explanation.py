@@ -19,8 +19,8 @@ _RECOMPILE = "recompiled when this failed: {guard}, added by {added_by}: {reason
 class Explanation:
     """Print it to read it."""
 
-    def __init__(self, heard: Iterable[events.Event]) -> None:
-        self._plans = list(dict.fromkeys(each.plan for each in heard if isinstance(each, events.PlanRun)))
+    def __init__(self, log: Iterable[events.Event]) -> None:
+        self._plans = list(dict.fromkeys(each.plan for each in log if isinstance(each, events.PlanRun)))
         self._histories = recompiles.histories(self._plans)
 
     @property

@@ -1,155 +1,139 @@
-"""Hears what the runtime announces, and works out each part of the record when it is first asked for."""
+"""Works out each part of a profile's record from the runtime's log, when it is first asked for."""
 
-import weakref
+import copy
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from ..compiler.plan import Plan
 from ..frontend.dynamo import recompiles
 from ..machine.costs import picoseconds
 from ..machine.program import Program
-from ..machine.targets import Target
-from ..reports.memory import Occupancy
-from ..runtime import events
+from ..runtime import events, fit
+from ..runtime.latency import host_times, timing_of
+from ..runtime.occupancy import Occupancy
 from ..simulator.timing.advice import advise
 from ..simulator.timing.block import Usage
-from ..simulator.timing.timeline import Timing, simulate
 from . import describe, record
 from .breakdown import bound_by, figures
 from .profile import Profile
 
-_timings: weakref.WeakKeyDictionary[Program, Timing] = weakref.WeakKeyDictionary()
+_Event = TypeVar("_Event")
 
 
 @contextmanager
 def profile() -> Iterator[Profile]:
     """Record every simulated run inside the block."""
-    recording = Recording()
-    with events.listening(recording.hear):
-        yield Profile(recording)
+    with events.recording() as log:
+        yield profile_of(log)
 
 
-def profile_of(heard: Iterable[events.Event]) -> Profile:
-    recording = Recording()
-    for event in heard:
-        recording.hear(event)
-    return Profile(recording)
+def profile_of(log: Sequence[events.Event]) -> Profile:
+    return Profile(_Growing(log))
 
 
-def _timing(run: events.ProgramRun) -> Timing:
-    if run.program not in _timings:
-        _timings[run.program] = simulate(run.program, run.target)
-    return _timings[run.program]
+class _Growing:
+    """The record of a log as it is now."""
+
+    def __init__(self, log: Sequence[events.Event]) -> None:
+        self._log, self._latest = log, _Recording([])
+
+    def __getattr__(self, part: str) -> Any:
+        if part not in record.Record._fields:
+            raise AttributeError(part)
+        if len(self._latest.log) != len(self._log):
+            self._latest = _Recording(list(self._log))
+        return getattr(self._latest, part)
 
 
-class Recording:
-    """It has the attributes of a `Record`. Hearing an event times nothing, so it costs a run almost nothing."""
+class _Recording:
+    def __init__(self, log: Sequence[events.Event]) -> None:
+        self.log, self._occupancy, self._host_times = log, Occupancy(log), host_times(log)
+        self._runs = self._occupancy.runs
+        # The numbers of each program's runs.
+        self._repeats: dict[Program, list[int]] = {}
+        for number, run in enumerate(self._runs):
+            self._repeats.setdefault(run.program, []).append(number)
+        self._distinct = [self._runs[numbers[0]] for numbers in self._repeats.values()]
+        self._targets = list(dict.fromkeys(run.target for run in self._distinct))
+        self._plans = Counter(event.plan for event in self._events(events.PlanRun))
 
-    def __init__(self) -> None:
-        self._programs: dict[Program, tuple[int, events.ProgramRun]] = {}
-        self._runs: list[record.Run] = []
-        self._loads: dict[Hashable, events.ProgramRun] = {}
-        self._plans: Counter[Plan] = Counter()
-        self._occupancy = Occupancy()
-        self._figures: dict[str, Any] = {}
-        self._spans: list[record.Span] = []
-        self._spans_end_ps = 0
+    def _events(self, kind: type[_Event]) -> list[_Event]:
+        return [event for event in self.log if isinstance(event, kind)]
 
-    def hear(self, event: events.Event) -> None:
-        for outdated in ("ledger", "timeline"):
-            vars(self).pop(outdated, None)
-        if isinstance(event, events.PlanRun):
-            self._plans[event.plan] += 1
-        elif isinstance(event, events.Note):
-            self._note(event)
-        elif event.is_load:
-            self._loads[event.program, tuple(event.inputs.values())] = event
-        else:
-            number, _ = self._programs.setdefault(event.program, (len(self._programs), event))
-            self._runs.append(describe.run(number, event))
-            self._occupancy.add(event)
-
-    def _note(self, note: events.Note) -> None:
-        self._figures |= note.figures
-        origin = self._spans_end_ps
-        for track, name, start_s, end_s in note.spans:
-            start, end = origin + picoseconds(start_s * 1e9), origin + picoseconds(end_s * 1e9)
-            self._spans.append(record.Span(track, name, start, end - start))
-            self._spans_end_ps = max(self._spans_end_ps, end)
-
-    @property
-    def _distinct(self) -> list[events.ProgramRun]:
-        return [run for _, run in self._programs.values()]
-
-    @property
-    def _targets(self) -> list[Target]:
-        return list(dict.fromkeys(run.target for run in self._distinct))
-
-    @property
+    @cached_property
     def summary(self) -> dict[str, Any]:
         usage, device_ps, start_up_ps, kernels = Usage(), 0, 0, 0
-        repeats, targets = Counter(run.program for run in self._runs), self._targets
-        for number, run in self._programs.values():
-            timing, times = _timing(run), repeats[number]
+        for run in self._distinct:
+            timing, times = timing_of(run), len(self._repeats[run.program])
             usage.add(timing.usage, times)
             device_ps += times * timing.device_ps
             start_up_ps += times * picoseconds(run.target.start_ns)
             kernels += times * len(run.program.launches)
-        launch_ps, transfer_ps = (
-            sum(x.launch_ps for x in self._runs),
-            sum(x.send_ps + x.fetch_ps for x in self._runs),
-        )
-        work, cores = usage.work, max((target.cores for target in targets), default=1)
-        hbm = self._occupancy.bytes_at_peak()
-        capacity = min((target.hbm_capacity(alone=not work.collective_ps) for target in targets), default=0)
+        launch_ps = sum(host.launch_ps for host in self._host_times)
+        transfer_ps = sum(host.upload_ps + host.download_ps for host in self._host_times)
+        worlds = self._events(events.WorldRun)
+        waiting_ps = sum(schedule.end_ps - schedule.ranks[rank].busy_ps for schedule, rank, _ in worlds)
+        loads = {(load.program, load.weights): load for load in self._events(events.LoadRun)}
+        work, cores = usage.work, max((target.cores for target in self._targets), default=1)
+
+        peaks = (rank.hbm_bytes for world in worlds for rank in world.schedule.ranks.values())
+        hbm = max([self._occupancy.peak(), *peaks], key=lambda held: sum(held.values()))
+        alone = not work.collective_ps and all(len(world.schedule.ranks) == 1 for world in worlds)
         host_ops: Counter[str] = Counter()
         for fallback in self._fallbacks():
             host_ops[fallback.op] += fallback.calls
         totals = record.Totals(
             **figures(work, device_ps, cores),
-            target=", ".join(dict.fromkeys(target.name for target in targets)),
-            latency_s=(device_ps + launch_ps + transfer_ps) * 1e-12,
-            load_time_s=sum(_timing(load).device_ps for load in self._loads.values()) * 1e-12,
+            target=", ".join(dict.fromkeys(target.name for target in self._targets)),
+            latency_s=(device_ps + launch_ps + transfer_ps + waiting_ps) * 1e-12,
+            load_time_s=sum(timing_of(load).device_ps for load in loads.values()) * 1e-12,
             bound_by=bound_by(work, device_ps - start_up_ps, cores, launch_ps + start_up_ps, transfer_ps),
             kernels=kernels,
             collective_time_s=work.collective_ps * 1e-12,
             peak_hbm_bytes=sum(hbm.values()),
             hbm_bytes=hbm,
-            hbm_capacity_bytes=capacity,
+            hbm_capacity_bytes=min((target.hbm_capacity(alone=alone) for target in self._targets), default=0),
             peak_sbuf_bytes=usage.peak_sbuf_bytes,
-            fits=sum(hbm.values()) <= capacity,
+            fits=all(fit.fits(hbm, target, alone) for target in self._targets)
+            if self._runs
+            else not host_ops,
             host_ops=dict(host_ops),
-        )
-        return totals._asdict() | self._figures
+        )._asdict()
+        added = {
+            key: value for each in self._events(events.Annotation) for key, value in each.figures.items()
+        }
+        assert added.keys().isdisjoint(totals), "an annotation would replace one of the runtime's figures"
+        return totals | copy.deepcopy(added)
 
     @cached_property
     def ledger(self) -> record.Ledger:
-        kernels = describe.Kernels()
+        kernels, occupancy = describe.Kernels(), self._occupancy
         programs = [
-            describe.program(run, _timing(run), self._occupancy.levels(run.program), kernels)
+            describe.program(run, occupancy.levels(occupancy.fullest(self._repeats[run.program])), kernels)
             for run in self._distinct
         ]
+        numbers = {program: number for number, program in enumerate(self._repeats)}
+        runs = zip(self._runs, self._host_times, strict=True)
+        tensors = [describe.tensor(held) for held in occupancy.held_at_peak() if held.nbytes]
         causes = (cause for history in recompiles.histories(self._plans) for cause in history.recompiles)
         return record.Ledger(
             list(map(describe.chip, self._targets)),
             kernels.listed,
             programs,
-            list(self._runs),
-            self._occupancy.tensors_at_peak(),
+            [record.Run(numbers[run.program], x.upload_ps, x.launch_ps, x.download_ps) for run, x in runs],
+            sorted(tensors, key=lambda tensor: -tensor.nbytes),
             self._fallbacks(),
             [record.Recompile(*cause) for cause in causes],
-            list(self._spans),
+            list(describe.spans(self._events(events.WorldRun))),
             self._advice(),
         )
 
     def _advice(self) -> list[record.Advice]:
-        repeats = Counter(run.program for run in self._runs)
         found = (
-            record.Advice("{}:{}".format(*each.site), each.kind, repeats[number] * each.wasted_ps, each.text)
-            for number, run in self._programs.values()
+            record.Advice("{}:{}".format(*each.site), each.kind, len(numbers) * each.wasted_ps, each.text)
+            for run, numbers in zip(self._distinct, self._repeats.values(), strict=True)
             for each in advise(run.program, run.target)
         )
         return sorted(found, key=lambda each: -each.wasted_ps)

@@ -1,102 +1,176 @@
-"""What the runtime tells those who are watching, such as an open profile."""
+"""What the runtime emits as it works, and the logs that subscribe to it. Every report is made from such a log."""
 
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..compiler.plan import Plan, Region, Role
 from ..compiler.sizes import Bindings
+from ..distributed.timeline import Schedule
 from ..machine.program import Program
 from ..machine.targets import Target
 
 
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """Bytes of HBM that outlive a program.
+
+    A result of the load program has the weights that it was made from as `sources`. A weight that no program
+    names is known by its `label`: its dtype, shape and module.
+    """
+
+    role: Role
+    nbytes: int
+    elements: int
+    sources: Sequence["Allocation"] = ()
+    label: tuple[str, list[int], str] | None = None
+
+
 class ProgramRun(NamedTuple):
-    """`inputs` gives each input buffer's role, and a key that is equal wherever it is the same memory.
+    """`weights` and `tensors` have the allocation behind each input and output buffer. `new` are made for this run.
 
     `source` is what the program was bound from, unless it is a kernel that ran by itself.
     """
 
     program: Program
     target: Target
-    inputs: Mapping[int, tuple[Role, Hashable]]
-    transferred_bytes: int = 0
-    is_load: bool = False
+    weights: Mapping[int, Allocation] = {}
+    tensors: Mapping[int, Allocation] = {}
+    new: Sequence[Allocation] = ()
     source: tuple[Region, Bindings] | None = None
+
+
+class LoadRun(NamedTuple):
+    """The one-time work on some weights."""
+
+    program: Program
+    target: Target
+    weights: tuple[Allocation, ...]
 
 
 class PlanRun(NamedTuple):
     plan: Plan
 
 
-class Span(NamedTuple):
-    """A named stretch of predicted time. Those of one track do not overlap."""
+class Resident(NamedTuple):
+    """Allocations that no program need name. Unless they are `new`, they were there before the log began."""
 
-    track: str
+    allocations: Sequence[Allocation]
+    new: bool = False
+
+
+class Free(NamedTuple):
+    allocation: Allocation
+
+
+class Upload(NamedTuple):
+    """From the host, for the next program."""
+
+    nbytes: int
+
+
+class Download(NamedTuple):
+    """To the host, after the last program. A later one with the same `key` takes this one's place."""
+
+    nbytes: int
+    key: Hashable
+
+
+class SendRun(NamedTuple):
+    """A program of sends to another rank. The core goes on meanwhile."""
+
+    program: Program
+    target: Target
+    peer: int
+    channel: int
+
+
+class Receive(NamedTuple):
+    """The rank waits for what `peer` sends next on the channel."""
+
+    peer: int
+    channel: int
+
+
+class Phase(NamedTuple):
+    """Names the work that follows, in a schedule of several ranks."""
+
     name: str
-    start_s: float
-    end_s: float
 
 
-class Note(NamedTuple):
-    """What only a layer above the runtime knows, such as a pipeline's schedule or the time of a first token.
+class WorldRun(NamedTuple):
+    """The last stretch of this rank's work, on the timeline of all ranks. `tracks` has the name of each rank's."""
 
-    `figures` are JSON values, which join the summary in the place of any of the same name. `spans` count
-    from the end of those of the last note.
+    schedule: Schedule
+    rank: int
+    tracks: Mapping[int, str]
+
+
+class Annotation(NamedTuple):
+    """Further keys for the summary, with JSON values. They cannot replace any of its own."""
+
+    figures: Mapping[str, Any]
+
+
+Event = (
+    ProgramRun | LoadRun | PlanRun
+    | Resident | Free | Upload | Download
+    | SendRun | Receive | Phase | WorldRun
+    | Annotation
+)  # fmt: skip
+
+
+class Log(list[Event]):
+    """Events in order. `models` are those whose weights it has been told of."""
+
+    def __init__(self, exclusive: bool) -> None:
+        self.exclusive, self.models = exclusive, weakref.WeakSet[Any]()
+
+
+_own: ContextVar[tuple[Log, ...] | None] = ContextVar("logs", default=None)
+# By id. A finalizer may read it at any moment, so no lock guards it: each use is one step of the interpreter.
+_open: dict[int, Log] = {}
+
+
+@contextmanager
+def recording(exclusive: bool = False) -> Iterator[Log]:
+    """A log of this thread's events, and of any thread's that has no log: it may be a worker of this one.
+
+    An `exclusive` log has this thread's alone, and keeps them from every other log.
     """
-
-    figures: Mapping[str, Any] = {}
-    spans: Sequence[Span] = ()
-
-
-Event = ProgramRun | PlanRun | Note
-Listener = Callable[[Event], None]
-
-_own: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
-_everyone: list[Listener] = []
-_lock = threading.Lock()
-
-
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    token = _own.set((*_own.get(), listener))
-    with _lock:
-        _everyone.append(listener)
+    log = Log(exclusive)
+    token = _own.set((log,) if exclusive else (*(_own.get() or ()), log))
+    _open[id(log)] = log
     try:
-        yield
+        yield log
     finally:
+        del _open[id(log)]
         _own.reset(token)
-        with _lock:
-            _everyone.remove(listener)
-
-
-def _deaf(event: Event) -> None:
-    pass
 
 
 @contextmanager
-def muted(but: Listener = _deaf) -> Iterator[None]:
-    """Keep this thread's runs from every listener but one."""
-    token = _own.set((but,))
+def muted() -> Iterator[None]:
+    token = _own.set(())
     try:
         yield
     finally:
         _own.reset(token)
 
 
-def _audience() -> tuple[Listener, ...]:
-    """This thread's listeners or, if it has none, everyone's: it may be a worker of theirs."""
-    return _own.get() or tuple(_everyone)
+def subscribers() -> Sequence[Log]:
+    own = _own.get()
+    return [log for log in list(_open.values()) if not log.exclusive] if own is None else own
 
 
-def is_heard() -> bool:
-    return any(listener is not _deaf for listener in _audience())
+def emit(*events: Event) -> None:
+    for log in subscribers():
+        log.extend(events)
 
 
-def announce(event: Callable[[], Event]) -> None:
-    if listeners := _audience():
-        happened = event()
-        with _lock:
-            for listener in listeners:
-                listener(happened)
+def emit_free(allocation: Allocation) -> None:
+    """Any thread may drop a tensor, so every log is told."""
+    for log in list(_open.values()):
+        log.append(Free(allocation))

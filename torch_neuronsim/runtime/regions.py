@@ -1,12 +1,12 @@
 """Runs one device region: finds its program for a call's sizes, and gives it the call's tensors."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import storage_identity, without_dispatch_modes
+from .._torch import without_dispatch_modes
 from ..cache.entries import GraphCache
 from ..compiler.binding import bind_region
 from ..compiler.context import Place
@@ -16,19 +16,18 @@ from ..compiler.sizes import Bindings, Size, symbols_in
 from ..compiler.toolchain import Toolchain
 from ..lru import LRUCache
 from ..machine.program import Buffer, Program
-from . import device, events
+from . import device, events, hbm
+from .events import Allocation
 from .load_program import Loaded, Loader
 
 _PROGRAMS_HELD = 16
-# AOTAutograd makes a graph's first call under a dispatch mode, which would see every simulated instruction.
-_unwatched = without_dispatch_modes
 
 
 class _Prepared(NamedTuple):
     """What a slot holds for a result of the load program. `loaded` is None in a dry run."""
 
     loaded: Loaded | None
-    identity: Hashable
+    allocation: Allocation
 
 
 class RegionRunner:
@@ -39,28 +38,31 @@ class RegionRunner:
         self._cache, self._symbols = cache, _symbols_of(region)
         self._programs: LRUCache[Hashable, tuple[Program, Loader | None]] = LRUCache(_PROGRAMS_HELD)
         self._rounding = device.rounding_noise(toolchain.options)
+        self._weights: Mapping[int, Allocation] = {}
 
-    def run(self, slots: dict[Any, Any], sizes: Bindings, dry: bool) -> None:
+    def run(self, slots: dict[Any, Any], sizes: Bindings, dry: bool, is_backward: bool) -> None:
         """Read the region's inputs from `slots`, and put its outputs there."""
         region, specs = self._region, self._region.tensors
         program, loader = self._programs.get(sizes.all(self._symbols), lambda: self._bind(sizes))
-        given = {buffer: slots[specs[buffer].slot] for buffer in region.inputs}
-        made: dict[int, Any]
+        inputs = {buffer: slots[specs[buffer].slot] for buffer in region.inputs}
+        outputs: dict[int, Any]
         if loader:
-            with _unwatched():
-                loaded = {} if dry else loader.load(self._hbm(program, given, sizes))
-            made = {b: _Prepared(loaded.get(b), _identity_of_result(specs[b], slots)) for b in region.outputs}
+            # AOTAutograd makes a graph's first call under a dispatch mode, which would see every instruction.
+            with without_dispatch_modes():
+                loaded = {} if dry else loader.load(self._flatten(program, inputs, sizes))
+            allocations = {n: _prepared(specs[n], program.buffers[n], slots) for n in region.outputs}
+            outputs = {n: _Prepared(loaded.get(n), each) for n, each in allocations.items()}
+            if program.launches and events.subscribers():
+                events.emit(
+                    events.LoadRun(program, self._toolchain.target, tuple(map(hbm.weight, inputs.values())))
+                )
         else:
-            made = {buffer: _allocate(specs[buffer], sizes) for buffer in region.outputs}
+            outputs = {buffer: _allocate(specs[buffer], sizes) for buffer in region.outputs}
             if not dry:
-                prepared = {b: x.loaded for b, x in given.items() if isinstance(x, _Prepared) and x.loaded}
-                aliases = {buffer: loaded.alias for buffer, loaded in prepared.items() if loaded.alias}
-                hbm = self._hbm(program, given | made, sizes)
-                with _unwatched():
-                    device.core_for(self._toolchain.target).run(program, hbm, aliases, self._rounding)
-        slots.update((specs[buffer].slot, value) for buffer, value in made.items())
-        if program.launches:
-            events.announce(lambda: self._event(program, given, sizes))
+                self._execute(program, inputs | outputs, sizes)
+            if program.launches:
+                self._account(program, inputs, outputs, sizes, is_backward)
+        slots.update((specs[buffer].slot, value) for buffer, value in outputs.items())
 
     def _bind(self, sizes: Bindings) -> tuple[Program, Loader | None]:
         region = self._region
@@ -71,16 +73,41 @@ class RegionRunner:
             self._dump.write(f"program_{self._number}_{region.place}{named}.txt", program.listing())
         return program, Loader(program, self._toolchain.target) if region.place is Place.LOAD else None
 
-    def _hbm(self, program: Program, values: dict[int, Any], sizes: Bindings) -> dict[int, torch.Tensor]:
+    def _flatten(self, program: Program, values: dict[int, Any], sizes: Bindings) -> dict[int, torch.Tensor]:
         return {b: _flat(x, self._region.tensors[b], program.buffers[b], sizes) for b, x in values.items()}
 
-    def _event(self, program: Program, given: dict[int, Any], sizes: Bindings) -> events.ProgramRun:
-        specs = self._region.tensors
-        inputs = {buffer: (specs[buffer].role, _identity(value)) for buffer, value in given.items()}
-        transferred = sum(program.buffers[n].nbytes for n, spec in enumerate(specs) if spec.transferred)
-        is_load = self._region.place is Place.LOAD
-        return events.ProgramRun(
-            program, self._toolchain.target, inputs, transferred, is_load, (self._region, sizes)
+    def _execute(self, program: Program, values: dict[int, Any], sizes: Bindings) -> None:
+        prepared = {buffer: x.loaded for buffer, x in values.items() if isinstance(x, _Prepared) and x.loaded}
+        aliases = {buffer: loaded.alias for buffer, loaded in prepared.items() if loaded.alias}
+        buffers = self._flatten(program, values, sizes)
+        with without_dispatch_modes():
+            device.core_for(self._toolchain.target).run(program, buffers, aliases, self._rounding)
+
+    def _account(
+        self,
+        program: Program,
+        inputs: dict[int, Any],
+        outputs: dict[int, Any],
+        sizes: Bindings,
+        is_backward: bool,
+    ) -> None:
+        """Enter the run in the record of HBM, and tell the logs."""
+        specs, weights, new = self._region.tensors, {}, []
+        tensors = {buffer: hbm.written(x, program.buffers[buffer].nbytes) for buffer, x in outputs.items()}
+        new += tensors.values()
+        for buffer, value in inputs.items():
+            if isinstance(value, _Prepared):
+                weights[buffer] = value.allocation
+            elif specs[buffer].role is Role.WEIGHT:
+                weights[buffer] = hbm.weight(value)
+            else:
+                tensors[buffer], is_new = hbm.read(value, specs[buffer].role, is_backward)
+                new += [tensors[buffer]] * is_new
+        hbm.note_update([value for buffer, value in inputs.items() if specs[buffer].role is Role.STATE])
+        # A long log would otherwise hold a mapping of every weight for each run.
+        shared = self._weights = self._weights if weights == self._weights else weights
+        events.emit(
+            events.ProgramRun(program, self._toolchain.target, shared, tensors, new, (self._region, sizes))
         )
 
 
@@ -103,27 +130,15 @@ def _flat(value: Any, spec: TensorSpec, buffer: Buffer, sizes: Bindings) -> torc
     return device.as_hbm(value, buffer)
 
 
-def _identity(value: Any) -> Hashable:
-    return (
-        value.identity if isinstance(value, _Prepared) else (storage_identity(value), value.storage_offset())
-    )
-
-
-def _identity_of_result(spec: TensorSpec, slots: dict[int, Any]) -> Hashable:
-    """Equal for the same work on the same weights, so that two graphs of one model share it in HBM."""
+def _prepared(spec: TensorSpec, buffer: Buffer, slots: dict[int, Any]) -> Allocation:
     weights, work = spec.recipe or ((), "")
-    return (
-        tuple(_identity(slots[slot]) for slot in weights if slot in slots),
-        work,
-        spec.layout,
-        spec.stored_as,
-    )
+    sources = [slots[slot] for slot in weights if isinstance(slots.get(slot), torch.Tensor)]
+    return hbm.prepared(sources, (work, spec.layout, buffer), buffer.nbytes, buffer.size)
 
 
 def _symbols_of(region: Region) -> list[Size]:
-    layouts = [spec.layout for spec in region.tensors] + [
-        x for each in region.launches for _, x in each.tensors
-    ]
+    layouts = [spec.layout for spec in region.tensors]
+    layouts += [layout for launch in region.launches for _, layout in launch.tensors]
     sizes = {size for shape, strides, offset in layouts for size in (*shape, *strides, offset)}
     sizes.update(symbol for launch in region.launches for symbol in launch.symbols)
     return sorted(symbols_in(sizes), key=str)

@@ -7,14 +7,15 @@ import sympy
 import torch
 from torch.fx.node import map_aggregate
 
-from .._torch import FakeTensor, tree_leaves
+from .._torch import FakeTensor, after_backward, tree_leaves
 from .._torch.graph_breaks import Watcher
 from ..cache.entries import GraphCache
 from ..compiler.dump import Dump
 from ..compiler.plan import HostStep, Plan, Slot, SymbolSource
 from ..compiler.sizes import Bindings
 from ..compiler.toolchain import Toolchain
-from . import events
+from ..pytree import tensors_in
+from . import events, hbm
 from .fallbacks import apply_policy
 from .regions import RegionRunner
 
@@ -35,13 +36,17 @@ class Runner:
         apply_policy(self._toolchain.options.fallback, self._unreported, f"the {self._plan.phase} graph")
         self._unreported = []
         with Watcher.paused(), self._toolchain.observed(self._plan.phase):
-            return self._run(args)
+            return hbm.call(self, lambda: self._run(args), returns_to_host=self._plan.phase != "backward")
 
     def _run(self, args: list[Any]) -> list[Any]:
         plan = self._plan
         sizes = Bindings({name: _read_symbol(args, source) for name, source in plan.symbols.items()})
         slots = dict(enumerate(args)) | plan.constants
         dry = is_dry(args)
+        if plan.phase == "forward":
+            hbm.await_gradients(args)
+        elif plan.phase == "backward":
+            after_backward(hbm.adopt_gradients)
         args.clear()
 
         def fetch(item: Any) -> Any:
@@ -49,17 +54,25 @@ class Runner:
                 return slots[item.index]
             return sizes[item] if isinstance(item, sympy.Basic) else item
 
-        events.announce(lambda: events.PlanRun(plan))
+        events.emit(events.PlanRun(plan))
         for step, dead in zip(plan.steps, self._dead_after, strict=True):
             if isinstance(step, HostStep):
-                given: Any = map_aggregate((step.args, step.kwargs), fetch)
-                with torch.autocast("cpu", enabled=False):
-                    slots[step.slot] = step.function(*given[0], **given[1])
+                slots[step.slot] = _run_on_host(step, *map_aggregate((step.args, step.kwargs), fetch))
             else:
-                self._regions[step].run(slots, sizes, dry)
+                self._regions[step].run(slots, sizes, dry, plan.phase == "backward")
             for slot in dead:
                 del slots[slot]
-        return [fetch(output) for output in plan.outputs]
+        outputs = [fetch(output) for output in plan.outputs]
+        if plan.phase == "forward":
+            hbm.save_for_backward(outputs)
+        return outputs
+
+
+def _run_on_host(step: HostStep, args: Any, kwargs: Any) -> Any:
+    if step.fallback:
+        hbm.read_on_host(tensors_in((args, kwargs)))
+    with torch.autocast("cpu", enabled=False):
+        return step.function(*args, **kwargs)
 
 
 def is_dry(args: Sequence[Any]) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from ..aot.executable import Executable, joint_footprint
-from ..aot.fitting import check_fits
 from ..aot.specs import Spec
 from ..compiler.context import Place
 from ..runtime import events
+from ..runtime.fit import check_fits
 
 
 def rearranged_weights(executable: Executable) -> set[str]:

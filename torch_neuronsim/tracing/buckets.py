@@ -8,10 +8,10 @@ import torch
 
 from .._torch.modules import jit_script
 from ..aot.captured import Captured, check_dropped
-from ..aot.fitting import check_fits
 from ..aot.holdings import Holdings
 from ..aot.specs import Tensors, copy_as
 from ..files import Folder
+from ..runtime.fit import check_fits
 from .compiling import compiled, values_of
 from .examples import capture_example, with_free_sizes
 from .flags import Flags

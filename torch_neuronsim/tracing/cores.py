@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from ..aot.fitting import Footprint, check_fits, side_by_side
 from ..machine.targets import Target
+from ..runtime.fit import Footprint, check_fits, side_by_side
 
 
 class Request(NamedTuple):

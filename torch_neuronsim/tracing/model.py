@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -164,7 +164,8 @@ class TracedModel:
             check = functools.partial(padding.check_split, executable.captured, weights, inputs, split_axis)
             self._check_once((index, split_axis), check)
         sent = 0 if self.weights_on_device else sum(x.nbytes for x in weights.values())
-        with self._lock if self.state else contextlib.nullcontext(), _also_sending(sent):
+        events.emit(events.Upload(sent))
+        with self._lock if self.state else contextlib.nullcontext():
             return executable.run(weights, self.state | views, inputs)
 
     def to_bytes(self) -> bytes:
@@ -216,15 +217,3 @@ def _sharing_weights(buckets: Sequence[Bucket]) -> list[Bucket]:
         return known if known is weight or (known.dtype == weight.dtype and known.equal(weight)) else weight
 
     return [Bucket(each, {name: shared(name, x) for name, x in weights.items()}) for each, weights in buckets]
-
-
-@contextlib.contextmanager
-def _also_sending(nbytes: int) -> Iterator[None]:
-    """Have profiles count that much more, from the host, before the first program of the block."""
-    heard: list[events.Event] = []
-    with events.muted(heard.append) if nbytes else contextlib.nullcontext():
-        yield
-    for event in heard:
-        if isinstance(event, events.ProgramRun) and not event.is_load:
-            event, nbytes = event._replace(transferred_bytes=event.transferred_bytes + nbytes), 0
-        events.announce(lambda: event)  # noqa: B023

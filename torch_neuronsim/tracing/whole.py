@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ..aot.fitting import check_fits
 from ..files import Folder
+from ..runtime.fit import check_fits
 from .compiling import compiled, values_of
 from .examples import capture_example, with_twice_the_batch
 from .flags import Flags

@@ -14,7 +14,7 @@ import torch
 
 from ... import compat
 from ...errors import suggest
-from ...frontend.estimate.calls import map_tensors, tensors_in
+from ...pytree import map_tensors, tensors_in
 from .workload import Request, Workload, main_dtype
 
 CONTRACT = "It returns (model, args) or (model, args, kwargs), and may take batch, seq and dtype."

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...frontend.estimate.calls import tensors_in
 from ...frontend.estimate.dry_run import dry_run
+from ...pytree import tensors_in
 from ...runtime.events import Event
 
 

@@ -104,7 +104,6 @@ def _compile(
     context = Context(toolchain, phase, fake_mode)
     doubles = list(filter(graph.is_lone_double, inputs))
     if phase == "backward":
-        context.returned_outputs = 0
         context.float_inputs = {
             node for node in doubles if any(floats) and not node.name.startswith("tangents")
         }
@@ -113,7 +112,6 @@ def _compile(
         assert traced is not None
         context.static_inputs = {inputs[position] for position in traced.static_input_indices}
         context.float_inputs = {node for node in doubles if floats[node.meta["desc"].idx]}
-        context.returned_outputs = traced.num_forward_returns if phase == "forward" else None
     if adjust:
         adjust(module, context)
     dump = Dump(toolchain.options.dump_dir, phase)

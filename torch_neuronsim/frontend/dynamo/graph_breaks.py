@@ -14,7 +14,8 @@ import torch
 from ..._torch import HigherOrderOperator, OpOverload, schema
 from ..._torch.graph_breaks import Watcher
 from ...compiler.plan import Fallback, HostStep, Plan
-from ...runtime import events
+from ...pytree import tensors_in
+from ...runtime import events, hbm
 from ...runtime.fallbacks import apply_policy
 
 _REASON = "Dynamo left it out of every graph; fullgraph=True says why"
@@ -22,7 +23,7 @@ _LIBRARIES = {"torch", "torch_neuronsim", "numpy", *sys.stdlib_module_names}
 
 
 class EagerOp(Plan):
-    """Is announced as a graph's plan would be, and has one host step."""
+    """It is emitted as a graph's plan would be, and has one host step."""
 
 
 def watching(policy: str) -> contextlib.AbstractContextManager[Any]:
@@ -40,12 +41,13 @@ def leave_unwatched(graph: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _report(policy: str, op: Any, caller: FrameType) -> None:
+def _report(policy: str, op: Any, arguments: Any, caller: FrameType) -> None:
     name = "numpy" if op is torch.ops.aten.detach.default and _exports_array(caller) else _host_op_name(op)
     if name:
         plan = _plan(op, name, _users_line(caller))
         apply_policy(policy, plan.fallbacks, "the code between graphs")
-        events.announce(lambda: events.PlanRun(plan))
+        hbm.read_on_host(tensors_in(arguments))
+        events.emit(events.PlanRun(plan))
 
 
 @functools.cache

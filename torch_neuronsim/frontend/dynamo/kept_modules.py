@@ -1,7 +1,5 @@
 """Holds `keep_float32` to the names in the whole model, of which a graph after a graph break sees only a part."""
 
-import functools
-import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,8 +15,7 @@ from .scope import running_call
 
 def name_kept_modules(module: GraphModule, options: Options) -> None:
     """Refuse a name that no module has, and name the graph's modules from the model's root."""
-    function, arguments = running_call()
-    names = _module_names(function, arguments)
+    function, names = running_call().function, _module_names()
     # Our own surfaces hand one set of options to each part of a model.
     if names and not str(getattr(function, "__module__", "")).startswith("torch_neuronsim."):
         paths = (graph.origin(node).module for node in module.graph.nodes)
@@ -39,7 +36,7 @@ def name_kept_modules(module: GraphModule, options: Options) -> None:
 
     # Dynamo shares one graph among layers of one class, which may differ in what is kept.
     def kept(frame_locals: Mapping[str, Any]) -> object:
-        found = _prefixes(_module_names(*running_call()), frame_locals)
+        found = _prefixes(_module_names(), frame_locals)
         return {
             variable: [
                 options.narrows(name) for name, _ in frame_locals[variable].named_modules(prefix=prefix)
@@ -62,20 +59,8 @@ def _check_undivided(layer: str, names: Iterable[str], options: Options) -> None
             )
 
 
-def _module_names(function: object, arguments: Iterable[object]) -> dict[int, str]:
-    models = (each for each in (*_used_by(function), *arguments) if isinstance(each, Module))
-    return {id(module): name for model in models for name, module in model.named_modules()}
-
-
-def _used_by(function: object) -> list[object]:
-    """What a method, a function or a partial one plainly uses."""
-    if isinstance(function, functools.partial):
-        return [*_used_by(function.func), *function.args, *function.keywords.values()]
-    if inspect.isfunction(function):
-        variables = inspect.getclosurevars(function)
-        held = [*variables.nonlocals.values(), *variables.globals.values()]
-        return [each.__self__ if inspect.ismethod(each) else each for each in held]
-    return [getattr(function, "__self__", function)]
+def _module_names() -> dict[int, str]:
+    return {id(module): name for model in running_call().models() for name, module in model.named_modules()}
 
 
 def _prefixes(names: Mapping[int, str], frame_locals: Mapping[str, Any]) -> dict[str, str]:

@@ -1,18 +1,34 @@
 """What surrounds each call of a function that `torch.compile` gave our backend."""
 
 import copy
+import functools
+import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from ... import environment
 from ..._torch import dynamo_config, tree_map_only
 from ...extensions.fingerprint import fingerprint
+from ...runtime import events, hbm
 from . import graph_breaks
 
-_running: ContextVar[tuple[object, Sequence[object]]] = ContextVar("running", default=(None, ()))
+
+class RunningCall(NamedTuple):
+    """What was given to `torch.compile`, and the arguments of one call."""
+
+    function: object
+    arguments: Sequence[object]
+
+    def models(self) -> list[torch.nn.Module]:
+        used = (*_used_by(self.function, set()), *self.arguments)
+        return [each for each in used if isinstance(each, torch.nn.Module)]
+
+
+_running: ContextVar[RunningCall] = ContextVar("running")
 
 
 class CallScope:
@@ -27,26 +43,43 @@ class CallScope:
         if isinstance(options := keywords.get("options"), Mapping):
             keywords["options"] = tree_map_only(set, copy.copy, dict(options))
 
-    @contextmanager
-    def __call__(self, arguments: Sequence[object]) -> Iterator[None]:
+    def __call__(self, call: Callable[[], Any], arguments: Sequence[object]) -> Any:
         options = self._keywords.get("options", {})
         if "identity" not in self._keywords:
             self._keywords["identity"] = environment.snapshot() | self._variables, _contents(options)
-        token = _running.set((self._function, arguments))
+        running = RunningCall(self._function, arguments)
+        for model in running.models() if events.subscribers() else ():
+            hbm.hold(model)
+        token = _running.set(running)
         try:
             with (
                 environment.pinned(self._keywords["identity"][0]),
                 dynamo_config.patch(allow_rnn=True),
                 graph_breaks.watching(options.get("fallback", "warn")),
             ):
-                yield
+                return hbm.call(self, call)
         finally:
             _running.reset(token)
 
 
-def running_call() -> tuple[object, Sequence[object]]:
-    """What was given to `torch.compile`, and its arguments, for the innermost call that is running."""
-    return _running.get()
+def running_call() -> RunningCall:
+    """The innermost one."""
+    return _running.get(RunningCall(None, ()))
+
+
+def _used_by(function: object, seen: set[int]) -> Iterator[object]:
+    """What a method, a partial function, or a function and the helpers of its module plainly use."""
+    seen.add(id(function))
+    if isinstance(function, functools.partial):
+        yield from (*_used_by(function.func, seen), *function.args, *function.keywords.values())
+    elif inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        for used in (*variables.nonlocals.values(), *variables.globals.values()):
+            is_helper = inspect.isfunction(used) and used.__module__ == function.__module__
+            if id(used) not in seen:
+                yield from _used_by(used, seen) if is_helper or inspect.ismethod(used) else [used]
+    else:
+        yield function.__self__ if inspect.ismethod(function) else function
 
 
 def _contents(options: Mapping[str, Any]) -> object:

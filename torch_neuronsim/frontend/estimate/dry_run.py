@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from ... import _torch
-from ...runtime import events
+from ...compiler.plan import Role
+from ...pytree import tensors_in
+from ...runtime import events, hbm
 from ..dynamo import recompiles
-from .calls import Call, checked_call, tensors_in
+from .calls import Call, checked_call
 from .replica import Replicator
 
 
@@ -21,11 +23,11 @@ def dry_run(
     options: Mapping[str, Any] | None,
     train: bool,
 ) -> list[events.Event]:
-    """What a run would announce. A model whose Python asks for values is run in earnest, on copies."""
+    """The log that a run would give. A model whose Python asks for values is run in earnest, on copies."""
     with checked_call(model, args, kwargs, options) as call:
         try:
-            with _torch.FakeTensorMode(allow_non_fake_inputs=True):
-                return _run(call, train, Replicator(_without_values))
+            with fake_mode():
+                return _run(call, train, Replicator(without_values))
         except Exception as error:
             if not _torch.needs_values(error):
                 raise
@@ -34,7 +36,13 @@ def dry_run(
             return _run(call, train, Replicator(functools.partial(_copy, needs)))
 
 
-def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+def fake_mode() -> _torch.FakeTensorMode:
+    """Under it, compiled graphs bind their programs and emit their events, and execute nothing."""
+    return _torch.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def without_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Under a fake mode, a fake tensor like this one."""
     if tensor.layout != torch.strided or tensor.is_quantized:
         return tensor.detach()
     # PyTorch picks some ops by device, so a meta tensor must pass for one on the CPU.
@@ -51,23 +59,37 @@ def _copy(needs: Exception, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _run(call: Call, train: bool, replicator: Replicator) -> list[events.Event]:
-    call = call.copied(replicator)
-    args, kwargs = call.inputs
-    heard: list[events.Event] = []
-    try:
-        with (
-            torch.set_grad_enabled(train),
-            events.muted(heard.append),
-            recompiles.counted_for(replicator.originals()),
-            # Each estimate is a compile of its own, and a sweep may make any number.
-            _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
-        ):
-            outputs = call.compiled()(*args, **kwargs)
-            if train:
-                _backward(outputs, replicator.originals())
-    finally:
-        replicator.take_back_fakes()
-    return heard
+    with events.recording(exclusive=True) as log:
+        call = call.copied(replicator)
+        args, kwargs = call.inputs
+        _place_on_core(replicator, [*args, *kwargs.values()])
+        try:
+            with (
+                torch.set_grad_enabled(train),
+                recompiles.counted_for(replicator.originals()),
+                # Each estimate is a compile of its own, and a sweep may make any number.
+                _torch.dynamo_config.patch(accumulated_recompile_limit=sys.maxsize),
+            ):
+                outputs = call.compiled()(*args, **kwargs)
+                if train:
+                    _backward(outputs, replicator.originals())
+        finally:
+            replicator.take_back_fakes()
+    return log
+
+
+def _place_on_core(replicator: Replicator, inputs: Sequence[object]) -> None:
+    """A copy is on the core if its original is. A cache of transformers is, whatever filled it."""
+    for original, copy in replicator.tensors():
+        hbm.mirror(original, copy)
+    cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    for cache in (each for each in inputs if isinstance(each, cache_type)):
+        Replicator(functools.partial(_adopted, Role.ACTIVATION))(cache)
+
+
+def _adopted(role: Role, tensor: torch.Tensor) -> torch.Tensor:
+    hbm.adopt(tensor, role)
+    return tensor.detach()
 
 
 def _backward(outputs: Any, copies: Container[int]) -> None:

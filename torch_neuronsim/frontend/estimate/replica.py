@@ -48,6 +48,10 @@ class Replicator:
         """By the id of each copy."""
         return {id(twin): original for original, twin in self._copies.values()}
 
+    def tensors(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor so far, with its copy."""
+        return [pair for pair in self._copies.values() if isinstance(pair[0], torch.Tensor)]
+
     def take_back_fakes(self) -> None:
         """Classes and their globals are shared with the caller, and a model may fill a cache there."""
         for holder, before in self._shared.values():

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ...compiler.binding import Trace, finish
-from ...compiler.plan import Role
 from ...compiler.toolchain import Toolchain
 from ...extensions.toolchain import load_toolchain
 from ...kernel.checker import Finding
@@ -104,8 +103,7 @@ def run(
         device.core_for(toolchain.target).run(program, hbm, rounding=device.rounding_noise(toolchain.options))
         for each in updated.values():
             each.write_back()
-    roles = dict.fromkeys(program.inputs, (Role.ACTIVATION, None))
-    events.announce(lambda: events.ProgramRun(program, toolchain.target, roles))
+    events.emit(events.ProgramRun(program, toolchain.target))
 
     kinds = {isinstance(x, np.ndarray) for x in tensors.values()}
     as_arrays = False not in kinds and (prefers_arrays or bool(kinds))
