@@ -37,7 +37,9 @@ _KINDS = {
 
 
 def _reaches_the_backend(op: Any) -> bool:
-    """PyTorch itself rewrites composite and in-place ops. Views are free."""
+    """PyTorch itself rewrites composite and in-place ops. Views are free, and a GPU library's ops need a GPU."""
+    if op.overloadpacket.__name__.startswith(("cudnn_", "miopen_")):
+        return False
     return op.namespace == "aten" and not (op.is_view or is_composite(op) or schema(op).is_mutable)
 
 

@@ -258,10 +258,25 @@ def test_scalars_are_converted_as_in_eager():
     check(mixed, torch.randn(5), values(uint8, 0)[:5])
 
 
-@pytest.mark.parametrize("op", [lambda x: x.clamp(max=300), lambda x: x**-1])
+@pytest.mark.parametrize("op", [lambda x: x.clamp(min=300), lambda x: x**-1])
 def test_scalars_that_eager_refuses_are_refused(op):
-    with pytest.raises(RuntimeError, match=r"overflow|negative integer powers"):
+    with pytest.raises(
+        RuntimeError, match=r"overflow|outside the representable range|negative integer powers"
+    ):
         on_device(op, fallback="allow")(torch.ones(3, dtype=int8))
+
+
+def test_a_bound_that_no_value_reaches_is_taken_as_eager_takes_it():
+    def outcome(op):
+        try:
+            return op(torch.tensor([-128, 1, 127], dtype=int8)).tolist()
+        except RuntimeError as error:
+            return str(error).splitlines()[0]
+
+    def clamped(x):
+        return x.clamp(max=300)
+
+    assert outcome(on_device(clamped, fallback="allow")) == outcome(clamped)
 
 
 def test_fake_quantization():

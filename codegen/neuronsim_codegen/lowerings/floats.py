@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from torch_neuronsim._torch import unset_fake_temporarily
 from torch_neuronsim.machine.dtypes import DType, float32, int16, int32
 
 from ..expression import Value, activation, call, exact, is_nan, where
@@ -31,7 +32,13 @@ def copysign(x: Value, y: Value) -> Value:
     return where(signbit(y), -size, size)
 
 
-pointwise(aten.angle.default)(lambda x: where(is_nan(x), math.nan, (x < 0).to(float32) * math.pi))
+@pointwise(aten.angle.default)
+def angle(x: Value) -> Value:
+    """The angle of -0.0 is 0 in PyTorch 2.13 and pi in 2.16, so the installed one is asked."""
+    with unset_fake_temporarily():
+        goes_by_sign_bit = bool(torch.tensor(-0.0, device="cpu").angle())
+    is_negative = signbit(x) if goes_by_sign_bit else x < 0
+    return where(is_nan(x), math.nan, is_negative.to(float32) * math.pi)
 
 
 @pointwise(aten.nextafter.default, promote="common")
