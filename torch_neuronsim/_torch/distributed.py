@@ -37,6 +37,13 @@ class _Unjoined(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return POSING
 
+    # PyTorch keeps a group's name in its backends, and this group has none.
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
 
 def _posing_group(store: dist.Store, rank: int, size: int, timeout: Any) -> Any:
     return _Unjoined(rank, size) if size > 1 else FakeProcessGroup._create_internal(rank, size)  # type: ignore[call-arg]

@@ -67,3 +67,5 @@ def _for_each(rule: Callable[..., Any]) -> Callable[..., Any]:
 decomposition(c10d.all_reduce_coalesced.default)(_for_each(all_reduce))
 decomposition(c10d.reduce_scatter_tensor_coalesced.default)(_for_each(reduce_scatter))
 decomposition(c10d.all_gather_into_tensor_coalesced.default)(_for_each(all_gather))
+if hasattr(c10d, "wait_tensors"):  # PyTorch 2.13 waits for each tensor by itself.
+    decomposition(c10d.wait_tensors.default)(_for_each(c10d.wait_tensor.default))
