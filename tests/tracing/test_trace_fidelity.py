@@ -40,6 +40,7 @@ class Custom(nn.Module):
         lambda x: x + 1 if x.sum() > 0 else x - 1,
         lambda x: x * x.sum().item(),
         lambda x: x * x.sum().tolist(),
+        lambda x: x * x.view(2, 2).sum(1, keepdim=True).tolist()[1][0],
         lambda x: x * float(x.sum().numpy()),
         lambda x: x[: x.sum().long() // 4 + 2] * 2,
         lambda x: x * (2 if torch.equal(x.sign(), ONES) else 3),

@@ -1,5 +1,6 @@
 """The tracer under `torch.export`, and what a captured graph may name."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as SymbolicIndices
 from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._sympy import functions as size_functions
 
@@ -23,6 +25,13 @@ def forbid_pointers(mode: Any) -> None:
 
 def is_pointer_error(error: Exception) -> bool:
     return "Cannot access data pointer" in str(error)
+
+
+def is_read_by_tolist(node: Node) -> bool:
+    """For a node that is being made. In PyTorch 2.16, no function mode sees a fake tensor's `tolist`."""
+    return torch.Tag.data_dependent_output in getattr(node.target, "tags", ()) and any(
+        frame.f_code is FakeTensor.tolist.__code__ for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def trace(function: Callable[..., Any], *tensors: torch.Tensor) -> GraphModule:

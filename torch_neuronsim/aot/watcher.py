@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
+from .._torch import capturing
 from .aliasing import shares_storage
 from .holdings import Holdings
 
@@ -44,6 +45,8 @@ class Watcher(TorchFunctionMode):
 
         def create_node(*args: Any, **kwargs: Any) -> Node:
             node = create(*args, **kwargs)
+            if self._stop_at_reads and capturing.is_read_by_tolist(node):
+                raise NeedsValues("it calls tolist")
             node.meta["origin"] = self._origin()
             return node
 
