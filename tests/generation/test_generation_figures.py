@@ -67,7 +67,8 @@ def test_an_estimate_equals_that_of_tracing_every_layer(monkeypatch, layers, set
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_a_larger_collective_is_never_faster(target):
-    for ranks in (1, 2, 8, 24, 2 * target.instance_cores):
+    instances = 2 if target.network_bytes_per_ns else 1
+    for ranks in (1, 2, 8, 24, instances * target.instance_cores):
         times = [sum(map(sum, links.stages(int(1.5**n), range(ranks), target))) for n in range(54)]
         assert times == sorted(times)
 

@@ -97,7 +97,8 @@ def test_the_timeline_agrees_with_the_summary_and_zooms_pans_and_explains(show):
         torch.compile(torch.mm, backend="neuronsim")(torch.ones(256, 1024), torch.ones(1024, 512))
     tab, summary = show(profile), profile.summary()
     use, canvas, window = lane_use(tab), tab.locator("#timeline canvas"), tab.locator("#timeline output")
-    assert use["tensor"] == round(100 * summary["engine_active_s"]["tensor"] / summary["latency_s"]) > 0
+    busy = round(100 * summary["engine_active_s"]["tensor"] / summary["latency_s"])
+    assert use["0 · tensor"] == use["1 · tensor"] == busy > 0
     assert use["kernels"] == round(100 * summary["device_time_s"] / summary["latency_s"])
     whole = f"0 ns to {formats.duration(summary['latency_s'])}"
     expect(window).to_have_text(whole)
@@ -130,7 +131,7 @@ def test_names_stay_text_in_the_page_and_in_a_notebook(show):
 
 
 def test_a_model_that_does_not_fit_and_a_profile_of_nothing(show):
-    tab = show(torch_neuronsim.estimate(torch.nn.Embedding(2**22, 1024, device="meta"), meta(4).long()))
+    tab = show(torch_neuronsim.estimate(torch.nn.Embedding(2**23, 1024, device="meta"), meta(4).long()))
     assert "does not fit" in tab.inner_text("h1") and "capacity" in tab.text_content("#memory")
     assert show(profile_of([])).inner_text("h1") == "Nothing ran on a device."
 
@@ -155,9 +156,10 @@ def test_millions_of_instructions_take_no_more_drawing_than_there_are_pixels(sho
     profile = profile_of(heard * 10_000)
     assert profile.summary()["instructions"] > 1_000_000
     tab = show(profile)
+    lanes = len(lane_use(tab))
     for _ in range(20):
         tab.locator("#timeline canvas").press("+")
-        assert 0 < frame(tab)["boxes"] < 9 * tab.viewport_size["width"]
+        assert 0 < frame(tab)["boxes"] < lanes * tab.viewport_size["width"]
 
 
 def unshared(count):

@@ -118,7 +118,7 @@ def autocast_and_odd_optimizers():
     for device in ("cuda", "xla"):
         with torch.autocast(device, torch.bfloat16):
             assert model(x).dtype is torch.bfloat16
-    assert_close(torch.jit.trace(model, x)(x), model(x))
+    assert_close(torch.jit._trace.trace(model, x)(x), model(x))
     unbound = torch.compile(lambda x: torch.Tensor.to(x, torch.int32), backend="eager", fullgraph=True)
     with torch.device("cpu"):
         assert_close(unbound(x), x.int())
