@@ -109,7 +109,7 @@ def _operator_tables() -> str:
         "Arithmetic on Vector": operators.ARITHMETIC,
         "Bit operators on Vector": operators.BITWISE,
         "Arithmetic on GpSimd": operators.GPSIMD_ARITHMETIC,
-        "`tensor_reduce`": operators.FOLDS,
+        "`tensor_reduce`": operators.REDUCTIONS,
         "`gpsimd_function`": operators.GPSIMD_FUNCTIONS,
         "Activations of any input": [name for name in operators.ACTIVATIONS if name not in limited],
         **{f"Activation valid in {each.valid_range}": [name] for name, each in limited.items()},

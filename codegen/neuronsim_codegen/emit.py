@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.frames import Walk, find_walk
+from torch_neuronsim.compiler.iteration_space import IterationSpace, find_iteration_space
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.compiler.plan import Group, KernelCall
 from torch_neuronsim.compiler.sizes import size_of
@@ -15,7 +15,7 @@ from torch_neuronsim.machine.dtypes import FROM_TORCH
 from . import tiles
 from .expression import Value, constant
 from .loops import Load, Store, write_loop
-from .lowerings.registry import Site, parameters
+from .lowerings.registry import LoweringSite, parameters
 from .source import Source, sequence
 
 
@@ -25,19 +25,19 @@ def emit_kernel(group: Group, context: Context) -> KernelCall:
         source.lines.append(f"{source.function(tiles.saturate_infinity)}()")
     if context.lowering(group.nodes[0]).kind is Kind.KERNEL:
         return _emit_routine(group, source, context)
-    walk = find_walk(group.nodes, context)
-    assert walk is not None, f"{group.nodes} cannot share a kernel"
+    space = find_iteration_space(group.nodes, context)
+    assert space is not None, f"{group.nodes} cannot share a kernel"
     values: dict[Node, Value] = {}
     for node in group.nodes:
-        values.update(_lower(node, walk, values, context))
-    stores = [Store(result, walk.writing(result), values[result]) for result in group.stored]
-    write_loop(source, stores, walk.columns, context)
+        values.update(_lower(node, space, values, context))
+    stores = [Store(result, space.writing(result), values[result]) for result in group.stored]
+    write_loop(source, stores, space.columns, context)
     products = [node for node in group.nodes if context.lowering(node).kind is Kind.PRODUCT]
     return source.finish(_memories_read(group.nodes) - _memories_read(products))
 
 
 def _memories_read(nodes: list[Node]) -> frozenset[Node]:
-    return frozenset(graph.owner(each) for node in nodes for each in node.all_input_nodes)
+    return frozenset(graph.base_of(each) for node in nodes for each in node.all_input_nodes)
 
 
 def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
@@ -56,12 +56,14 @@ def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
     if "dtype" in keywords and node in context.multiplied_as:
         words.append(f"dtype={source.literal(context.multiplied_as[node])}")
     source.lines.append(f"{source.function(lowering.rule)}({', '.join(words)})")
-    memories = [graph.owner(each) for each in graph.tensor_arguments(node) if lowering.in_place]
+    memories = [graph.base_of(each) for each in graph.tensor_arguments(node) if lowering.in_place]
     count = len(given[0]) if memories and isinstance(given[0], list) else 1
     return source.finish(frozenset(memories[:count]).difference(memories[count:]))
 
 
-def _lower(node: Node, walk: Walk, values: dict[Node, Value], context: Context) -> dict[Node, Value]:
+def _lower(
+    node: Node, space: IterationSpace, values: dict[Node, Value], context: Context
+) -> dict[Node, Value]:
     """The value of each of the node's results, rounded to its dtype as eager rounds it."""
 
     def operand(argument: Any, hint: str) -> Any:
@@ -69,17 +71,17 @@ def _lower(node: Node, walk: Walk, values: dict[Node, Value], context: Context) 
             if isinstance(argument, list | tuple):
                 return [operand(each, hint) for each in argument]
             return size_of(graph.value(argument)) if isinstance(argument, Node) else argument
-        memory, dtype = graph.owner(argument), context.storage_dtype(argument)
+        memory, dtype = graph.base_of(argument), context.storage_dtype(argument)
         if memory in values:
             return values[memory]
         if graph.is_fill(memory) and argument not in multiplied:
             return constant(operand(memory.args[-1], hint), dtype)
-        return Value(".load", (Load(argument, frame, hint),), dtype, per_row=frame.repeat != 1)
+        return Value(".load", (Load(argument, index_map, hint),), dtype, per_row=index_map.repeat != 1)
 
-    lowering, frame = context.lowering(node), walk.frames[node]
+    lowering, index_map = context.lowering(node), space.index_maps[node]
     multiplied = [node.args[position] for position in lowering.multiplied]
     given = {name: operand(argument, name) for name, argument in graph.arguments(node).items()}
-    computed = lowering.rule(Site(node, frame, walk.columns, context), given)
+    computed = lowering.rule(LoweringSite(node, index_map, space.columns, context), given)
     results = {}
     in_order = computed if isinstance(computed, tuple) else (computed,)
     for result, value in zip(graph.results(node), in_order, strict=True):

@@ -100,11 +100,11 @@ class Value:
         return replace(self, dtype=dtype) if casts_on_write and dtype.is_float else self.to(dtype)
 
     def reduce(self, op: str) -> Value:
-        """Fold each row by add, multiply, maximum or minimum."""
+        """Reduce each row by add, multiply, maximum or minimum."""
         return Value(".reduce", (op, self), float32 if self.dtype.is_float else self.dtype, per_row=True)
 
     def scan(self, op: str) -> Value:
-        """The running fold along each row."""
+        """The running reduction along each row."""
         return Value(".scan", (op, self), float32 if self.dtype.is_float else self.dtype)
 
 

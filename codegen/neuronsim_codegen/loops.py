@@ -15,19 +15,19 @@ from torch.fx import Node
 
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.frames import Frame
 from torch_neuronsim.compiler.graph import Layout
+from torch_neuronsim.compiler.iteration_space import IndexMap
 from torch_neuronsim.compiler.sizes import Size
 from torch_neuronsim.machine.dtypes import DType, bool_
 
 from .expression import Value
 from .source import Source, sequence
-from .tiles.walks import resident_columns
+from .tiles.iteration import resident_columns
 
 
 class Load(NamedTuple):
     node: Node
-    frame: Frame
+    index_map: IndexMap
     hint: str
 
 
@@ -88,9 +88,9 @@ def _streamed(source: Source, stores: list[Store], values: list[Value]) -> _Body
         depth[value] = max((depth[each] for each in _operands(value)), default=0) + (value.op == ".reduce")
     outer = _Body(source, "tile", {})
     for level in range(1, max(depth.values()) + 1):
-        folds = [value for value in values if value.op == ".reduce" and depth[value] == level]
+        reductions = [value for value in values if value.op == ".reduce" and depth[value] == level]
         inner = _Body(source, "part", outer.names, outer)
-        totals = {fold: inner.carried(fold) for fold in folds}
+        totals = {reduction: inner.carried(reduction) for reduction in reductions}
         outer.add_pass(inner)
         outer.names.update(totals)
     inner = _Body(source, "part", outer.names, outer)
@@ -105,11 +105,11 @@ def _is_per_row(store: Store) -> bool:
 
 
 @dataclass
-class _Life:
-    """The room that a name takes, in tiles of fp32, and the lines of its birth and its last use."""
+class _LiveRange:
+    """The SBUF that a variable takes, in tiles of fp32, and the lines of its definition and its last use."""
 
-    room: int
-    born: int
+    tiles_taken: int
+    first: int
     last: int
 
 
@@ -126,7 +126,7 @@ class _Body:
         self._known: dict[str, str] = {}
         self._carries: list[str] = []
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
-        self._lives: dict[str, _Life] = {}
+        self._live_ranges: dict[str, _LiveRange] = {}
 
     def store(self, stores: list[Store]) -> None:
         # Stores come last, because a result may take the memory of an input that is still to be loaded.
@@ -142,11 +142,13 @@ class _Body:
 
     def live_tiles(self) -> int:
         """The most tiles of fp32 that are alive at once."""
-        lives = self._lives.values()
-        return max([1, *(sum(x.room for x in lives if x.born <= new.born <= x.last) for new in lives)])
+        ranges = self._live_ranges.values()
+        return max(
+            [1, *(sum(x.tiles_taken for x in ranges if x.first <= new.first <= x.last) for new in ranges)]
+        )
 
     def carried(self, value: Value) -> str:
-        """A fold over this part, which goes on from the parts before."""
+        """A reduction or scan over this part, which goes on from the parts before."""
         op, operand = value.args[0], self._tile_of(value.args[1])
         carry = self._fresh()
         self._carries.append(carry)
@@ -179,8 +181,8 @@ class _Body:
 
     def _call(self, value: Value) -> str:
         if value.op == ".load":
-            node, frame, hint = value.args[0]
-            return f"{self._tile}.load({self._tensor(node, frame.reading(graph.layout(node)), hint)})"
+            node, index_map, hint = value.args[0]
+            return f"{self._tile}.load({self._tensor(node, index_map.reading(graph.layout(node)), hint)})"
         operands = _operands(value)
         # Constants are written in place, but a call needs one tile to take its shape from.
         varying = [] if value.op == "nl.where" else [each for each in operands if each.op != "constant"]
@@ -201,14 +203,14 @@ class _Body:
     def _assign(self, text: str, value: Value) -> str:
         if text not in self._known:
             name = self._known[text] = self._fresh()
-            room = 0 if value.per_row else -(-value.dtype.itemsize // 4)
-            self._lives[name] = _Life(room, len(self.lines), len(self.lines))
+            tiles_taken = 0 if value.per_row else -(-value.dtype.itemsize // 4)
+            self._live_ranges[name] = _LiveRange(tiles_taken, len(self.lines), len(self.lines))
             self.lines.append(f"{name} = {text}")
         return self._known[text]
 
     def _use(self, name: str) -> None:
-        if name in self._lives:
-            self._lives[name].last = len(self.lines)
+        if name in self._live_ranges:
+            self._live_ranges[name].last = len(self.lines)
 
     def _fresh(self) -> str:
         return f"v{next(self._numbers)}"

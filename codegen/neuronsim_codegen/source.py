@@ -49,7 +49,7 @@ class Source:
 
     def tensor(self, node: Node, layout: Layout, hint: str) -> str:
         """The parameter that holds the node's memory in the given layout."""
-        key = (graph.owner(node), layout)
+        key = (graph.base_of(node), layout)
         if key not in self._tensors:
             stem = "x" if hint == "self" or keyword.iskeyword(hint) or _RESERVED.fullmatch(hint) else hint
             names = (stem if count == 0 else f"{stem}_{count}" for count in range(len(self._tensors) + 1))

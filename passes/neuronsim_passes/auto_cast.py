@@ -97,8 +97,8 @@ def _holding_more_than(largest: float, module: GraphModule, context: Context) ->
 def _constants(node: Node, module: GraphModule) -> list[object]:
     if node.op != "get_attr":
         return [*node.args, *node.kwargs.values()]
-    held = operator.attrgetter(str(node.target))(module)
-    return [held.tolist()] if type(held) is torch.Tensor and held.is_cpu and held.dim() == 0 else []
+    val = operator.attrgetter(str(node.target))(module)
+    return [val.tolist()] if type(val) is torch.Tensor and val.is_cpu and val.dim() == 0 else []
 
 
 def _takes_narrow(reader: Node, producer: Node, context: Context) -> bool:
@@ -109,7 +109,7 @@ def _only_multiplies(reader: Node, result: Node, context: Context) -> bool:
     uses = [
         arg
         for arg in graph.arguments(reader).values()
-        if isinstance(arg, Node) and graph.owner(arg) is result
+        if isinstance(arg, Node) and graph.base_of(arg) is result
     ]
-    multiplied = [arg for arg in _multiplied(reader, context) if graph.owner(arg) is result]
+    multiplied = [arg for arg in _multiplied(reader, context) if graph.base_of(arg) is result]
     return reader in context.multiplied_as and len(uses) == len(multiplied)

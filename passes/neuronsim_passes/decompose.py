@@ -1,7 +1,7 @@
 """Expands the nodes that the lowering table does not take, if they have a decomposition.
 
 Most ops are decomposed while AOTAutograd traces. This pass serves those that a lowering refuses, such as
-an integer matmul, and those that an earlier pass added. It also cuts long reductions in two.
+an integer matmul, and those that an earlier pass added. It also splits long reductions in two.
 """
 
 from collections.abc import Callable
@@ -13,10 +13,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_neuronsim._torch import OpOverload, is_composite
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.retrace import arguments_from, faking, splice
+from torch_neuronsim.compiler.retrace import arguments_from, fake_execution, splice
 from torch_neuronsim.compiler.symbols import symbol_sources
 
-from .spread import spread_reduction
+from .split_reductions import split_reduction
 from .support import is_forced_to_host, refusal, unsupported_operands
 
 
@@ -26,7 +26,7 @@ def decompose(module: GraphModule, context: Context) -> None:
     for node in pending:
         if not graph.results(node) or graph.is_item(node) or graph.is_view(node):
             continue
-        rule = _rule(node, context) if refusal(node, context) else spread_reduction(node)
+        rule = _rule(node, context) if refusal(node, context) else split_reduction(node)
         if rule and not is_forced_to_host(node, context) and not unsupported_operands(node, known):
             pending += [new for new in _expand(module, node, rule, context) if new.op == "call_function"]
 
@@ -46,7 +46,7 @@ def _expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: 
         result = rule(*args, **kwargs)
         return None if result is NotImplemented else result
 
-    with faking(context.fake_mode):
+    with fake_execution(context.fake_mode):
         traced = make_fx(apply, context.toolchain.tracing_decompositions)(
             *map(graph.value, node.all_input_nodes)
         )

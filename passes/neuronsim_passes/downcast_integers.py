@@ -55,7 +55,9 @@ def _wrap_int64(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if graph.is_item(node) or graph.is_view(node) or not _is_aten(node):
             continue
-        entering = {x for x in node.all_input_nodes if _is_int64(x) and graph.owner(x).op != "call_function"}
+        entering = {
+            x for x in node.all_input_nodes if _is_int64(x) and graph.base_of(x).op != "call_function"
+        }
         if not graph.is_size_query(node):
             for x in entering.difference(graph.written_by(node)):
                 node.replace_input_with(x, _cast(_cast(x, torch.int32, node), torch.int64, node))

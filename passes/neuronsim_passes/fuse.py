@@ -10,11 +10,11 @@ from torch.fx import GraphModule, Node
 
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context, Place
-from torch_neuronsim.compiler.frames import find_walk
+from torch_neuronsim.compiler.iteration_space import find_iteration_space
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.compiler.sizes import hint_of
 
-# Bounds the tiles that a kernel holds at once, and the time to find its walk.
+# Bounds the tiles that a kernel holds at once, and the time to find its iteration space.
 _MAX_GROUP_OPS = 40
 # Beyond this, a kernel over rows loads its positions like any other operand, so that its steps are alike.
 _MAX_FUSED_POSITIONS = 8192
@@ -40,15 +40,15 @@ def fuse(module: GraphModule, context: Context) -> None:
         for source in node.all_input_nodes
         if kinds[node] is not Kind.PRODUCT and graph.is_tensor(source) and graph.producer(source) in kinds
     ]
-    for maker, reader in sorted(edges, key=lambda edge: kinds[edge[0]] is Kind.PRODUCT):
+    for producer, reader in sorted(edges, key=lambda edge: kinds[edge[0]] is Kind.PRODUCT):
         # A constant is written into each kernel that reads it, and needs no group.
-        if context.placements[maker] == context.placements[reader] and not graph.is_fill(maker):
-            fuser.join(maker, reader)
+        if context.placements[producer] == context.placements[reader] and not graph.is_fill(producer):
+            fuser.join(producer, reader)
     context.groups = {node: fuser.groups[node].bit.bit_length() for node in kinds}
     context.declined_fusions += [
-        f"{graph.op_name(maker)} with {graph.op_name(reader)}: {reason}"
-        for (maker, reader), reason in fuser.declined.items()
-        if fuser.groups[maker] is not fuser.groups[reader]
+        f"{graph.op_name(producer)} with {graph.op_name(reader)}: {reason}"
+        for (producer, reader), reason in fuser.declined.items()
+        if fuser.groups[producer] is not fuser.groups[reader]
     ]
 
 
@@ -70,22 +70,22 @@ class _Fuser:
                 self.kinds[node] = context.lowering(node).kind
         self.position = {node: index for index, node in enumerate(self.groups)}
 
-    def join(self, maker: Node, reader: Node) -> None:
-        first, second = self.groups[maker], self.groups[reader]
+    def join(self, producer: Node, reader: Node) -> None:
+        first, second = self.groups[producer], self.groups[reader]
         if first is second:
             return
         nodes = sorted(first.nodes + second.nodes, key=self.position.__getitem__)
-        if reason := self._objection(first, second, nodes):
-            self.declined[maker, reader] = reason
+        if reason := self._refusal(first, second, nodes):
+            self.declined[producer, reader] = reason
             return
         both = first.bit | second.bit
         first.nodes, first.needs = nodes, first.needs | second.needs
         first.ancestors = (first.ancestors | second.ancestors) & ~both
         self.groups.update(dict.fromkeys(second.nodes, first))
         first.needed_by = (first.needed_by | second.needed_by).difference(nodes)
-        self._tell_descendants(first)
+        self._propagate_ancestors(first)
 
-    def _tell_descendants(self, joined: _Group) -> None:
+    def _propagate_ancestors(self, joined: _Group) -> None:
         """A group that waits for all of this already is passed over, since those after it do too."""
         awaited, pending = joined.bit | joined.ancestors, list(joined.needed_by)
         while pending:
@@ -94,7 +94,7 @@ class _Fuser:
                 group.ancestors |= awaited
                 pending += group.needed_by
 
-    def _objection(self, first: _Group, second: _Group, nodes: list[Node]) -> str | None:
+    def _refusal(self, first: _Group, second: _Group, nodes: list[Node]) -> str | None:
         kinds = [self.kinds[node] for node in nodes]
         if Kind.PRODUCT in kinds:
             product = nodes[kinds.index(Kind.PRODUCT)]
@@ -104,16 +104,16 @@ class _Fuser:
                 return "a product reads its operands from HBM"
         if len(nodes) > _MAX_GROUP_OPS:
             return f"a kernel takes at most {_MAX_GROUP_OPS} ops"
-        if kinds.count(Kind.POINTWISE) < len(kinds) and any(map(self._counts_far, nodes)):
+        if kinds.count(Kind.POINTWISE) < len(kinds) and any(map(self._has_many_positions, nodes)):
             return "a long range of positions would keep the kernel's steps from sharing a block"
         awaited = {self.groups[node] for node in second.needs} - {first, second}
         if any(group.ancestors & first.bit for group in awaited):
             return "another kernel must run between them"
-        if find_walk(nodes, self.context) is None:
+        if find_iteration_space(nodes, self.context) is None:
             return "they visit the elements in different orders"
         return None
 
-    def _counts_far(self, node: Node) -> bool:
+    def _has_many_positions(self, node: Node) -> bool:
         """Either answer gives the right values, so it needs no guard."""
         if not self.context.lowering(node).uses_positions:
             return False

@@ -25,7 +25,7 @@ def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
         tensors = [source for source in node.all_input_nodes if graph.tensors_of(source)]
         results = graph.tensors_of(node)
         has_axes = any(x.dim() for x in results)
-        from_scalars = not has_axes and floats.issuperset(map(graph.owner, tensors))
+        from_scalars = not has_axes and floats.issuperset(map(graph.base_of, tensors))
         is_double = _is_double(node) or (from_scalars and _feeds_doubles(node))
         if graph.is_size_query(node) or node.target is draw_seed or (from_scalars and not results):
             work.add(node)
@@ -41,7 +41,7 @@ def _scalar_operands(node: Node, tensors: list[Node], floats: set[Node]) -> list
     """The float64 operands that eager narrows too: Python floats, and NumPy's or any other lone number."""
     has_floats = any(x.dim() and x.is_floating_point() for each in tensors for x in graph.tensors_of(each))
     is_float_op = has_floats and torch.Tag.pointwise in getattr(node.target, "tags", ())
-    scalars = [x for x in tensors if graph.owner(x) in floats or (is_float_op and graph.is_lone_double(x))]
+    scalars = [x for x in tensors if graph.base_of(x) in floats or (is_float_op and graph.is_lone_double(x))]
     others = (x for each in (node, *tensors) if each not in scalars for x in graph.tensors_of(each))
     return [] if any(map(unsupported_tensor, others)) else scalars
 

@@ -74,7 +74,7 @@ def _innermost(update: Node, context: Context) -> Node:
         put_back = _VIEW_WRITTEN[update.target](*args, **update.kwargs)
     taken = graph.first_input(inner)
     cells = [(graph.layout_of(x), size_of(x.storage_offset())) for x in (put_back, graph.value(taken))]
-    is_same = graph.owner(taken) is graph.owner(base) and cells[0] == cells[1]
+    is_same = graph.base_of(taken) is graph.base_of(base) and cells[0] == cells[1]
     return _innermost(inner, context) if is_same else update
 
 
@@ -84,7 +84,7 @@ def _is_safe(final: Node, versions: list[Node], writes: list[Node]) -> bool:
         late = (reader for reader in graph.readers(old) if reader > new)
         if any(old is not versions[0] or reader < final for reader in late):
             return False
-        if any(graph.owner(operand) is old for operand in graph.tensor_arguments(write)[1:]):
+        if any(graph.base_of(operand) is old for operand in graph.tensor_arguments(write)[1:]):
             return False
     return all(reader.op != "output" for reader in graph.readers(versions[-1]))
 
@@ -103,5 +103,5 @@ def _write_in_place(write: Node) -> None:
     # An assignment is traced as a copy into the view's shape, which copy_ does by itself.
     if source.target is aten.copy.default:
         assigned = source.all_input_nodes[-1]
-        source = source if graph.owner(assigned) is graph.owner(base) else assigned
+        source = source if graph.base_of(assigned) is graph.base_of(base) else assigned
     add(aten.copy_.default, add(_VIEW_WRITTEN[write.target], base, *place, **write.kwargs), source)

@@ -1,6 +1,6 @@
 """Places every op on the device or the host, in as few regions as the graph's dependences allow.
 
-Regions are numbered stages, device and host by turns. An op takes the first stage of its kind that is not
+Regions are numbered stages, alternately device and host. An op takes the first stage of its kind that is not
 before any op that it needs, so no two regions can wait for each other.
 """
 

@@ -72,7 +72,7 @@ def _pack_operands(from_weights: set[Node], context: Context) -> None:
             narrowed = context.auto_casts(node)
             if is_broadcast or 0 in layout.shape or (_lies_in_order(layout, order) and not narrowed):
                 continue
-            key = (graph.owner(weight), layout, order)
+            key = (graph.base_of(weight), layout, order)
             if key not in packed:
                 with node.graph.inserting_before(node):
                     packed[key] = node.graph.call_function(pack, (weight, list(order)))

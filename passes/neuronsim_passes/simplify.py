@@ -48,7 +48,7 @@ def simplify(module: GraphModule, context: Context) -> None:
             if node in returned and graph.tensors_of(node):
                 continue
             same = _unchanged_input(node)
-            if same is None or (graph.owner(same) in mutated and not graph.is_view(node)):
+            if same is None or (graph.base_of(same) in mutated and not graph.is_view(node)):
                 same = seen.setdefault(_key(node), node) if _is_repeatable(node) else node
             if same is not node:
                 node.replace_all_uses_with(same)
@@ -67,7 +67,7 @@ def _copied_value(write: Node, mutated: set[Node]) -> Any:
         is_alike = graph.value(source).dtype is graph.value(value).dtype and graph.layout(
             source
         ) == graph.layout(value)
-        if is_alike and graph.owner(source) not in mutated:
+        if is_alike and graph.base_of(source) not in mutated:
             return source
     return value
 
@@ -101,8 +101,8 @@ def _is_read_by_address(node: Node) -> bool:
 
 
 def _constant(operand: Any) -> Any:
-    if isinstance(operand, Node) and graph.is_fill(graph.owner(operand)):
-        return graph.owner(operand).args[-1]
+    if isinstance(operand, Node) and graph.is_fill(graph.base_of(operand)):
+        return graph.base_of(operand).args[-1]
     return operand
 
 

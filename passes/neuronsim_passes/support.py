@@ -28,8 +28,8 @@ def unsupported_tensor(tensor: torch.Tensor) -> str | None:
 
 def unsupported_operands(node: Node, known: Set[sympy.Symbol]) -> str | None:
     """What is wrong with the node's tensors and scalars, whatever its op. A call gives the `known` symbols."""
-    owners = [graph.owner(source) for source in node.all_input_nodes]
-    for each in (node, *node.all_input_nodes, *owners):
+    bases = [graph.base_of(source) for source in node.all_input_nodes]
+    for each in (node, *node.all_input_nodes, *bases):
         for tensor in graph.tensors_of(each):
             if reason := unsupported_tensor(tensor):
                 return reason

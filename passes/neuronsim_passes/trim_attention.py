@@ -13,10 +13,10 @@ from torch.fx import GraphModule, Node
 
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.sizes import Size, normal
+from torch_neuronsim.compiler.sizes import Size, normalize
 from torch_neuronsim.machine.targets import PARTITIONS
 
-from .elements import Elements, natural
+from .symbolic_elements import ElementEvaluator, natural
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def trim_attention(module: GraphModule, context: Context) -> None:
-    elements = Elements()
+    elements = ElementEvaluator()
     nodes = module.graph.find_nodes(op="call_function", target=_ATTENTION)
     for node in nodes:
         _share_heads(node)
@@ -48,25 +48,27 @@ def _share_heads(node: Node) -> None:
 
 def _repeated(heads: Node) -> Node | None:
     """The broadcast [batch, head, repeat, position, feature] of which these heads are a copy."""
-    copy = graph.owner(heads)
+    copy = graph.base_of(heads)
     if copy.target is not aten.clone.default or graph.value(copy).dim() != 5:
         return None
     source = graph.first_input(copy)
     (batches, distinct, repeats, *rest), (across, apart, *within), _ = graph.layout(copy)
-    flattened = graph.Layout((batches, normal(distinct * repeats), *rest), (across, *within))
-    is_flattened = _walk(graph.layout(heads)) == _walk(flattened) and apart == normal(repeats * within[0])
+    flattened = graph.Layout((batches, normalize(distinct * repeats), *rest), (across, *within))
+    is_flattened = _significant(graph.layout(heads)) == _significant(flattened) and apart == normalize(
+        repeats * within[0]
+    )
     strides = graph.layout(source).strides
     return source if is_flattened and strides[2] == 0 and strides[-1] == 1 else None
 
 
-def _walk(layout: graph.Layout) -> tuple[list[tuple[Size, Size]], Size]:
+def _significant(layout: graph.Layout) -> tuple[list[tuple[Size, Size]], Size]:
     """A layout without the strides of axes of one element, which mean nothing."""
     return [
         (size, stride if size != 1 else 0) for size, stride in zip(*layout[:2], strict=True)
     ], layout.offset
 
 
-def _find_causality(node: Node, elements: Elements) -> None:
+def _find_causality(node: Node, elements: ElementEvaluator) -> None:
     arguments = graph.arguments(node)
     mask, length = arguments["attn_mask"], graph.layout(arguments["query"]).shape[2]
     if mask is None:

@@ -22,7 +22,7 @@ def test_a_tensor_past_the_limit():
 
 
 @pytest.mark.parametrize(
-    "limit, unit", [("MOST_INSTRUCTIONS", "instructions as written"), ("MOST_CALLS", "calls of blocks")]
+    "limit, unit", [("MAX_INSTRUCTIONS", "instructions as written"), ("MAX_CALLS", "calls of blocks")]
 )
 def test_a_program_past_a_limit_names_the_line(monkeypatch, limit, unit):
     monkeypatch.setattr(limits, limit, 3)
@@ -31,8 +31,8 @@ def test_a_program_past_a_limit_names_the_line(monkeypatch, limit, unit):
 
 
 @nki.jit
-def looped(x, turns, body):
-    for n in turns:
+def looped(x, iterations, body):
+    for n in iterations:
         body(x, n)
 
 
@@ -41,7 +41,9 @@ def add_one(x, n):
 
 
 def test_a_size_that_is_known_ahead_is_refused_before_any_work():
-    with pytest.raises(ProgramError, match=r"test_limits.py:\d+: this loop has more than 2,000,000 turns"):
+    with pytest.raises(
+        ProgramError, match=r"test_limits.py:\d+: this loop has more than 2,000,000 iterations"
+    ):
         nki.jit(lambda: nl.affine_range(10**12))()
     with pytest.raises(ProgramError, match="more than 2,000,000 programs"):
         nki.jit(lambda: None)[10**5, 10**5]()
@@ -62,22 +64,22 @@ def test_a_size_that_is_known_ahead_is_refused_before_any_work():
     ],
 )
 def test_a_kernel_that_would_never_end_is_stopped_at_its_allowance(monkeypatch, body):
-    monkeypatch.setattr(limits, "ALLOWANCE", 300)
+    monkeypatch.setattr(limits, "INSTRUCTION_BUDGET", 300)
     with pytest.raises(ProgramError, match=r"test_limits.py:\d+: looped has written more than 300 "):
-        looped[2](torch.empty(10**9, 8, device="meta"), turns := itertools.count(), body)
-    assert next(turns) < 310
+        looped[2](torch.empty(10**9, 8, device="meta"), iterations := itertools.count(), body)
+    assert next(iterations) < 310
 
 
-def test_a_kernel_that_makes_headway_may_pass_its_allowance(monkeypatch):
-    monkeypatch.setattr(limits, "ALLOWANCE", 30)
-    monkeypatch.setattr(limits, "MOST_INSTRUCTIONS", 301)
+def test_a_kernel_that_makes_progress_may_pass_its_budget(monkeypatch):
+    monkeypatch.setattr(limits, "INSTRUCTION_BUDGET", 30)
+    monkeypatch.setattr(limits, "MAX_INSTRUCTIONS", 301)
     looped(x := torch.zeros(100, 8), range(100), add_one)
     assert x.eq(1).all()
 
 
 def test_a_long_kernel_can_be_allowed_up_to_the_limit(monkeypatch):
-    monkeypatch.setattr(limits, "ALLOWANCE", 30)
-    monkeypatch.setattr(limits, "MOST_INSTRUCTIONS", 100)
+    monkeypatch.setattr(limits, "INSTRUCTION_BUDGET", 30)
+    monkeypatch.setattr(limits, "MAX_INSTRUCTIONS", 100)
     monkeypatch.setenv("NEURONSIM_LONG_KERNELS", "1")
     looped(x := torch.zeros(1, 8), [0] * 20, add_one)
     assert x.eq(20).all()

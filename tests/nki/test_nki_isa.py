@@ -13,7 +13,7 @@ import torch_neuronsim.nki.language as nl
 from kernel_support import assert_close, floats, integers, on_tiles, stored
 from torch_neuronsim import ProgramError, nki
 from torch_neuronsim.kernel.serialization import declarations
-from torch_neuronsim.machine.operators import ACTIVATIONS, ARITHMETIC, BITWISE, FOLDS
+from torch_neuronsim.machine.operators import ACTIVATIONS, ARITHMETIC, BITWISE, REDUCTIONS
 
 CMD = nisa.reduce_cmd
 X, Y, S, T = floats(64, 24), floats(64, 24, seed=1), floats(64, 1), floats(64, 1, seed=1)
@@ -108,7 +108,7 @@ for op, function in FUNCTIONS.items():
     inside = np.tanh(X) if op not in ("log", "sqrt", "rsqrt") else abs(X)
     emit = lambda d, x, op=op: nisa.activation(d, getattr(nl, op), x)  # noqa: E731
     case(f"activation/{op}", emit, [inside], function(inside.astype(np.float64)))
-for op in FOLDS:
+for op in REDUCTIONS:
     data = A if op in BITWISE else np.where(abs(X) < 0.05, 0, X)
     emit = lambda d, x, op=op: nisa.tensor_reduce(d, getattr(nl, op), x, axis=1)  # noqa: E731
     want = getattr(np, op).reduce(data, 1, keepdims=True)

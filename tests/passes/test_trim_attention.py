@@ -11,7 +11,7 @@ from torch._decomp import core_aten_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_neuronsim
-from neuronsim_passes.elements import Elements, natural
+from neuronsim_passes.symbolic_elements import ElementEvaluator, natural
 from support import assert_same, check
 
 LENGTH = 260
@@ -131,7 +131,7 @@ def test_what_is_known_of_a_mask_is_what_eager_computes(seeds):
         build = random_mask(random.Random(seed).choice, 2)
         traced = make_fx(build, core_aten_decompositions(), tracing_mode="fake")()
         for index, place in places.items():
-            if (element := Elements().at(traced.graph.output_node().args[0], index)) is not None:
+            if (element := ElementEvaluator().at(traced.graph.output_node().args[0], index)) is not None:
                 assert (build()[place] == element).all(), (seed, index)
                 known += 1
     assert known > len(seeds) / 2

@@ -118,6 +118,6 @@ class _Describer:
             )
         return self._targets[target]
 
-    def constant(self, held: Any) -> Any:
-        content = hashlib.sha256(tensor_bytes(held)).digest()
-        return held.dtype, held.shape, held.stride(), content
+    def constant(self, val: Any) -> Any:
+        content = hashlib.sha256(tensor_bytes(val)).digest()
+        return val.dtype, val.shape, val.stride(), content

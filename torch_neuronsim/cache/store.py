@@ -127,7 +127,7 @@ class Store(NamedTuple):
         return left
 
     def _files(self) -> Iterator[tuple[int, int, Path]]:
-        """Our own files alone, with the drafts of writers that died: the folder may hold others."""
+        """Our own files alone, with the partial files of writers that died: the folder may hold others."""
         for pattern in (f"{_SHARD}/{_SHARD}*.entry", f"{_SHARD}/.*.partial"):
             for path in self.root.glob(pattern):
                 with contextlib.suppress(FileNotFoundError):

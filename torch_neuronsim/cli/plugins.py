@@ -20,7 +20,7 @@ def add_to(subcommands: Any) -> None:
 
 def _plugins(arguments: argparse.Namespace) -> None:
     from ..extensions import discovery
-    from ..extensions.contributions import ask, new_manager
+    from ..extensions.contributions import collect_contributions, new_manager
 
     ambient, rows = discovery.from_environment(), []
     entries = {entry.name: entry for entry in discovery.installed()}
@@ -28,11 +28,15 @@ def _plugins(arguments: argparse.Namespace) -> None:
     builtin, idle = discovery.select(discovery.Request(disable=tuple(entries)), discovery.Request())
     for plugin in builtin:
         rows.append(
-            {"name": plugin.name, "state": "built in", "supplies": _supplied(ask(plugin, new_manager()))}
+            {
+                "name": plugin.name,
+                "state": "built in",
+                "supplies": _supplied(collect_contributions(plugin, new_manager())),
+            }
         )
     for name, load in idle.items():
         try:
-            answers = ask(load(), new_manager())
+            answers = collect_contributions(load(), new_manager())
             waits = answers.plugin.is_opt_in and name not in ambient.plugins
             state = "disabled" if name in ambient.disable else "opt-in" if waits else "on"
             rows.append({"name": name, "state": state, "supplies": _supplied(answers)})

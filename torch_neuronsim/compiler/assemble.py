@@ -88,11 +88,11 @@ class _Assembler:
         made = dict.fromkeys(result for node in nodes for result in graph.results(node) if result)
         live_after = {result for result in made if not members.issuperset(graph.readers(result))}
         kernels = schedule(nodes, self.needs, live_after, self.context)
-        homes = write_in_place(kernels, live_after, self.context)
+        reused = write_in_place(kernels, live_after, self.context)
         numbers: dict[Node, int] = {}
 
         def number(memory: Node) -> int:
-            return numbers.setdefault(homes.get(memory, memory), len(numbers))
+            return numbers.setdefault(reused.get(memory, memory), len(numbers))
 
         launches = []
         for group, call in kernels:
@@ -114,10 +114,10 @@ class _Assembler:
         elif not is_input:
             return spec
         spec = spec._replace(slot=self._slot(node))
-        maker = context.placements.get(graph.producer(node))
+        made_at = context.placements.get(graph.producer(node))
         if node in self.mutated:
             return spec._replace(role=Role.STATE)
-        if maker and maker.place is Place.LOAD:
+        if made_at and made_at.place is Place.LOAD:
             return spec._replace(role=Role.WEIGHT, recipe=self._recipe(node))
         if node in context.static_inputs or node.op == "get_attr":
             return spec._replace(role=Role.WEIGHT)

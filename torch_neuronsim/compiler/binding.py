@@ -24,25 +24,25 @@ from ..machine.targets import Target
 from .context import BlockContext
 from .driver import compile_block
 from .plan import Kernel, Region
-from .sbuf_promotion import SbufPlacement, VirtualBlock, find_homes
+from .sbuf_promotion import SbufPlacement, VirtualBlock, promote_to_sbuf
 from .sizes import Bindings
 from .toolchain import Toolchain
 
 # A tensor as a kernel sees it: its dtype, shape and strides.
 Parameter = tuple[DType, tuple[int, ...], tuple[int, ...]]
 
-_HELD_INSTRUCTIONS = 20_000
+_CACHED_INSTRUCTIONS = 20_000
 
 
-class Trace(NamedTuple):
-    """A kernel's drafts with the shift of each argument's base. Scratch buffers follow its own arguments."""
+class KernelTrace(NamedTuple):
+    """A kernel's virtual blocks and the calls to them. Scratch buffers follow its own arguments."""
 
     calls: list[TracedCall]
-    drafts: dict[Block, VirtualBlock]
+    virtual_blocks: dict[Block, VirtualBlock]
     scratch: list[Buffer]
 
     @classmethod
-    def of(cls, builder: Builder) -> Trace:
+    def of(cls, builder: Builder) -> KernelTrace:
         return cls(
             builder.calls, {call.block: VirtualBlock(call.block) for call in builder.calls}, builder.scratch
         )
@@ -62,8 +62,8 @@ class Trace(NamedTuple):
         return Launch(origin, tuple(calls))
 
 
-_traces: LRUCache[Hashable, Trace] = LRUCache(
-    _HELD_INSTRUCTIONS, lambda trace: sum(len(block.instructions) for block in trace.drafts)
+_traces: LRUCache[Hashable, KernelTrace] = LRUCache(
+    _CACHED_INSTRUCTIONS, lambda trace: sum(len(block.instructions) for block in trace.virtual_blocks)
 )
 # A block lasts as long as some program that calls it.
 _blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
@@ -86,13 +86,13 @@ def _trace(
     symbols: tuple[int, ...],
     target: Target,
     is_checked: bool,
-) -> Trace:
+) -> KernelTrace:
     builder = (UserKernelBuilder if kernel.path else Builder)(kernel.name, target)
     views = [builder.argument(*parameter) for parameter in distinct]
     builder.trace(functools.partial(_function(kernel), *(views[index] for index in which), *symbols))
     for finding in check(builder) if is_checked or kernel.path else ():
         warn(*finding)
-    return Trace.of(builder)
+    return KernelTrace.of(builder)
 
 
 def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Program:
@@ -100,11 +100,11 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
         Buffer(spec.stored_as, patterns.span(sizes.all(spec.layout.shape), sizes.all(spec.layout.strides)))
         for spec in region.tensors
     ]
-    if any(buffer.size > limits.MOST_ELEMENTS for buffer in buffers):
-        raise limits.too_large("a tensor of the model", limits.MOST_ELEMENTS, "elements")
+    if any(buffer.size > limits.MAX_ELEMENTS for buffer in buffers):
+        raise limits.too_large("a tensor of the model", limits.MAX_ELEMENTS, "elements")
     launches: list[Launch] = []
     written = calls = 0
-    drafts: dict[Block, VirtualBlock] = {}
+    virtual_blocks: dict[Block, VirtualBlock] = {}
     # A program's own traces are held until it is bound, however few the cache keeps.
     traced = functools.cache(lambda *key: _traces.get((*key, toolchain.tracing_key), lambda: _trace(*key)))
     settings = toolchain.target, toolchain.options.check_kernels
@@ -122,15 +122,19 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
             raise limits.LimitError(f"{error} (at {spec.origin.line or spec.origin.module})") from None
         if trace.calls:
             launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
-            written += sum(len(block.instructions) for block in trace.drafts if block not in drafts)
+            written += sum(
+                len(block.instructions) for block in trace.virtual_blocks if block not in virtual_blocks
+            )
             calls += len(trace.calls)
-            drafts |= trace.drafts
-        if written > limits.MOST_INSTRUCTIONS:
-            raise limits.too_large(_so_far(spec.origin), limits.MOST_INSTRUCTIONS, "instructions as written")
-        if calls > limits.MOST_CALLS:
-            raise limits.too_large(_so_far(spec.origin), limits.MOST_CALLS, "calls of blocks")
-    return finish(
-        Program(buffers, launches, frozenset(region.inputs), frozenset(region.outputs)), drafts, toolchain
+            virtual_blocks |= trace.virtual_blocks
+        if written > limits.MAX_INSTRUCTIONS:
+            raise limits.too_large(_so_far(spec.origin), limits.MAX_INSTRUCTIONS, "instructions as written")
+        if calls > limits.MAX_CALLS:
+            raise limits.too_large(_so_far(spec.origin), limits.MAX_CALLS, "calls of blocks")
+    return compile_program(
+        Program(buffers, launches, frozenset(region.inputs), frozenset(region.outputs)),
+        virtual_blocks,
+        toolchain,
     )
 
 
@@ -138,34 +142,38 @@ def _so_far(origin: Origin) -> str:
     return f"the program, as far as {origin.line or origin.kernel},"
 
 
-def finish(program: Program, drafts: Mapping[Block, VirtualBlock], toolchain: Toolchain) -> Program:
-    """Keep what can be kept in SBUF, and take each draft through the program passes and the verifier."""
+def compile_program(
+    program: Program, virtual_blocks: Mapping[Block, VirtualBlock], toolchain: Toolchain
+) -> Program:
+    """Promote buffers to SBUF, and take each virtual block through the program passes and the verifier."""
     target = toolchain.target
-    homes, rooms = find_homes(program, drafts, target)
+    placements, sbuf_limits = promote_to_sbuf(program, virtual_blocks, target)
 
     def compiled(
-        draft: VirtualBlock, at_home: dict[int, tuple[SbufPlacement, int]], limit: int | None, turn: int
+        virtual: VirtualBlock, promoted: dict[int, tuple[SbufPlacement, int]], limit: int | None, parity: int
     ) -> Block:
-        key = (draft, tuple(at_home.items()), limit, turn, toolchain.binding_key)
+        key = (virtual, tuple(promoted.items()), limit, parity, toolchain.binding_key)
         if (block := _blocks.get(key)) is None:
-            block = draft.instantiate(at_home, limit, turn)
+            block = virtual.instantiate(promoted, limit, parity)
             compile_block(block, toolchain.program_passes, BlockContext(toolchain.options, target))
             _blocks[key] = block
         return block
 
-    launches, turns = [], itertools.cycle((0, 1))
-    for (origin, calls), limit in zip(program.launches, rooms, strict=True):
+    launches, parities = [], itertools.cycle((0, 1))
+    for (origin, calls), limit in zip(program.launches, sbuf_limits, strict=True):
         finished = []
         for block, bases, core in calls:
-            draft, named = drafts[block], enumerate(bases) if limit else ()
-            at_home = {
-                n: (homes[buffer], base)
+            virtual, named = virtual_blocks[block], enumerate(bases) if limit else ()
+            promoted = {
+                n: (placements[buffer], base)
                 for n, (buffer, base) in named
-                if buffer in homes and draft.accesses[n]
+                if buffer in placements and virtual.accesses[n]
             }
             # A second variant of a block is worth its making only where kernels are small enough to overlap.
-            turn = next(turns) if limit and draft.streamed - at_home.keys() else 0
-            finished.append(Call(compiled(draft, at_home, limit, turn), bases, core))
+            parity = next(parities) if limit and virtual.streamed - promoted.keys() else 0
+            finished.append(Call(compiled(virtual, promoted, limit, parity), bases, core))
         launches.append(Launch(origin, tuple(finished)))
-    buffers = [buffer._replace(size=0) if n in homes else buffer for n, buffer in enumerate(program.buffers)]
+    buffers = [
+        buffer._replace(size=0) if n in placements else buffer for n, buffer in enumerate(program.buffers)
+    ]
     return Program(buffers, launches, program.inputs, program.outputs)

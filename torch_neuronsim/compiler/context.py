@@ -101,13 +101,13 @@ class Context:
 
     def storage_dtype(self, node: Node) -> DType:
         """The dtype in which the node's elements lie in HBM."""
-        return self.stored_as.get(graph.owner(node)) or FROM_TORCH[graph.value(node).dtype]
+        return self.stored_as.get(graph.base_of(node)) or FROM_TORCH[graph.value(node).dtype]
 
     def guard(self, condition: Any, reason: str) -> bool:
         """The truth of a condition on sizes. Dynamo compiles again when a later call changes it.
 
         A backward graph cannot be compiled again, and neither a size that depends on data nor one with
-        bounds from `mark_dynamic` can be guarded. There the answer is True only if it holds for every size.
+        bounds from `mark_dynamic` can be guarded. There the result is True only if it holds for every size.
         Write the condition so that False chooses code that is always right.
         """
         condition = size_of(condition)

@@ -9,12 +9,12 @@ from ..machine.verify import verify
 from .assemble import assemble
 from .context import BlockContext, Context
 from .dump import Dump, History
-from .edits import apply_edits, stamped
+from .edited_kernels import apply_edits, stamped
 from .legalize import Legalizer
 from .metadata import Metadata
 from .passes import ProgramPass
 from .plan import Plan
-from .vendor_passes import run_vendors_graph_pass, run_vendors_program_pass
+from .vendor_passes import run_vendor_graph_pass, run_vendor_program_pass
 
 
 def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
@@ -26,9 +26,7 @@ def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
         context.current_pass = each.name
         with history.step(each):
             if each.plugin:
-                run_vendors_graph_pass(
-                    each, module, context, Legalizer(module, context, metadata, decomposed)
-                )
+                run_vendor_graph_pass(each, module, context, Legalizer(module, context, metadata, decomposed))
             else:
                 each.run(module, context)
                 module.graph.lint()
@@ -53,7 +51,7 @@ def compile_block(block: Block, passes: Sequence[ProgramPass], context: BlockCon
     for each in passes:
         with history.step(each):
             if each.plugin:
-                run_vendors_program_pass(each, block, context, allocated)
+                run_vendor_program_pass(each, block, context, allocated)
             else:
                 each.run(block, context)
         allocated = allocated or each.name == "allocate"

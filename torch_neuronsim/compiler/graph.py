@@ -1,4 +1,4 @@
-"""Questions about ATen graphs that every stage asks: what a node holds, whose memory it is, what it needs."""
+"""Queries on ATen graphs: a node's fake value, its layout, whose memory it views, and its dependences."""
 
 import operator
 import re
@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from .._torch import OpOverload, schema, tree_leaves
 from .._torch.modules import without_redirections
 from ..machine.program import Origin
-from .sizes import SYMBOLIC, Size, normal, size_of
+from .sizes import SYMBOLIC, Size, normalize, size_of
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ _GETATTR = re.compile(r"""getattr\(((?:(?!getattr\().)*?), (['"])(.*?)\2\)""")
 
 
 class Layout(NamedTuple):
-    """Where a tensor's elements lie, from the first element of the tensor that owns its memory."""
+    """Where a tensor's elements lie, from the first element of its base."""
 
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -45,10 +45,10 @@ def is_tensor(node: object) -> bool:
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    held = value(node)
-    if isinstance(held, torch.Tensor):
-        return [held]
-    return [x for x in tree_leaves(held) if isinstance(x, torch.Tensor)]
+    val = value(node)
+    if isinstance(val, torch.Tensor):
+        return [val]
+    return [x for x in tree_leaves(val) if isinstance(x, torch.Tensor)]
 
 
 def is_scalar(node: Node) -> bool:
@@ -84,8 +84,8 @@ def first_input(node: Node) -> Node:
     return node.all_input_nodes[0]
 
 
-def owner(node: Node) -> Node:
-    """The node whose memory this one views: itself, if it is no view."""
+def base_of(node: Node) -> Node:
+    """The node's base: the tensor whose memory it views, or itself if it is no view."""
     while is_view(node):
         node = first_input(node)
     return node
@@ -93,7 +93,7 @@ def owner(node: Node) -> Node:
 
 def producer(node: Node) -> Node:
     """The op that computes the node's elements."""
-    node = owner(node)
+    node = base_of(node)
     while is_item(node):
         node = first_input(node)
     return node
@@ -132,12 +132,12 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def layout(node: Node) -> Layout:
-    """The node's layout within its owner."""
-    held = value(node)
+    """The node's layout within its base."""
+    val = value(node)
     cached = node.meta.get("neuronsim_layout")
-    if cached is None or cached[0] is not held:
-        offset = normal(size_of(held.storage_offset()) - size_of(value(owner(node)).storage_offset()))
-        cached = node.meta["neuronsim_layout"] = held, layout_of(held)._replace(offset=offset)
+    if cached is None or cached[0] is not val:
+        offset = normalize(size_of(val.storage_offset()) - size_of(value(base_of(node)).storage_offset()))
+        cached = node.meta["neuronsim_layout"] = val, layout_of(val)._replace(offset=offset)
     return cached[1]
 
 
@@ -163,7 +163,7 @@ def written_by(node: Node) -> list[Node]:
 
 
 def mutated_inputs(graph: Graph) -> set[Node]:
-    return {owner(changed) for node in graph.nodes for changed in written_by(node)}
+    return {base_of(changed) for node in graph.nodes for changed in written_by(node)}
 
 
 def predecessors(graph: Graph) -> dict[Node, set[Node]]:
@@ -177,10 +177,10 @@ def predecessors(graph: Graph) -> dict[Node, set[Node]]:
             continue
         needs[node] = set()
         for source in () if is_size_query(node) else node.all_input_nodes:
-            memory = owner(source)
+            memory = base_of(source)
             needs[node] |= {producer(source), last_write.get(memory, node)}
             reads[memory].append(node)
-        for changed in map(owner, written_by(node)):
+        for changed in map(base_of, written_by(node)):
             needs[node].update(reads.pop(changed, ()))
             last_write[changed] = node
         if node.op == "call_function" and node.is_impure() and not written_by(node):

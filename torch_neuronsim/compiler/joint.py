@@ -12,7 +12,7 @@ from . import collectives, graph
 from .primitives import draw_seed
 
 
-def _disguised(op: Callable[..., Any]) -> Callable[..., Any]:
+def _opaque(op: Callable[..., Any]) -> Callable[..., Any]:
     def plain_function(*args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
@@ -24,20 +24,20 @@ def _disguised(op: Callable[..., Any]) -> Callable[..., Any]:
 # PyTorch's partitioner refuses to recompute an op with a side effect. One that is tagged as random, as attention
 # is even with no dropout, it wraps in an op that only the host can run. Both are safe to run again.
 _RECOMPUTABLE = (*collectives.EXCHANGES, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
-_DISGUISES = {op: _disguised(op) for op in _RECOMPUTABLE}
+_OPAQUE = {op: _opaque(op) for op in _RECOMPUTABLE}
 
 
 def cut_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-    _keep_draws(joint)
+    _save_seeds(joint)
     collectives.drop_idle_waits(joint)
-    _retarget(joint, _DISGUISES)
+    _retarget(joint, _OPAQUE)
     forward, backward = default_partition(joint, *args, **kwargs)
     for each in (joint, forward, backward):
-        _retarget(each, {disguise: op for op, disguise in _DISGUISES.items()})
+        _retarget(each, {opaque: op for op, opaque in _OPAQUE.items()})
     return forward, backward
 
 
-def _keep_draws(joint: GraphModule) -> None:
+def _save_seeds(joint: GraphModule) -> None:
     """Have each seed drawn once and saved, so that a recomputed dropout has the mask of the first.
 
     A random op of the host has no seed in the graph, so its result is saved. The seeds are

@@ -1,4 +1,4 @@
-"""What follows a vendor's graph pass: its new nodes become ATen ops, and the graph's contract is checked."""
+"""Legalizes a graph after a vendor's pass: its new nodes become ATen ops, and the graph's contract is checked."""
 
 import operator
 from typing import Any
@@ -12,21 +12,23 @@ from ..errors import PluginError
 from . import graph
 from .context import Context
 from .metadata import Metadata, signature
-from .retrace import add_constant, faking, retrace
+from .retrace import add_constant, fake_execution, retrace
 from .sizes import hint_of, size_of
-from .strides import copy_in_order, memory_order, telling_strides
+from .strides import copy_in_order, memory_order, significant_strides
 
 aten = torch.ops.aten
 
 
 class Legalizer:
-    """Made before the pass runs. If it `decomposes`, no later pass will expand the new nodes."""
+    """Records the graph before a pass. If it `decomposes`, no later pass will expand the new nodes."""
 
     def __init__(self, module: GraphModule, context: Context, metadata: Metadata, decomposes: bool) -> None:
         self._module, self._context, self._metadata, self._decomposes = module, context, metadata, decomposes
         self._nodes = {node: signature(node) for node in module.graph.nodes}
         self._inputs = module.graph.find_nodes(op="placeholder")
-        self._outputs = [(_held(x), _is_computed(x)) for x in tree_leaves(module.graph.output_node().args)]
+        self._outputs = [
+            (_value_of(x), _is_computed(x)) for x in tree_leaves(module.graph.output_node().args)
+        ]
         self._addressed = {
             n: graph.value(graph.first_input(n)) for n in self._nodes if n.target in graph.BY_ADDRESS
         }
@@ -59,9 +61,9 @@ class Legalizer:
                 with module.graph.inserting_before(node):
                     node.args, node.kwargs = map_aggregate((node.args, node.kwargs), lifted)
             elif node.op == "get_attr" and node not in self._nodes:
-                held = operator.attrgetter(str(node.target))(module)
-                if torch.is_tensor(held):
-                    node.target = add_constant(module, held)
+                val = operator.attrgetter(str(node.target))(module)
+                if torch.is_tensor(val):
+                    node.target = add_constant(module, val)
 
     def _check_inputs(self) -> None:
         """A pass may have given the module a new graph, whose inputs then stand for the old ones."""
@@ -91,7 +93,7 @@ class Legalizer:
 
     def _can_view(self, node: Node) -> bool:
         source = graph.value(graph.first_input(node))
-        with faking(self._context.fake_mode):
+        with fake_execution(self._context.fake_mode):
             result = source.reshape(map_arg(node.args[1], graph.value))
         return storage_identity(result) == storage_identity(source)
 
@@ -107,7 +109,7 @@ class Legalizer:
         if not isinstance(op, OpOverload):
             return False
         if schema(op).is_mutable:
-            return op is aten.copy_.default and graph.owner(graph.first_input(node)).op == "placeholder"
+            return op is aten.copy_.default and graph.base_of(graph.first_input(node)).op == "placeholder"
         if op in toolchain.lowerings:
             return op not in toolchain.tracing_decompositions
         return not is_composite(op) and not (self._decomposes and op in toolchain.tracing_decompositions)
@@ -128,14 +130,14 @@ class Legalizer:
         if len(results) != len(self._outputs):
             raise PluginError(f"the graph had {len(self._outputs)} outputs, and now has {len(results)}")
         for position, (before, was_computed) in enumerate(self._outputs):
-            after = _held(results[position])
+            after = _value_of(results[position])
             if not torch.is_tensor(before):
                 continue
             if _summary(after) != _summary(before):
                 raise PluginError(f"output {position} was {_summary(before)}, and is now {_summary(after)}")
-            is_as_before = _is_computed(results[position]) and telling_strides(after) == telling_strides(
-                before
-            )
+            is_as_before = _is_computed(results[position]) and significant_strides(
+                after
+            ) == significant_strides(before)
             if was_computed and not is_as_before:
                 results[position] = self._laid_out_like(results[position], before, output)
         output.args = (tuple(results),)
@@ -146,17 +148,17 @@ class Legalizer:
             return self._module.graph.call_function(copy_in_order, (source, memory_order(model)))
 
 
-def _held(item: Any) -> Any:
+def _value_of(item: Any) -> Any:
     return graph.value(item) if isinstance(item, Node) else item
 
 
 def _is_computed(item: Any) -> bool:
-    return isinstance(item, Node) and graph.owner(item).op == "call_function"
+    return isinstance(item, Node) and graph.base_of(item).op == "call_function"
 
 
-def _summary(held: Any) -> str:
-    return f"{held.dtype}{list(map(hint_of, held.shape))}" if torch.is_tensor(held) else "no tensor"
+def _summary(val: Any) -> str:
+    return f"{val.dtype}{list(map(hint_of, val.shape))}" if torch.is_tensor(val) else "no tensor"
 
 
 def _addresses(tensor: torch.Tensor) -> Any:
-    return telling_strides(tensor), size_of(tensor.storage_offset())
+    return significant_strides(tensor), size_of(tensor.storage_offset())

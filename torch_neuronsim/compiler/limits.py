@@ -20,7 +20,7 @@ class Limits(Protocol):
 
 
 def first_stage(earliest: int, on_host: bool) -> int:
-    """Stages are the device's and the host's by turns, and the odd ones are the host's."""
+    """Stages alternate between device and host, and the odd ones are the host's."""
     return earliest + (earliest % 2 != on_host)
 
 

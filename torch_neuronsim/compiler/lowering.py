@@ -1,4 +1,4 @@
-"""The table entry that says an op runs on the device. The partitioner and the fuser ask nothing else."""
+"""The table entry that says an op runs on the device. The partitioner and the fuser read nothing else."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from torch.fx import Node
 
 
 class Kind(enum.Enum):
-    """How an op walks over its elements, which decides what it can share a kernel with."""
+    """How an op iterates over its elements, which decides what it can share a kernel with."""
 
     POINTWISE = enum.auto()  # each element from the same place of its broadcast inputs
     REDUCTION = enum.auto()  # each row of its first input by itself; `axes` lie along the row

@@ -1,4 +1,4 @@
-"""Keeps every node's fake value true after a pass has edited the graph."""
+"""Incremental fake tensor propagation, after a pass has edited the graph."""
 
 import operator
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from .._torch import FakeTensorMode, tree_map
 from . import graph
-from .retrace import faking
+from .retrace import fake_execution
 from .sizes import size_of
 
 _INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
@@ -52,12 +52,12 @@ class Metadata:
 
     def _evaluate(self, node: Node) -> Any:
         if node.op == "get_attr":
-            held = operator.attrgetter(str(node.target))(self._module)
-            return self._fake_mode.from_tensor(held, static_shapes=True) if torch.is_tensor(held) else held
+            val = operator.attrgetter(str(node.target))(self._module)
+            return self._fake_mode.from_tensor(val, static_shapes=True) if torch.is_tensor(val) else val
         if not callable(node.target):
             raise TypeError(f"node {node.name} is a {node.op}; an ATen graph takes only call_function")
         args, kwargs = map_arg((node.args, node.kwargs), graph.value)
-        with faking(self._fake_mode):
+        with fake_execution(self._fake_mode):
             return node.target(*args, **kwargs)
 
 
@@ -72,7 +72,7 @@ def signature(node: Node) -> Any:
     return node.target, node.args, node.kwargs, tuple(map(type, node.args))
 
 
-def _described(held: Any) -> Any:
+def _described(val: Any) -> Any:
     """Equal for values that no later node can tell apart, and free of guards."""
 
     def describe(leaf: Any) -> Any:
@@ -82,4 +82,4 @@ def _described(held: Any) -> Any:
             return leaf.dtype, graph.layout_of(leaf), size_of(leaf.storage_offset())
         return size_of(leaf)
 
-    return tree_map(describe, held)
+    return tree_map(describe, val)

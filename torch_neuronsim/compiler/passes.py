@@ -62,10 +62,10 @@ def blamed(each: GraphPass | ProgramPass, verb: str) -> Iterator[None]:
         raise blaming(f"Pass {each} {verb}", error, each.name) from error
 
 
-def owned_by(each: Pass, plugin: str) -> Pass:
-    owned = copy.copy(each)
-    object.__setattr__(owned, "plugin", plugin)
-    return owned
+def with_plugin(each: Pass, plugin: str) -> Pass:
+    labelled = copy.copy(each)
+    object.__setattr__(labelled, "plugin", plugin)
+    return labelled
 
 
 def in_order(passes: Sequence[Pass], is_switched_off: Callable[[str], bool] = lambda _: False) -> list[Pass]:

@@ -38,12 +38,12 @@ class Group(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """A code generator's answer. Each tensor is a layout over the memory that a node owns."""
+    """What a code generator returns. Each tensor is a layout over the memory that a node owns."""
 
     kernel: Kernel
     tensors: list[tuple[Node, Layout]]
     symbols: list[Size]
-    # Owners that are read one tile at a time, just before that tile of the results is written.
+    # Base tensors that are read one tile at a time, just before that tile of the results is written.
     overwritable: frozenset[Node] = frozenset()
 
 

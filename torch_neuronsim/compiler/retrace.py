@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 @contextmanager
-def faking(mode: FakeTensorMode) -> Iterator[None]:
+def fake_execution(mode: FakeTensorMode) -> Iterator[None]:
     was_allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
     try:
         with mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -35,7 +35,7 @@ def trace(
     """The function as ATen ops. Its only writes in place are final copies to its arguments."""
 
     def attempt(function: Callable[..., Any]) -> GraphModule:
-        with faking(mode):
+        with fake_execution(mode):
             # Two arguments that are one tensor would become one placeholder.
             distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in values]
             return make_fx(function, rules)(*distinct)
@@ -72,9 +72,9 @@ def splice(
     for new in added:
         new.meta = node.meta | {"val": graph.value(new)}
         if new.op == "get_attr":
-            held = getattr(traced, str(new.target))
-            new.target = add_constant(module, held)
-            new.meta["val"] = mode.from_tensor(held, static_shapes=True)
+            val = getattr(traced, str(new.target))
+            new.target = add_constant(module, val)
+            new.meta["val"] = mode.from_tensor(val, static_shapes=True)
     return returned, added
 
 

@@ -1,6 +1,6 @@
-"""Keeps activations in SBUF between the kernels that write and read them.
+"""SBUF promotion: keeps activations in SBUF between the kernels that write and read them.
 
-A resident buffer is cut into rows that go round the partitions, as a kernel's tiles do. It qualifies if every
+A resident buffer is cut into rows that wrap around the partitions, as a kernel's tiles do. It qualifies if every
 DMA that touches it then stays within its own partitions, and so can become a copy on chip, which program
 passes mostly remove. This is decided from the instructions alone, so it serves any kernel.
 """
@@ -71,17 +71,17 @@ class VirtualBlock:
     def fits(self, position: int, base: int, width: int) -> bool:
         key = (position, base, width)
         if key not in self._fits:
-            self._fits[key] = all(view and _folded(view, base, width) for view in self.accesses[position])
+            self._fits[key] = all(view and _wrapped(view, base, width) for view in self.accesses[position])
         return self._fits[key]
 
     def instantiate(
-        self, homes: Mapping[int, tuple[SbufPlacement, int]], sbuf_bytes: int | None, turn: int
+        self, placements: Mapping[int, tuple[SbufPlacement, int]], sbuf_bytes: int | None, parity: int
     ) -> Block:
-        """A copy for the passes to edit, in which some arguments are at a base within a home."""
+        """A copy for the passes to edit, with a placement and a base for each promoted argument."""
         tiles: dict[Tile, Tile] = {}
         residents = {
-            home: Tile(Memory.SBUF, PARTITIONS, home.partition_bytes, home.address, True)
-            for home, _ in homes.values()
+            placement: Tile(Memory.SBUF, PARTITIONS, placement.partition_bytes, placement.address, True)
+            for placement, _ in placements.values()
         }
         instructions = []
         for original in self.block.instructions:
@@ -92,10 +92,12 @@ class VirtualBlock:
                     if buffer not in tiles:
                         tiles[buffer] = copy.copy(buffer)
                     view = View(tiles[buffer], view.dtype, view.shape, view.strides, view.offset)
-                elif buffer.position in homes:
-                    home, base = homes[buffer.position]
+                elif buffer.position in placements:
+                    placement, base = placements[buffer.position]
                     view, is_on_chip = (
-                        _in_home(_by_partition(original, view), base, home.width, residents[home]),
+                        _promoted_view(
+                            _by_partition(original, view), base, placement.width, residents[placement]
+                        ),
                         True,
                     )
                 setattr(instruction, role.name, view)
@@ -103,7 +105,7 @@ class VirtualBlock:
                 assert isinstance(instruction, DmaCopy)
                 instruction = TensorCopy(instruction.dst, instruction.src, site=instruction.site)
             instructions.append(instruction)
-        return Block(self.block.name, instructions, sbuf_bytes, turn)
+        return Block(self.block.name, instructions, sbuf_bytes, parity)
 
 
 def _by_partition(transfer: Instruction, in_hbm: View) -> View | None:
@@ -117,10 +119,10 @@ def _by_partition(transfer: Instruction, in_hbm: View) -> View | None:
     return in_hbm if in_hbm.shape[0] == tile.shape[0] and in_hbm.ndim <= 4 else None
 
 
-def _folded(view: View, base: int, width: int) -> tuple[int, int, list[int]] | None:
-    """The pattern in rows that go round the partitions: its first partition, then its free offset and strides."""
+def _wrapped(view: View, base: int, width: int) -> tuple[int, int, list[int]] | None:
+    """The pattern in rows that wrap around the partitions: its first partition, then its free offset and strides."""
     row, column = divmod(base + view.offset, width)
-    turn, partition = divmod(row, PARTITIONS)
+    wraps, partition = divmod(row, PARTITIONS)
     count = view.shape[0]
     if (
         (count > 1 and view.strides[0] != width)
@@ -131,20 +133,20 @@ def _folded(view: View, base: int, width: int) -> tuple[int, int, list[int]] | N
     steps = [divmod(stride, PARTITIONS * width) for stride in view.strides[1:]]
     if column + patterns.span(view.shape[1:], [within for _, within in steps]) > width:
         return None
-    return partition, turn * width + column, [turns * width + within for turns, within in steps]
+    return partition, wraps * width + column, [outer * width + within for outer, within in steps]
 
 
-def _in_home(view: View | None, base: int, width: int, tile: Tile) -> View:
-    folded = view and _folded(view, base, width)
-    assert view and folded
-    (partition, offset, strides), pitch = folded, tile.partition_bytes // view.dtype.itemsize
+def _promoted_view(view: View | None, base: int, width: int, tile: Tile) -> View:
+    wrapped = view and _wrapped(view, base, width)
+    assert view and wrapped
+    (partition, offset, strides), pitch = wrapped, tile.partition_bytes // view.dtype.itemsize
     return View(tile, view.dtype, view.shape, (pitch, *strides), partition * pitch + offset)
 
 
-def find_homes(
-    program: Program, drafts: Mapping[Block, VirtualBlock], target: Target
+def promote_to_sbuf(
+    program: Program, virtual_blocks: Mapping[Block, VirtualBlock], target: Target
 ) -> tuple[dict[int, SbufPlacement], list[int | None]]:
-    """Homes for the buffers that can have one, and for each launch the SBUF that is left to its blocks."""
+    """Placements for the buffers that can be promoted, and for each launch the SBUF that is left to its blocks."""
     top = target.sbuf_partition_bytes // _ALIGNMENT * _ALIGNMENT
     floor = top - int(top * _RESIDENT_SHARE) // _ALIGNMENT * _ALIGNMENT
     # Cores that share a rank's work cannot read each other's SBUF.
@@ -160,30 +162,32 @@ def find_homes(
     for block, bases, _ in program.calls() if spans else ():
         for position, (buffer, base) in enumerate(bases):
             if buffer in spans:
-                users[buffer].add((drafts[block], position, base))
+                users[buffer].add((virtual_blocks[block], position, base))
 
-    homes: dict[int, SbufPlacement] = {}
+    placements: dict[int, SbufPlacement] = {}
     taken: list[list[SbufPlacement]] = [[] for _ in program.launches]
     # Short lives first: they save the same traffic for the least room.
     for buffer, span in sorted(spans.items(), key=lambda item: (len(item[1]), item[1].start)):
         dtype, size = program.buffers[buffer]
-        views = (view for draft, position, _ in users[buffer] for view in draft.accesses[position])
+        views = (view for virtual, position, _ in users[buffer] for view in virtual.accesses[position])
         width = max((view.strides[0] for view in views if view and view.shape[0] > 1), default=size)
-        if not width or not all(draft.fits(position, base, width) for draft, position, base in users[buffer]):
+        if not width or not all(
+            virtual.fits(position, base, width) for virtual, position, base in users[buffer]
+        ):
             continue
         if any(
-            call.block.is_collective or drafts[call.block].sbuf_bytes > top * _CROWDED_SHARE
+            call.block.is_collective or virtual_blocks[call.block].sbuf_bytes > top * _CROWDED_SHARE
             for n in span
             for call in program.launches[n].calls
         ):
             continue
         nbytes = -(-size // (PARTITIONS * width)) * width * dtype.itemsize
         nbytes, address = -(-nbytes // _ALIGNMENT) * _ALIGNMENT, floor
-        for other in sorted({home for n in span for home in taken[n]}):
+        for other in sorted({placement for n in span for placement in taken[n]}):
             if other.address - address < nbytes:
                 address = max(address, other.address + other.partition_bytes)
         if address + nbytes <= top:
-            homes[buffer] = SbufPlacement(address, nbytes, width)
+            placements[buffer] = SbufPlacement(address, nbytes, width)
             for n in span:
-                taken[n].append(homes[buffer])
-    return homes, [floor if residents else None for residents in taken]
+                taken[n].append(placements[buffer])
+    return placements, [floor if residents else None for residents in taken]

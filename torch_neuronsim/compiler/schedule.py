@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from . import graph
 from .context import Context
-from .frames import canonical
+from .iteration_space import canonical
 from .plan import Group, KernelCall
 
 aten = torch.ops.aten
@@ -74,35 +74,35 @@ def write_in_place(kernels: list[Scheduled], live_after: set[Node], context: Con
 
     Returns the input whose memory each such result now has.
     """
-    homes: dict[Node, Node] = {}
+    reused: dict[Node, Node] = {}
     for final in list(kernels):
         copy = final.group.nodes[0]
         if copy.target is not aten.copy_.default:
             continue
         destination, source = copy.all_input_nodes[0], copy.all_input_nodes[-1]
-        memory, result = graph.owner(destination), graph.owner(source)
+        memory, result = graph.base_of(destination), graph.base_of(source)
         writer = next((n for n, each in enumerate(kernels) if result in each.group.stored), None)
-        is_free = result not in live_after and result not in homes
-        if writer is None or not is_free or not _same_cells(destination, source, context):
+        is_free = result not in live_after and result not in reused
+        if writer is None or not is_free or not _same_offsets(destination, source, context):
             continue
         later = [each for each in kernels[writer + 1 :] if each is not final]
         call = kernels[writer].call
-        written = {layout for owner, layout in call.tensors if owner is result}
-        read = {layout for owner, layout in call.tensors if owner is memory}
-        if any(owner is memory for each in later for owner, _ in each.call.tensors):
+        written = {layout for base, layout in call.tensors if base is result}
+        read = {layout for base, layout in call.tensors if base is memory}
+        if any(base is memory for each in later for base, _ in each.call.tensors):
             continue
         if not read or (memory in call.overwritable and read == written):
-            homes[result] = memory
+            reused[result] = memory
             kernels.remove(final)
-    return homes
+    return reused
 
 
-def _same_cells(destination: Node, source: Node, context: Context) -> bool:
-    """Whether the copy takes every element of the source's owner to the same offset in the destination."""
+def _same_offsets(destination: Node, source: Node, context: Context) -> bool:
+    """Whether the copy takes every element of the source's base to the same offset in the destination."""
     into, out_of = graph.layout(destination), graph.layout(source)
     return (
         context.storage_dtype(destination) is context.storage_dtype(source)
         and into.shape == out_of.shape
         and canonical(into) == canonical(out_of)
-        and canonical(out_of) == canonical(graph.layout(graph.owner(source)))
+        and canonical(out_of) == canonical(graph.layout(graph.base_of(source)))
     )

@@ -28,7 +28,7 @@ def hint_of(size: int | torch.SymInt) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def normal(size: Size) -> Size:
+def normalize(size: Size) -> Size:
     """A form in which equal polynomials compare equal."""
     return size if isinstance(size, int) else _expanded(size)
 
@@ -39,7 +39,7 @@ def _expanded(size: sympy.Expr) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return normal(math.prod(sizes))
+    return normalize(math.prod(sizes))
 
 
 def symbols_in(sizes: Iterable[Size]) -> set[sympy.Symbol]:

@@ -5,8 +5,8 @@ import torch
 from .sizes import hint_of
 
 
-def telling_strides(x: torch.Tensor) -> list[int | None]:
-    """The strides in the call being compiled, but for those of axes of one element, which say nothing."""
+def significant_strides(x: torch.Tensor) -> list[int | None]:
+    """The strides in the call being compiled, but for those of axes of one element, which are arbitrary."""
     dims = zip(x.shape, x.stride(), strict=True) if x.layout == torch.strided else ()
     return [hint_of(stride) for size, stride in dims if hint_of(size) != 1]
 

@@ -12,12 +12,12 @@ from .sizes import size_of
 def symbol_sources(graph: Graph) -> dict[sympy.Symbol, SymbolSource]:
     sources: dict[sympy.Symbol, SymbolSource] = {}
     for position, node in enumerate(graph.find_nodes(op="placeholder")):
-        held = value(node)
-        found = [(held, SymbolSource(position))]
-        if isinstance(held, torch.Tensor) and held.layout == torch.strided:
-            found = [(n, SymbolSource(position, "size", axis)) for axis, n in enumerate(held.shape)]
-            found += [(n, SymbolSource(position, "stride", axis)) for axis, n in enumerate(held.stride())]
-            found.append((held.storage_offset(), SymbolSource(position, "storage_offset")))
+        val = value(node)
+        found = [(val, SymbolSource(position))]
+        if isinstance(val, torch.Tensor) and val.layout == torch.strided:
+            found = [(n, SymbolSource(position, "size", axis)) for axis, n in enumerate(val.shape)]
+            found += [(n, SymbolSource(position, "stride", axis)) for axis, n in enumerate(val.stride())]
+            found.append((val.storage_offset(), SymbolSource(position, "storage_offset")))
         for size, source in found:
             if isinstance(symbol := size_of(size), sympy.Symbol):
                 sources.setdefault(symbol, source)

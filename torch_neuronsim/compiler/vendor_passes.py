@@ -15,17 +15,19 @@ from .legalize import Legalizer
 from .passes import GraphPass, ProgramPass, blamed
 
 
-def run_vendors_graph_pass(each: GraphPass, module: GraphModule, context: Context, mender: Legalizer) -> None:
+def run_vendor_graph_pass(
+    each: GraphPass, module: GraphModule, context: Context, legalizer: Legalizer
+) -> None:
     with unset_fake_temporarily():
         with blamed(each, "failed"):
             returned = each.run(module, context)
             if isinstance(returned, GraphModule) and returned is not module:
                 raise PluginError("it returns a new module; edit the one that it is given, or set its .graph")
         with blamed(each, "broke the graph"):
-            mender.finish()
+            legalizer.finish()
 
 
-def run_vendors_program_pass(each: ProgramPass, block: Block, context: BlockContext, allocated: bool) -> None:
+def run_vendor_program_pass(each: ProgramPass, block: Block, context: BlockContext, allocated: bool) -> None:
     # A fault that the kernel had already is not this pass's.
     verify(block, context.target, allocated=allocated)
     engines = {instruction: instruction.engine for instruction in block.instructions}

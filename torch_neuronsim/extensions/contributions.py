@@ -1,4 +1,4 @@
-"""Asks one plugin's hooks, and checks what they answer."""
+"""Calls one plugin's hooks, and checks what they return."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 from .._torch import OpOverload, OpOverloadPacket, overload_of
 from ..compiler.lowering import Lowering
-from ..compiler.passes import GraphPass, ProgramPass, owned_by
+from ..compiler.passes import GraphPass, ProgramPass, with_plugin
 from ..compiler.patterns import Pattern, as_pass
 from ..errors import PluginError, blaming, suggest
 from ..machine.targets import Target
@@ -33,7 +33,7 @@ _LISTS: dict[str, type] = {
 
 @dataclass(frozen=True)
 class Contributions:
-    """`functions` are the plugin's hooks that can change what is compiled."""
+    """What one plugin supplies. `functions` are its hooks that can change what is compiled."""
 
     plugin: Plugin
     functions: list[Callable[..., Any]]
@@ -70,17 +70,17 @@ def new_manager() -> pluggy.PluginManager:
     return manager
 
 
-def ask(plugin: Plugin, manager: pluggy.PluginManager) -> Contributions:
+def collect_contributions(plugin: Plugin, manager: pluggy.PluginManager) -> Contributions:
     """Register the plugin, and call each of its hooks that lists something."""
     try:
-        return _ask(plugin, manager)
+        return _collect(plugin, manager)
     except Exception as error:
         if plugin.is_builtin:
             raise
         raise blaming(f"Plugin {plugin.name!r} cannot be used", error, plugin.name) from error
 
 
-def _ask(plugin: Plugin, manager: pluggy.PluginManager) -> Contributions:
+def _collect(plugin: Plugin, manager: pluggy.PluginManager) -> Contributions:
     # A pass, a pattern, a lowering or a target is a plugin by itself.
     given: dict[str, Any] = {
         hook: [plugin.hooks] for hook, kind in _LISTS.items() if isinstance(plugin.hooks, kind)
@@ -97,8 +97,8 @@ def _ask(plugin: Plugin, manager: pluggy.PluginManager) -> Contributions:
             raise PluginError("neuronsim_decompositions must return a dict from ops to functions")
         decompositions = {op: rule for key, rule in decompositions.items() for op in _overloads(key)}
         lowerings = [replace(each, op=op) for each in lowerings for op in _overloads(each.op)]
-        graph_passes = [owned_by(each, plugin.name) for each in graph_passes]
-        program_passes = [owned_by(each, plugin.name) for each in program_passes]
+        graph_passes = [with_plugin(each, plugin.name) for each in graph_passes]
+        program_passes = [with_plugin(each, plugin.name) for each in program_passes]
     return Contributions(
         plugin,
         [function for hook, function in functions.items() if hook not in OBSERVERS],
@@ -118,7 +118,7 @@ def _register(plugin: Plugin, manager: pluggy.PluginManager) -> dict[str, Callab
             if caller.name not in HOOKS and not each.optionalhook:
                 raise PluginError(f"There is no hook {caller.name!r}. {suggest(caller.name, HOOKS)}")
             if caller.name in functions:
-                raise PluginError(f"It implements {caller.name} twice; give both answers in one list")
+                raise PluginError(f"It implements {caller.name} twice; return both results in one list")
             functions[caller.name] = each.function
     for hook in HOOKS:
         if hook not in functions and hasattr(plugin.hooks, hook):
@@ -128,9 +128,9 @@ def _register(plugin: Plugin, manager: pluggy.PluginManager) -> dict[str, Callab
     return functions
 
 
-def _listed(answer: Any, hook: str) -> list[Any]:
+def _listed(returned: Any, hook: str) -> list[Any]:
     kind = _LISTS[hook]
-    items = [] if answer is None else list(answer) if isinstance(answer, Iterable) else [answer]
+    items = [] if returned is None else list(returned) if isinstance(returned, Iterable) else [returned]
     for item in items:
         if not isinstance(item, kind):
             raise PluginError(f"{hook} must return a list of {kind.__name__}, and gave {item!r}")

@@ -45,37 +45,37 @@ class Request(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """`idle` has a loader for each plugin that is switched off or not asked for, and may be broken."""
+    """`inactive` has a loader for each plugin that is switched off or not asked for, and may be broken."""
 
     active: list[Plugin]
-    idle: dict[str, Callable[[], Plugin]]
+    inactive: dict[str, Callable[[], Plugin]]
 
 
-_blocks: ContextVar[Request | None] = ContextVar("plugins", default=None)
+_scoped: ContextVar[Request | None] = ContextVar("plugins", default=None)
 
 
 @contextmanager
 def use_plugins(*plugins: object, disable: Iterable[str] = ()) -> Iterator[None]:
     """Add plugins, and switch plugins or passes off, for the compiled code that this block calls."""
     request = Request(plugins, (disable,) if isinstance(disable, str) else tuple(disable))
-    token = _blocks.set(open_blocks().joined(request))
+    token = _scoped.set(scoped_request().joined(request))
     try:
         yield
     finally:
-        _blocks.reset(token)
+        _scoped.reset(token)
 
 
-def open_blocks() -> Request:
+def scoped_request() -> Request:
     """What the `use_plugins` blocks around the caller ask for."""
-    return _blocks.get() or Request()
+    return _scoped.get() or Request()
 
 
-def guard_open_blocks() -> None:
+def guard_scoped_request() -> None:
     """Have Dynamo reuse the frame that it is compiling only under the same `use_plugins` blocks."""
-    request = open_blocks()
+    request = scoped_request()
 
     def holds(_frame: object) -> bool:
-        now = open_blocks()
+        now = scoped_request()
         return now.disable == request.disable and _identities(now) == _identities(request)
 
     dynamo.add_guard(holds, "the same use_plugins blocks are open")
@@ -111,8 +111,8 @@ def _scan(_path: object) -> tuple[importlib.metadata.EntryPoint, ...]:
 
 def select(request: Request, ambient: Request) -> Selection:
     """A plugin that `request` names is on, even if the `ambient` request of the environment disables it."""
-    asked = request.joined(ambient).plugins
-    names = [each for each in asked if isinstance(each, str)]
+    requested = request.joined(ambient).plugins
+    names = [each for each in requested if isinstance(each, str)]
     off = {*request.disable, *(name for name in ambient.disable if name not in request.plugins)}
     if builtin := sorted(off.intersection(DEFAULT_PLUGINS)):
         raise OptionError(f"Nothing compiles without {builtin[0]!r}; disable single passes of it instead.")
@@ -124,7 +124,7 @@ def select(request: Request, ambient: Request) -> Selection:
             if wanted or not plugin.is_opt_in:
                 _add(plugin, selection.active)
                 return
-        selection.idle[name] = functools.partial(_loaded, name, load)
+        selection.inactive[name] = functools.partial(_loaded, name, load)
 
     entries = installed()
     for entry in entries:
@@ -133,7 +133,7 @@ def select(request: Request, ambient: Request) -> Selection:
     if unknown := [name for name in names if name not in known]:
         hint = suggest(unknown[0], known) if known else "None is installed."
         raise OptionError(f"No installed plugin is called {unknown[0]!r}. {hint}")
-    for each in (each for each in asked if not isinstance(each, str)):
+    for each in (each for each in requested if not isinstance(each, str)):
         consider(_name_of(each), lambda each=each: each, True)  # type: ignore[misc]
     return selection
 

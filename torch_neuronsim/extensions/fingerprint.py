@@ -28,7 +28,7 @@ _BY_REPR = (types.NoneType, types.EllipsisType, int, float, complex, enum.Enum, 
 _TORCH_BY_REPR = (torch.dtype, torch.device, torch.layout, torch.memory_format, OpOverload, OpOverloadPacket)
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__dataclass_fields__"}
 _LARGEST_FILE_READ = 1 << 22
-_MOST_OBJECTS = 100_000
+_MAX_OBJECTS = 100_000
 
 
 @functools.cache
@@ -39,14 +39,14 @@ def own_fingerprint() -> str:
 
 def fingerprint(packages: Sequence[str], reachable: object) -> str | None:
     """None if something in reach does not show its state, as a lock or an open file does not."""
-    walk = _Walk(packages)
+    hasher = _Hasher(packages)
     try:
         for package in packages:
-            walk.add_package(package)
-        walk.add(reachable)
+            hasher.add_package(package)
+        hasher.add(reachable)
     except Exception:  # An object's own __reduce_ex__ may refuse with anything.
         return None
-    return walk.digest.hexdigest()
+    return hasher.digest.hexdigest()
 
 
 def _roots(package: str) -> list[Path]:
@@ -85,7 +85,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-class _Walk:
+class _Hasher:
     def __init__(self, packages: Sequence[str]) -> None:
         self.digest = xxhash.xxh3_128()
         self._packages = packages
@@ -121,7 +121,7 @@ class _Walk:
             self._add_all(value)
         elif id(value) in self._seen:
             self._write("again", self._seen[id(value)][0])
-        elif len(self._seen) > _MOST_OBJECTS:
+        elif len(self._seen) > _MAX_OBJECTS:
             raise OverflowError
         else:
             self._seen[id(value)] = len(self._seen), value

@@ -38,7 +38,7 @@ def neuronsim_decompositions() -> Mapping[Any, Callable[..., Any]]:
 
 @hookspec
 def neuronsim_lowerings() -> Iterable[Lowering]:
-    """Ops that run on the device. A vendor's answer for an op replaces the built-in one."""
+    """Ops that run on the device. A vendor's lowering of an op replaces the built-in one."""
     raise NotImplementedError
 
 
@@ -56,7 +56,7 @@ def neuronsim_fusion_patterns() -> Iterable[Pattern]:
 
 @hookspec(firstresult=True)
 def neuronsim_generate_kernel(group: Group, context: Context) -> KernelCall | None:
-    """The kernel for one fused group. The first answer that is not None is taken."""
+    """The kernel for one fused group. The first result that is not None is taken."""
     raise NotImplementedError
 
 

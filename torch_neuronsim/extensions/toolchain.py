@@ -1,4 +1,4 @@
-"""Joins the plugins' answers into the one record that a compile reads."""
+"""Merges the plugins' contributions into a toolchain."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..errors import OptionError, PluginError, blaming, suggest
 from ..machine.targets import TARGETS, Target
 from ..options import Options
 from . import discovery
-from .contributions import Contributions, ask, new_manager
+from .contributions import Contributions, collect_contributions, new_manager
 
 _Item = TypeVar("_Item")
 _Rule = Callable[..., Any]
@@ -24,20 +24,20 @@ _expanding: ContextVar[tuple[Any, ...]] = ContextVar("expanding", default=())
 
 
 def load_toolchain(options: Options) -> Toolchain:
-    request = discovery.Request(options.plugins, options.disable).joined(discovery.open_blocks())
+    request = discovery.Request(options.plugins, options.disable).joined(discovery.scoped_request())
     ambient = discovery.from_environment()
-    active, idle = discovery.select(request, ambient)
+    active, inactive = discovery.select(request, ambient)
     manager = new_manager()
-    answers = _without_repeats([ask(plugin, manager) for plugin in active])
-    builtin = [each for each in answers if each.plugin.is_builtin]
-    vendors = [each for each in answers if not each.plugin.is_builtin]
+    contributions = _without_repeats([collect_contributions(plugin, manager) for plugin in active])
+    builtin = [each for each in contributions if each.plugin.is_builtin]
+    vendors = [each for each in contributions if not each.plugin.is_builtin]
 
-    target = _target(answers, options)
-    _claimed(vendors, "the op", lambda each: {**each.decompositions, **each.lowerings})
+    target = _target(contributions, options)
+    _merged(vendors, "the op", lambda each: {**each.decompositions, **each.lowerings})
     our_lowerings = {op: lowering for each in builtin for op, lowering in each.lowerings.items()}
     their_lowerings = {op: lowering for each in vendors for op, lowering in each.lowerings.items()}
     rules, tracing = _decompositions(builtin, vendors, options)
-    switches = _Switches(answers, idle, request.disable, ambient.disable)
+    pass_filter = _PassFilter(contributions, inactive, request.disable, ambient.disable)
     return Toolchain(
         replace(options, logical_nc_config=target.cores),  # type: ignore[arg-type]
         target,
@@ -45,16 +45,16 @@ def load_toolchain(options: Options) -> Toolchain:
         tracing,
         our_lowerings | their_lowerings,
         {op: our_lowerings[op] for op in their_lowerings if op in our_lowerings},
-        switches.running([one for each in answers for one in each.graph_passes]),
-        switches.running([one for each in answers for one in each.program_passes]),
+        pass_filter.running([one for each in contributions for one in each.graph_passes]),
+        pass_filter.running([one for each in contributions for one in each.program_passes]),
         manager.hook,
         tuple(vendors),
     )
 
 
-def _target(answers: Sequence[Contributions], options: Options) -> Target:
+def _target(contributions: Sequence[Contributions], options: Options) -> Target:
     targets = {target.name: target for target in TARGETS}
-    for name, target in _claimed(answers, "the target", lambda each: each.targets).items():
+    for name, target in _merged(contributions, "the target", lambda each: each.targets).items():
         if targets.setdefault(name, target) is not target:
             raise PluginError(f"A plugin's target is called {name!r}, as a built-in one is; rename it.")
     if options.target not in targets:
@@ -78,29 +78,29 @@ def _decompositions(
     tracing = {op: rule for op, rule in rules.items() if op not in lowerings}
     for each in vendors:
         for op, rule in each.decompositions.items():
-            rules[op] = _before(op, rule, rules.get(op), each.plugin.name)
+            rules[op] = _with_fallback(op, rule, rules.get(op), each.plugin.name)
             if op not in their_lowerings:
-                tracing[op] = _before(op, rule, tracing.get(op), each.plugin.name)
+                tracing[op] = _with_fallback(op, rule, tracing.get(op), each.plugin.name)
     for op in [op for op in rules if options.ops_to_partition and options.sends_to_host(op.name())]:
         del rules[op]
         tracing.pop(op, None)
     return rules, tracing
 
 
-def _without_repeats(answers: list[Contributions]) -> list[Contributions]:
+def _without_repeats(contributions: list[Contributions]) -> list[Contributions]:
     """Leave out a pass that was given by itself, if a plugin supplies it too."""
-    bare = [each for each in answers if not each.functions and each.passes]
-    supplied = [(one.name, one.run) for each in answers if each.functions for one in each.passes]
+    bare = [each for each in contributions if not each.functions and each.passes]
+    supplied = [(one.name, one.run) for each in contributions if each.functions for one in each.passes]
     repeats = [each for each in bare if (each.passes[0].name, each.passes[0].run) in supplied]
-    return [each for each in answers if not any(each is repeat for repeat in repeats)]
+    return [each for each in contributions if not any(each is repeat for repeat in repeats)]
 
 
-def _claimed(
-    answers: Iterable[Contributions], noun: str, claims: Callable[[Contributions], Mapping[Any, _Item]]
+def _merged(
+    contributions: Iterable[Contributions], noun: str, claims: Callable[[Contributions], Mapping[Any, _Item]]
 ) -> dict[Any, _Item]:
     found: dict[Any, _Item] = {}
     owners: dict[Any, str] = {}
-    for each in answers:
+    for each in contributions:
         for key, item in claims(each).items():
             if key in found:
                 first, second = sorted((owners[key], each.plugin.name))
@@ -112,7 +112,7 @@ def _claimed(
     return found
 
 
-def _before(op: Any, rule: _Rule, builtin: _Rule | None, plugin: str) -> _Rule:
+def _with_fallback(op: Any, rule: _Rule, builtin: _Rule | None, plugin: str) -> _Rule:
     """A vendor's rule, then the built-in one if it declines. Inside the rule, its own op is the built-in."""
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -131,20 +131,20 @@ def _before(op: Any, rule: _Rule, builtin: _Rule | None, plugin: str) -> _Rule:
     return decompose
 
 
-class _Switches:
+class _PassFilter:
     """Which passes run. A name in the environment need not exist: the variable outlives any one project."""
 
     def __init__(
         self,
-        answers: Sequence[Contributions],
-        idle: Mapping[str, Callable[[], discovery.Plugin]],
+        contributions: Sequence[Contributions],
+        inactive: Mapping[str, Callable[[], discovery.Plugin]],
         disabled: Sequence[str],
         disabled_by_environment: Sequence[str],
     ) -> None:
-        self._idle, self._off = idle, {*disabled, *disabled_by_environment}
-        known = {*idle, *(each.plugin.name for each in answers), *_pass_names(answers)}
+        self._inactive, self._off = inactive, {*disabled, *disabled_by_environment}
+        known = {*inactive, *(each.plugin.name for each in contributions), *_pass_names(contributions)}
         for name in disabled:
-            if name not in known and not self._may_be_idle(name):
+            if name not in known and not self._may_be_inactive(name):
                 raise OptionError(
                     f"Cannot disable {name!r}: no plugin or pass has that name. {suggest(name, known)}"
                 )
@@ -154,15 +154,17 @@ class _Switches:
             )
 
     def running(self, passes: Sequence[Pass]) -> tuple[Pass, ...]:
-        return tuple(each for each in in_order(passes, self._may_be_idle) if each.name not in self._off)
+        return tuple(each for each in in_order(passes, self._may_be_inactive) if each.name not in self._off)
 
-    def _may_be_idle(self, name: str) -> bool:
-        """Whether an idle plugin has a pass of this name, or is too broken to say."""
+    def _may_be_inactive(self, name: str) -> bool:
+        """Whether an inactive plugin has a pass of this name, or is too broken to say."""
         try:
-            return name in _pass_names([ask(load(), new_manager()) for load in self._idle.values()])
+            return name in _pass_names(
+                [collect_contributions(load(), new_manager()) for load in self._inactive.values()]
+            )
         except PluginError:
             return True
 
 
-def _pass_names(answers: Iterable[Contributions]) -> set[str]:
-    return {one.name for each in answers for one in each.passes}
+def _pass_names(contributions: Iterable[Contributions]) -> set[str]:
+    return {one.name for each in contributions for one in each.passes}

@@ -1,7 +1,7 @@
-"""Stops a user's kernel early if, at its pace, it would never end within the limit on instructions.
+"""The instruction budget, which stops a runaway loop in a user's kernel long before the limit on instructions.
 
-The turns of a Python loop cannot be known ahead, but a kernel's way through its tensors can be watched. It has an
-allowance of instructions, and each new part of a tensor that it reaches gives some back, never past the full one.
+The trip count of a Python loop cannot be known ahead, but a kernel's progress through its tensors can be watched.
+Each instruction spends from the budget, and each new part of a tensor refills some, never past its full size.
 """
 
 import math
@@ -11,13 +11,13 @@ from collections.abc import Hashable
 from ..machine.memory import View
 from . import limits
 
-_SWITCH = "NEURONSIM_LONG_KERNELS"
+_VARIABLE = "NEURONSIM_LONG_KERNELS"
 
 
 class InstructionBudget:
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
-        self._full = math.inf if os.environ.get(_SWITCH) == "1" else limits.ALLOWANCE
+        self._full = math.inf if os.environ.get(_VARIABLE) == "1" else limits.INSTRUCTION_BUDGET
         self._left = self._full
         self._reached: set[Hashable] = set()
 
@@ -26,14 +26,14 @@ class InstructionBudget:
         if (place := (tensor, part.offset)) not in self._reached:
             self._reached.add(place)
             share = part.size / max(1, whole.size)
-            self._left = min(self._full, self._left + 2 * share * limits.MOST_INSTRUCTIONS)
+            self._left = min(self._full, self._left + 2 * share * limits.MAX_INSTRUCTIONS)
 
     def spend(self, instructions: int) -> None:
         self._left -= instructions
         if self._left < 0:
             raise limits.LimitError(
-                f"{self._kernel} has written more than {self._full:,} instructions with little or no headway "
+                f"{self._kernel} has written more than {self._full:,} instructions with little or no progress "
                 f"through its tensors, and at that pace would pass the simulator's limit of "
-                f"{limits.MOST_INSTRUCTIONS:,}; check the bounds of its loops, or use larger tiles. If it does "
-                f"end within the limit, set {_SWITCH}=1"
+                f"{limits.MAX_INSTRUCTIONS:,}; check the bounds of its loops, or use larger tiles. If it does "
+                f"end within the limit, set {_VARIABLE}=1"
             )

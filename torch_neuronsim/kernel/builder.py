@@ -81,8 +81,8 @@ class Builder:
 
     def new_scratch(self, shape: Sequence[int], dtype: DType, name: str = "", shared: bool = False) -> View:
         """A tensor in HBM. A `shared` one is the same for all the programs of a grid."""
-        if prod(shape) > limits.MOST_ELEMENTS:
-            raise limits.too_large(f"a tensor of shape {tuple(shape)}", limits.MOST_ELEMENTS, "elements")
+        if prod(shape) > limits.MAX_ELEMENTS:
+            raise limits.too_large(f"a tensor of shape {tuple(shape)}", limits.MAX_ELEMENTS, "elements")
         self.scratch.append(Buffer(dtype, prod(shape)))
         return self.argument(dtype, shape, patterns.dense_strides(shape), name)
 
@@ -90,9 +90,9 @@ class Builder:
         self._admit(instruction)
         if isinstance(instruction, NcMatmul):
             if instruction.accumulate is None:
-                instruction.accumulate = self._holds_a_sum(instruction.dst)
-            self._note_sum(instruction.dst)
-        self._attribute(instruction, sys._getframe(1))
+                instruction.accumulate = self._is_accumulating(instruction.dst)
+            self._record_matmul(instruction.dst)
+        self._set_site(instruction, sys._getframe(1))
         if isinstance(instruction, Collective):
             self._close_block()
         self._open.append(instruction)
@@ -105,16 +105,16 @@ class Builder:
 
     def _count(self, instructions: int) -> None:
         self._written += instructions
-        if self._written > limits.MOST_INSTRUCTIONS:
-            raise limits.too_large(self.name, limits.MOST_INSTRUCTIONS, "instructions as written")
+        if self._written > limits.MAX_INSTRUCTIONS:
+            raise limits.too_large(self.name, limits.MAX_INSTRUCTIONS, "instructions as written")
 
-    def _holds_a_sum(self, dst: View) -> bool:
+    def _is_accumulating(self, dst: View) -> bool:
         return (dst.buffer, dst.offset) in self._multiplied
 
-    def _note_sum(self, dst: View) -> None:
+    def _record_matmul(self, dst: View) -> None:
         self._multiplied.add((dst.buffer, dst.offset))
 
-    def _attribute(self, instruction: Instruction, frame: FrameType) -> None:
+    def _set_site(self, instruction: Instruction, frame: FrameType) -> None:
         while frame.f_back and frame.f_globals.get("__package__") in LANGUAGE:
             frame = frame.f_back
         instruction.site = (frame.f_code.co_filename, frame.f_lineno)
@@ -128,10 +128,10 @@ class Builder:
         else:
             self.emit(TensorCopy(dst, value))
 
-    def use_accumulator(self, instruction: Any, *, anew: bool) -> None:
+    def use_accumulator(self, instruction: Any, *, resets: bool) -> None:
         """A tile stands for an engine's accumulator, once a second instruction goes on from what a first left."""
         engine = instruction.engine
-        if not anew:
+        if not resets:
             if (last := self._accumulating.get(engine)) is None:
                 raise ProgramError(
                     f"reduce_cmd.{instruction.reduce_cmd} reads the {engine} engine's accumulator, which is "
@@ -154,7 +154,7 @@ class Builder:
         for engine in Engine:
             self.keep_in_order(*(each for each in block[first:] if each.engine is engine))
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait until all the programs of the grid have come here."""
         raise ProgramError(
             "only a kernel that is launched on two cores can wait for the other; call kernel[2](...)"

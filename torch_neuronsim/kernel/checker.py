@@ -32,7 +32,7 @@ class Finding(NamedTuple):
 def check(builder: Builder, results: Sequence[View] = ()) -> list[Finding]:
     """Raise ProgramError at the kernel's first fault. `results` are the tensors that it returns."""
     checker = _Checker(builder)
-    for instruction, operands in accesses(builder, lambda block: _telling(block, builder.given)):
+    for instruction, operands in accesses(builder, lambda block: _transfers_to_recheck(block, builder.given)):
         checker.step(instruction, operands)
     for view in results:
         checker.returned(view)
@@ -68,7 +68,7 @@ def transfers(block: Block) -> list[Instruction]:
     return [each for each in block.instructions if each.engine is Engine.dma]
 
 
-def _telling(block: Block, given: Sequence[View]) -> list[Instruction]:
+def _transfers_to_recheck(block: Block, given: Sequence[View]) -> list[Instruction]:
     """The transfers that can show a new fault at other bases. A given tensor is whole, so only its ends matter."""
     kept: set[Instruction] = set()
     reaches: dict[Argument, list[tuple[int, int, Instruction]]] = defaultdict(list)
@@ -152,11 +152,11 @@ class _Checker:
 
     def _check_written(self, instruction: Instruction, role: Role, view: View) -> None:
         gaps = self._written.gaps(view)
-        intruder = self._pinned.get(view.buffer) if isinstance(view.buffer, Tile) else None
-        if gaps is None or (role.partly and not intruder and not gaps.all()):
+        overwriter = self._pinned.get(view.buffer) if isinstance(view.buffer, Tile) else None
+        if gaps is None or (role.partly and not overwriter and not gaps.all()):
             return
-        if intruder:
-            raise fault(instruction, _overlapping(view, *intruder))
+        if overwriter:
+            raise fault(instruction, _overlapping(view, *overwriter))
         remedy = "write them first, as with nisa.memset, or slice the operand to what is written"
         if not role.reads:
             remedy = "let the first matmul of a sum overwrite, with accumulate=False"

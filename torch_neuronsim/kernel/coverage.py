@@ -8,7 +8,7 @@ from ..machine import patterns
 from ..machine.memory import Argument, Tile, View
 
 # A tensor in HBM with more elements than this counts as wholly written once any of it is.
-MOST_FOLLOWED = 1 << 28
+MAX_TRACKED_ELEMENTS = 1 << 28
 
 
 class Coverage:
@@ -23,7 +23,7 @@ class Coverage:
 
     def mark(self, view: View) -> None:
         buffer, size = view.buffer, self._size(view.buffer)
-        if (view.size * _unit(view) == size and view.is_contiguous()) or size > MOST_FOLLOWED:
+        if (view.size * _unit(view) == size and view.is_contiguous()) or size > MAX_TRACKED_ELEMENTS:
             self._masks[buffer] = None
             return
         if buffer not in self._masks:

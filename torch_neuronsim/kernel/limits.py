@@ -3,12 +3,12 @@
 from ..machine.errors import ProgramError
 
 # A block that is called many times is written once, so a program may execute far more than this.
-MOST_INSTRUCTIONS = 2_000_000
-MOST_CALLS = 2_000_000
-MOST_ELEMENTS = 1 << 41
+MAX_INSTRUCTIONS = 2_000_000
+MAX_CALLS = 2_000_000
+MAX_ELEMENTS = 1 << 41
 
-# The instructions that a user's kernel may write with no headway through its tensors.
-ALLOWANCE = 250_000
+# The instructions that a user's kernel may write with no progress through its tensors.
+INSTRUCTION_BUDGET = 250_000
 # About the memory that an instruction takes. A constant counts as one for each so many of its bytes.
 INSTRUCTION_BYTES = 512
 

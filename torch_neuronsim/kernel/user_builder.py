@@ -35,17 +35,17 @@ def _is_library(frame: FrameType) -> bool:
 
 
 class UserKernelBuilder(Builder):
-    """Programs are traced one after another. They run in stages, each of which ends where they `meet`."""
+    """Programs are traced one after another. They run in stages, each of which ends at a `barrier`."""
 
     def __init__(self, name: str, target: Target, grid: tuple[int, ...] = ()) -> None:
         super().__init__(name, target)
-        if prod(grid) > limits.MOST_CALLS:
-            raise limits.too_large(f"the grid {list(grid)} of {name}", limits.MOST_CALLS, "programs")
+        if prod(grid) > limits.MAX_CALLS:
+            raise limits.too_large(f"the grid {list(grid)} of {name}", limits.MAX_CALLS, "programs")
         self.grid = grid
-        self._headway = InstructionBudget(name)
+        self._budget = InstructionBudget(name)
         self._sums: dict[Tile | Argument, list[View]] = defaultdict(list)
         self._shared: dict[Hashable, View] = {}
-        self._asked: Counter[Hashable] = Counter()
+        self._requests: Counter[Hashable] = Counter()
         # For each program, where each of its stages starts among the calls, and where the last ends.
         self._stages: list[list[int]] = []
         self._programs: list[list[Block]] = []
@@ -55,7 +55,7 @@ class UserKernelBuilder(Builder):
         results = []
         for place in itertools.product(*map(range, self.grid)):
             self.place = place
-            self._asked.clear()
+            self._requests.clear()
             self._stages.append([len(self.calls)])
             try:
                 self._count(1)
@@ -66,14 +66,14 @@ class UserKernelBuilder(Builder):
                 ) from None
             self._stages[-1].append(len(self.calls))
         if len(self._stages) > 1:
-            self._deal_out()
+            self._assign_cores()
         return results[0]
 
     def finish(self, results: Sequence[View] = ()) -> list[Finding]:
         """Check the kernel, and make its blocks independent of each other."""
         findings = check(self, results)
         for blocks in self._programs:
-            self._park_between(blocks)
+            self._spill_across_barriers(blocks)
         return findings
 
     def new_scratch(self, shape: Sequence[int], dtype: DType, name: str = "", shared: bool = False) -> View:
@@ -81,14 +81,14 @@ class UserKernelBuilder(Builder):
         if not shared:
             return super().new_scratch(shape, dtype, name)
         kind = (tuple(shape), dtype, name)
-        self._asked[kind] += 1
-        if (key := (kind, self._asked[kind])) not in self._shared:
+        self._requests[kind] += 1
+        if (key := (kind, self._requests[kind])) not in self._shared:
             self._shared[key] = super().new_scratch(shape, dtype, name)
         return self._shared[key]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         if prod(self.grid) != 2:
-            super().meet()
+            super().barrier()
         self._count(1)
         self._close_block()
         self._stages[-1].append(len(self.calls))
@@ -96,21 +96,21 @@ class UserKernelBuilder(Builder):
     def _admit(self, instruction: Instruction) -> None:
         for _, view in instruction.operands() if instruction.engine is Engine.dma else ():
             if isinstance(view.buffer, Argument):
-                # A loop may make a tensor at each turn, so those of the kernel's own go by their shape.
+                # A loop may make a tensor in each iteration, so those of the kernel's own go by their shape.
                 whole = self.arguments[position := view.buffer.position]
                 is_own = position >= len(self.arguments) - len(self.scratch)
-                self._headway.reach(whole.shape if is_own else position, view, whole)
+                self._budget.reach(whole.shape if is_own else position, view, whole)
         held_bytes = len(instruction.content) if isinstance(instruction, SharedConstant) else 0
         self._count(1 + held_bytes // limits.INSTRUCTION_BYTES)
 
     def _count(self, instructions: int) -> None:
-        """Programs, tensors in HBM and meetings count too, since a loop may make nothing else."""
+        """Programs, tensors in HBM and barriers count too, since a loop may make nothing else."""
         super()._count(instructions)
-        self._headway.spend(instructions)
+        self._budget.spend(instructions)
 
-    def _holds_a_sum(self, dst: View) -> bool:
+    def _is_accumulating(self, dst: View) -> bool:
         """A product may also add to a part of an earlier one."""
-        if super()._holds_a_sum(dst):
+        if super()._is_accumulating(dst):
             return True
         start, stop = dst.byte_range()
         near = [x for x in self._sums[dst.buffer] if x.byte_range()[0] < stop and start < x.byte_range()[1]]
@@ -121,12 +121,12 @@ class UserKernelBuilder(Builder):
             summed.mark(earlier)
         return (gaps := summed.gaps(dst)) is None or not gaps.all()
 
-    def _note_sum(self, dst: View) -> None:
-        if not super()._holds_a_sum(dst):
+    def _record_matmul(self, dst: View) -> None:
+        if not super()._is_accumulating(dst):
             self._sums[dst.buffer].append(dst)
-        super()._note_sum(dst)
+        super()._record_matmul(dst)
 
-    def _attribute(self, instruction: Instruction, frame: FrameType) -> None:
+    def _set_site(self, instruction: Instruction, frame: FrameType) -> None:
         instruction.as_written = True
         while frame.f_back and _is_library(frame):
             instruction.as_written &= frame.f_globals["__package__"] == _ISA
@@ -134,7 +134,7 @@ class UserKernelBuilder(Builder):
         instruction.any_engine &= not instruction.as_written
         instruction.site = (frame.f_code.co_filename, frame.f_lineno)
 
-    def _deal_out(self) -> None:
+    def _assign_cores(self) -> None:
         """Give each core an even run of the programs, and put the calls in the order of the stages."""
         if len(counts := {len(starts) - 2 for starts in self._stages}) > 1:
             raise ProgramError(
@@ -150,8 +150,8 @@ class UserKernelBuilder(Builder):
         if counts != {0}:
             self._programs = [[call.block for stage in stages for call in stage] for stages in programs]
 
-    def _park_between(self, blocks: list[Block]) -> None:
-        """A tile does not outlive its block, so one that outlives a meeting waits in HBM."""
+    def _spill_across_barriers(self, blocks: list[Block]) -> None:
+        """A tile does not outlive its block, so one that is live across a barrier is spilled to HBM."""
         last_in: dict[Tile, Block] = {}
         for block in dict.fromkeys(blocks):
             loads: list[Instruction] = []
@@ -166,9 +166,9 @@ class UserKernelBuilder(Builder):
                     whole = View(
                         tile, uint8, (tile.partitions, tile.partition_bytes), (tile.partition_bytes, 1)
                     )
-                    parked = self.new_scratch(whole.shape, uint8)
-                    last_in[tile].instructions.append(DmaCopy(parked, whole, site=site))
-                    loads.append(DmaCopy(whole, parked, site=site))
+                    spilled = self.new_scratch(whole.shape, uint8)
+                    last_in[tile].instructions.append(DmaCopy(spilled, whole, site=site))
+                    loads.append(DmaCopy(whole, spilled, site=site))
                 last_in[tile] = block
             block.instructions[:0] = loads
 

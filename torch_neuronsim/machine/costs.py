@@ -1,4 +1,4 @@
-"""What an instruction takes of a core, in whole picoseconds. The scheduler and the timeline both ask here."""
+"""The cost of an instruction in whole picoseconds, for both the scheduler and the timeline."""
 
 import enum
 from typing import NamedTuple
@@ -24,8 +24,8 @@ class Queue(enum.IntEnum):
     STORE = 6
 
 
-class Shared(enum.IntEnum):
-    """What queues take turns at."""
+class SharedResource(enum.IntEnum):
+    """Hardware that serves one queue at a time."""
 
     DESCRIPTORS = 0
     DMA_ENGINES = 1
@@ -39,7 +39,7 @@ class Cost(NamedTuple):
     queue: Queue
     busy: int
     latency: int
-    ports: tuple[Shared, ...] = ()
+    ports: tuple[SharedResource, ...] = ()
 
 
 def picoseconds(nanoseconds: float) -> int:
@@ -65,9 +65,9 @@ def cost(instruction: Instruction, target: Target) -> Cost:
     ports = []
     if target.generation < 3:
         if engine in (Engine.vector, Engine.gpsimd) and any(view.memory is Memory.SBUF for view in views):
-            ports.append(Shared.SBUF_PORT)
+            ports.append(SharedResource.SBUF_PORT)
         if engine in (Engine.vector, Engine.scalar) and any(view.memory is Memory.PSUM for view in views):
-            ports.append(Shared.PSUM_PORT)
+            ports.append(SharedResource.PSUM_PORT)
         cycles = max([cycles, *(2 * view.free_size for view in views if _is_far_strided(view))])
     return Cost(Queue[engine.upper()], picoseconds(cycles / ghz), picoseconds(latency), tuple(ports))
 

@@ -9,7 +9,7 @@ from .memory import Argument, Memory, View
 from .program import Block
 
 # The sequence of the instructions that use the generator.
-_DRAWS = -1
+_RNG_SEQUENCE = -1
 
 
 class Hazards(NamedTuple):
@@ -88,7 +88,7 @@ def hazards(block: Block) -> list[Hazards]:
             if role.writes:
                 space.overwrite(segments, position)
         for sequence in (
-            (*instruction.sequences, _DRAWS) if instruction.uses_generator else instruction.sequences
+            (*instruction.sequences, _RNG_SEQUENCE) if instruction.uses_generator else instruction.sequences
         ):
             overwritten.add(last_in_sequence.get(sequence, -1))
             last_in_sequence[sequence] = position

@@ -1,4 +1,4 @@
-"""Where instructions go while a kernel's Python runs. Views and instructions reach the builder through this."""
+"""The builder of the kernel being traced, as views and instructions see it."""
 
 from contextvars import ContextVar
 from typing import Any, Protocol

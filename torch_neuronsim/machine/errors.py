@@ -1,4 +1,4 @@
-"""What the machine refuses, before a run and during one."""
+"""The errors of a program, before a run and during one."""
 
 import warnings
 from typing import Any

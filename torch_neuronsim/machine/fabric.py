@@ -1,4 +1,4 @@
-"""What joins the cores of a world: the interface through which a collective reaches the other ranks."""
+"""The fabric: the interface through which a collective reaches the other ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -56,7 +56,7 @@ def combined(kind: str, op: str, parts: Sequence[torch.Tensor]) -> list[torch.Te
     return [total] * len(parts) if kind == "all_reduce" else list(total.tensor_split(len(parts)))
 
 
-class _Alone:
+class _SingleRank:
     rank = 0
 
     def exchange(self, kind: str, op: str, values: torch.Tensor, groups: Groups) -> torch.Tensor:
@@ -77,7 +77,7 @@ of_process: list[Callable[[], Fabric | None]] = []
 
 
 def current() -> Fabric:
-    return _current.get(None) or next(filter(None, (find() for find in of_process)), _Alone())
+    return _current.get(None) or next(filter(None, (find() for find in of_process)), _SingleRank())
 
 
 @contextmanager

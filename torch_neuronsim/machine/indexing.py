@@ -1,4 +1,4 @@
-"""What indices, a size of -1 and named axes come to, for a given shape."""
+"""Normalizes indices, a size of -1 and named axes against a shape."""
 
 import numbers
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What every instruction declares: its engines, operand rules, meaning and cost."""
+"""The base class of instructions, each of which declares its engines, operand rules, meaning and cost."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Engine(enum.StrEnum):
 
 
 class Role(NamedTuple):
-    """With `partly`, only some of the operand's elements are touched, and the others may be stale."""
+    """An operand's use. With `partly`, only some of the operand's elements are touched, and the others may be stale."""
 
     name: str
     memories: tuple[Memory, ...]
@@ -70,7 +70,7 @@ class Generators:
     warned: set[tuple[str, int] | None] = field(default_factory=set)
 
 
-# Takes one tensor for each of an instruction's operands, in the order of `Instruction.operands`.
+# An instruction's semantics. It takes one tensor for each operand, in the order of `Instruction.operands`.
 Meaning = Callable[..., object]
 
 

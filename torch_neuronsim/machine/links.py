@@ -23,7 +23,7 @@ def stages(nbytes: int, group: Sequence[int], target: Target) -> list[Stage]:
         return [within]
     # All of an instance's groups share its network.
     network = target.network_bytes_per_ns * local / per_instance
-    return [within, _by_halving(nbytes, instances, network, target.network_hop_ns)]
+    return [within, _recursive_halving(nbytes, instances, network, target.network_hop_ns)]
 
 
 def _within_instance(nbytes: int, ranks: int, chips: int, target: Target) -> Stage:
@@ -34,12 +34,12 @@ def _within_instance(nbytes: int, ranks: int, chips: int, target: Target) -> Sta
     # Every rank sends to other chips at once, and a byte takes its share of each link that it crosses.
     axes = target.torus_axes
     crossed = max(1.0, axes * chips ** (1 / axes) / 4) if axes else 1.0
-    routed = _by_halving(nbytes, ranks, min(engines, link / crossed), target.link_hop_ns)
+    routed = _recursive_halving(nbytes, ranks, min(engines, link / crossed), target.link_hop_ns)
     # A ring leaves each chip once, for a neighbour. Smaller tensors do not take one, and are no slower.
     moved = max(nbytes, target.ring_bytes) * (ranks - 1) / ranks
     ring = Stage(moved / min(engines, link * ranks / chips), (ranks - 1) * target.link_hop_ns)
     return min(routed, ring, key=sum)
 
 
-def _by_halving(nbytes: int, count: int, bytes_per_ns: float, hop_ns: float) -> Stage:
+def _recursive_halving(nbytes: int, count: int, bytes_per_ns: float, hop_ns: float) -> Stage:
     return Stage(nbytes * (count - 1) / count / bytes_per_ns, math.ceil(math.log2(count)) * hop_ns)

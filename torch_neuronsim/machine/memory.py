@@ -128,7 +128,7 @@ class View:
     def __getitem__(self, key: Index | tuple[Index, ...]) -> View:
         indices = key if isinstance(key, tuple) else (key,)
         if len(indices) > len(self.shape):
-            return self._unusual_index(indices)
+            return self._normalized_index(indices)
         shape, strides, offset = [], [], self.offset
         for axis, index in enumerate(indices):
             size, stride = self.shape[axis], self.strides[axis]
@@ -137,9 +137,9 @@ class View:
             elif type(index) is int:
                 start, stop, step = index, index + 1, None
             else:
-                return self._unusual_index(indices)
+                return self._normalized_index(indices)
             if not 0 <= start <= stop <= size or (step is not None and step < 1):
-                return self._unusual_index(indices)
+                return self._normalized_index(indices)
             offset += start * stride
             if step is not None:
                 shape.append(-((start - stop) // step))
@@ -152,7 +152,7 @@ class View:
             self.buffer, self.dtype, (*shape, *self.shape[rest:]), (*strides, *self.strides[rest:]), offset
         )
 
-    def _unusual_index(self, indices: tuple[Index, ...]) -> View:
+    def _normalized_index(self, indices: tuple[Index, ...]) -> View:
         return self[indexing.plain_indices(indices, self.shape)]
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: View | float) -> None:

@@ -18,7 +18,7 @@ def _unary(function: Function) -> Function:
     return lambda x, _, out=None: function(x, out=out)
 
 
-def _fold(function: Function) -> Function:
+def _reduction(function: Function) -> Function:
     return lambda x, axis, keepdim: functools.reduce(function, x.split(1, axis))
 
 
@@ -64,7 +64,7 @@ GPSIMD_ARITHMETIC: dict[str, Function] = {
     "power": torch.pow,
     "rsqrt": _unary(torch.rsqrt),
 }
-FOLDS: dict[str, Function] = {
+REDUCTIONS: dict[str, Function] = {
     "add": torch.sum,
     "multiply": torch.prod,
     "maximum": torch.amax,
@@ -73,7 +73,7 @@ FOLDS: dict[str, Function] = {
     "logical_and": torch.all,
     "logical_or": torch.any,
     "logical_xor": lambda x, axis, keepdim: (x != 0).sum(axis, keepdim=keepdim) % 2,
-    **{name: _fold(BITWISE[name]) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
+    **{name: _reduction(BITWISE[name]) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
 }
 
 

@@ -18,13 +18,13 @@ class Block:
 
     Each engine issues its own in `issue_order`, a list of positions, or else in the order of the list.
     The block's tiles may use the first `sbuf_bytes` of a partition; the rest holds resident tiles.
-    Kernels that stream operands take `turn` 0 and 1 in turn, so that each can keep clear of the last.
+    Kernels that stream operands alternate `parity` 0 and 1, so that each avoids the SBUF of the one before.
     """
 
     name: str
     instructions: list[Instruction] = field(default_factory=list)
     sbuf_bytes: int | None = None
-    turn: int = 0
+    parity: int = 0
     issue_order: list[int] | None = None
 
     @property
@@ -95,7 +95,7 @@ class Call(NamedTuple):
 
     block: Block
     bases: tuple[tuple[int, int], ...]
-    # Which of a rank's cores runs it. They meet only through HBM.
+    # Which of a rank's cores runs it. They communicate only through HBM.
     core: int = 0
 
 

@@ -141,7 +141,7 @@ def _verify_operand(instruction: Instruction, role: Role, view: View, target: Ta
 def _verify_addresses(block: Block, target: Target) -> None:
     """Every tile lies inside its memory, and shares no byte with another that is alive.
 
-    Pinned tiles may take turns at their bytes, which the checker follows.
+    Pinned tiles may reuse each other's bytes, which the checker tracks.
     """
     occupied: dict[Memory, list[tuple[int, int, int, bool]]] = {Memory.SBUF: [], Memory.PSUM: []}
     for tile, (first, last) in block.lifetimes().items():

@@ -1,4 +1,4 @@
-"""What the language knows outside any one instruction: the target, and what is left out."""
+"""The language's context: the current target, and the reasons for unsupported features."""
 
 import importlib
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""The functions of `nki.language` that fold the last free axes of a tile."""
+"""The functions of `nki.language` that reduce the last free axes of a tile."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ def _axes(x: View, axis: _Axes) -> list[int]:
     axes = [each + x.ndim * (each < 0) for each in (axis if isinstance(axis, Sequence) else [axis])]
     require(
         axes and set(axes) <= set(range(1, x.ndim)),
-        f"axis {axis} is no free axis of shape {x.shape}; to fold across partitions, use nisa.nc_matmul or "
+        f"axis {axis} is no free axis of shape {x.shape}; to reduce across partitions, use nisa.nc_matmul or "
         "nisa.tensor_partition_reduce",
     )
     return axes

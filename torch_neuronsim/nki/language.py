@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from ..kernel import builder, limits
 from ..machine import dtypes
 from ..machine.dtypes import DType as DType
-from ..machine.isa.folding import BN_STATS_LONGEST
+from ..machine.isa.reduction import BN_STATS_LONGEST
 from ..machine.memory import View
 from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
 from . import _context, _exports, _tensors
@@ -69,10 +69,10 @@ def ds(start: int, size: int) -> slice:
 
 def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
     """Every loop is unrolled as it is traced, and the scheduler overlaps what is independent."""
-    turns = range(0, start, step) if stop is None else range(start, stop, step)
-    if turns[limits.MOST_INSTRUCTIONS :]:
-        raise limits.too_large("this loop", limits.MOST_INSTRUCTIONS, "turns")
-    return turns
+    iterations = range(0, start, step) if stop is None else range(start, stop, step)
+    if iterations[limits.MAX_INSTRUCTIONS :]:
+        raise limits.too_large("this loop", limits.MAX_INSTRUCTIONS, "iterations")
+    return iterations
 
 
 affine_range = sequential_range = static_range

@@ -14,7 +14,7 @@ from ..runtime.events import ProgramRun, WorldRun
 from ..runtime.latency import timing_of
 from ..runtime.occupancy import Held, spans_of
 from ..simulator.timing.block import BlockTiming
-from ..simulator.timing.timeline import takes
+from ..simulator.timing.timeline import block_timings
 from . import record
 
 
@@ -116,7 +116,7 @@ def timeline(runs: Iterable[ProgramRun]) -> record.Timeline:
     calls = [
         [
             record.Call(launch, core, at, number(take))
-            for launch, core, at, take in takes(run.program, run.target)
+            for launch, core, at, take in block_timings(run.program, run.target)
         ]
         for run in runs
     ]

@@ -1,6 +1,6 @@
 """Gives every tile an address in SBUF or PSUM.
 
-A dead tile's bytes rest for a while before they are used again. The next step of a loop therefore lands
+A dead tile's bytes are quarantined for a while before reuse. The next step of a loop therefore lands
 beside the last one and not on it, and its loads can run during the last one's compute: double buffering,
 with no word of it in the kernel.
 
@@ -44,14 +44,15 @@ def allocate(block: Block, context: BlockContext) -> None:
         peak, moment = peak_bytes(tiles, sizes.__getitem__)
         ahead = peak_bytes({tile: tiles[tile] for tile in tiles if tile in prefetched}, sizes.__getitem__)[0]
         zone = limit // 3 // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT if memory is Memory.SBUF else 0
-        resting = max(2 * peak, zone or limit), max(2 * ahead, zone - 2 * ahead)
+        quarantine = max(2 * peak, zone or limit), max(2 * ahead, zone - 2 * ahead)
         pinned = [(*_extent(tile), *span) for tile, span in tiles.items() if tile.pinned]
-        loose = {tile: span for tile, span in tiles.items() if not tile.pinned} if pinned else tiles
+        unpinned = {tile: span for tile, span in tiles.items() if not tile.pinned} if pinned else tiles
         arena = _Arena(
-            limit, resting, 0 if pinned else zone * block.turn, {(low, high) for low, high, *_ in pinned}
+            limit, quarantine, 0 if pinned else zone * block.parity, {(low, high) for low, high, *_ in pinned}
         )
         if (peak > limit and not pinned) or not (
-            arena.place_all(loose, sizes, prefetched) or _place_largest_first(loose, sizes, limit, pinned)
+            arena.place_all(unpinned, sizes, prefetched)
+            or _place_largest_first(unpinned, sizes, limit, pinned)
         ):
             live = {tile: sizes[tile] for tile, (first, last) in tiles.items() if first <= moment <= last}
             message = (
@@ -97,14 +98,14 @@ def _aligned(address: int, tile: Tile, size: int) -> int:
 
 
 class _Arena:
-    """First fit, among bytes that have rested. When nothing fits, the longest resting are taken early.
+    """First fit, among bytes that have left quarantine. When nothing fits, the oldest leave it early.
 
     Its pairs have one item for the tiles placed from the bottom, and one for those placed from the top.
     The `busy_bytes` at the top are taken last of all, and the `reserved` ranges never.
     """
 
     def __init__(
-        self, limit: int, resting_bytes: tuple[int, int], busy_bytes: int, reserved: Set[tuple[int, int]]
+        self, limit: int, quarantine_bytes: tuple[int, int], busy_bytes: int, reserved: Set[tuple[int, int]]
     ) -> None:
         self._free = [(0, limit - busy_bytes)]
         for low, high in reserved:
@@ -115,17 +116,17 @@ class _Arena:
             )
             self._free = [(start, stop) for start, stop in parts if start < stop]
         self._busy = [(limit - busy_bytes, limit)] if busy_bytes else []
-        self._resting_bytes = resting_bytes
-        self._resting = deque[tuple[int, int, int]](), deque[tuple[int, int, int]]()
-        self._rested = [0, 0]
+        self._quarantine_bytes = quarantine_bytes
+        self._quarantine = deque[tuple[int, int, int]](), deque[tuple[int, int, int]]()
+        self._quarantined = [0, 0]
 
     def place_all(self, tiles: Lifetimes, sizes: dict[Tile, int], from_top: Set[object]) -> bool:
         alive: list[tuple[int, int, int, bool]] = []
         for tile, (first, last) in tiles.items():
             while alive and alive[0][0] < first:
                 died, start, stop, side = heapq.heappop(alive)
-                self._resting[side].append((died, start, stop))
-                self._rested[side] += stop - start
+                self._quarantine[side].append((died, start, stop))
+                self._quarantined[side] += stop - start
             if (address := self._take(tile, sizes[tile], tile in from_top)) is None:
                 return False
             tile.address = address
@@ -134,16 +135,16 @@ class _Arena:
 
     def _take(self, tile: Tile, size: int, from_top: bool) -> int | None:
         free = self._free
-        while self._rested[from_top] > self._resting_bytes[from_top]:
-            self._wake(from_top)
+        while self._quarantined[from_top] > self._quarantine_bytes[from_top]:
+            self._reclaim(from_top)
         while not (
             gaps := [n for n, (start, stop) in enumerate(free) if _aligned(start, tile, size) + size <= stop]
         ):
-            if any(self._resting):
-                self._wake(
+            if any(self._quarantine):
+                self._reclaim(
                     min(
-                        (side for side in (False, True) if self._resting[side]),
-                        key=lambda side: self._resting[side][0],
+                        (side for side in (False, True) if self._quarantine[side]),
+                        key=lambda side: self._quarantine[side][0],
                     )
                 )
             elif self._busy:
@@ -156,9 +157,9 @@ class _Arena:
         free[gap : gap + 1] = [(a, b) for a, b in ((start, address), (address + size, stop)) if a < b]
         return address
 
-    def _wake(self, side: bool) -> None:
-        _, start, stop = self._resting[side].popleft()
-        self._rested[side] -= stop - start
+    def _reclaim(self, side: bool) -> None:
+        _, start, stop = self._quarantine[side].popleft()
+        self._quarantined[side] -= stop - start
         _release(self._free, start, stop)
 
 

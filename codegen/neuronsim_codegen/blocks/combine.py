@@ -47,9 +47,9 @@ def combine(block: Block, context: BlockContext) -> None:
             if not isinstance(first, _Elementwise) or first.as_written or first.dst != view:
                 continue
             if isinstance(second, TensorReduce):
-                if uses.only_writer(second.dst) == position and _sum_on_the_way(first, second):
+                if uses.only_writer(second.dst) == position and _absorb_sum(first, second):
                     slots[position] = []
-            elif _can_vanish(first, source, uses) and (
+            elif _is_removable(first, source, uses) and (
                 joined := _join(first, second, role.name, context.target)
             ):
                 joined[-1].site, joined[-1].checked = second.site, second.checked
@@ -58,7 +58,7 @@ def combine(block: Block, context: BlockContext) -> None:
     block.instructions[:] = [instruction for slot in slots for instruction in slot]
 
 
-def _can_vanish(first: Instruction, position: int, uses: Uses) -> bool:
+def _is_removable(first: Instruction, position: int, uses: Uses) -> bool:
     """Whether its result has one reader, and its inputs will still be there for that reader."""
     (_, dst), *others = first.operands()
     unchanged = all(not role.writes and uses.is_settled(view, position) for role, view in others)
@@ -72,10 +72,15 @@ def _is_pinned(view: View) -> bool:
     return isinstance(view.buffer, Tile) and view.buffer.pinned
 
 
-def _sum_on_the_way(first: Instruction, fold: TensorReduce) -> bool:
-    plain = fold.op == "add" and not fold.negate and fold.dst.free_size == 1 and fold.data.dtype is float32
+def _absorb_sum(first: Instruction, reduction: TensorReduce) -> bool:
+    plain = (
+        reduction.op == "add"
+        and not reduction.negate
+        and reduction.dst.free_size == 1
+        and reduction.data.dtype is float32
+    )
     if plain and isinstance(first, Activation) and first.reduce_res is None:
-        first.reduce_op, first.reduce_res, first.reduce_cmd = "add", fold.dst, ReduceCmd.reset_reduce
+        first.reduce_op, first.reduce_res, first.reduce_cmd = "add", reduction.dst, ReduceCmd.reset_reduce
         return True
     return False
 

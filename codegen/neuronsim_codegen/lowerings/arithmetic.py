@@ -12,7 +12,7 @@ from torch_neuronsim.compiler.sizes import Size
 from torch_neuronsim.machine.dtypes import DType, bool_, float16, float32
 
 from ..expression import Value, activation, binary, call, constant, exact, is_nan, reciprocal, where
-from .registry import Site, pointwise
+from .registry import LoweringSite, pointwise
 from .transcendental import rsqrt, sqrt
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -65,7 +65,7 @@ pointwise(aten.fmin.default)(functools.partial(_skipping_nan, "minimum"))
 
 
 @pointwise(*_both(aten.div), aten.div.Tensor_mode, aten.div.Scalar_mode, prims.div.default)
-def div(x: Value, y: Value, mode: str | None = None, *, site: Site) -> Value:
+def div(x: Value, y: Value, mode: str | None = None, *, site: LoweringSite) -> Value:
     if mode is not None and y.op != "constant":
         # Eager rounds the quotient of two 16-bit tensors before it drops the fraction.
         return call("tiles.exact", f"{mode}_divide", x.to(site.dtype), y.to(site.dtype), dtype=site.dtype)
@@ -74,7 +74,7 @@ def div(x: Value, y: Value, mode: str | None = None, *, site: Site) -> Value:
     return x / y if _reciprocal_serves(y, site) else exact("divide", x, y)
 
 
-def _reciprocal_serves(divisor: Value, site: Site) -> bool:
+def _reciprocal_serves(divisor: Value, site: LoweringSite) -> bool:
     """A reciprocal and a product can miss by a bit, and 49 / 49 must not floor to 0.
 
     That is no loss if the reciprocal is exact or the result is narrowed, unless the reciprocal overflows.

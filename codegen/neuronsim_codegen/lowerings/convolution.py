@@ -8,14 +8,14 @@ import torch
 from torch.fx import Node
 
 from torch_neuronsim.compiler import graph
-from torch_neuronsim.compiler.frames import Frame
+from torch_neuronsim.compiler.iteration_space import IndexMap
 
 from .. import expression
 from ..expression import Value
 from ..tiles.convolution import convolution
 from ..tiles.convolution_backward import convolution_backward
 from .products import not_floats
-from .registry import Site, product, routine
+from .registry import LoweringSite, product, routine
 
 aten = torch.ops.aten
 
@@ -38,9 +38,9 @@ def _by_channel(vector: Value) -> Value:
     if vector.op != ".load":
         return vector
     (load,) = vector.args
-    batch, channels, *size = load.frame.shape
-    frame = Frame((batch, *size, channels), (len(size) + 1, *range(len(size) + 1)))
-    return replace(vector, args=(load._replace(frame=frame),))
+    batch, channels, *size = load.index_map.shape
+    index_map = IndexMap((batch, *size, channels), (len(size) + 1, *range(len(size) + 1)))
+    return replace(vector, args=(load._replace(index_map=index_map),))
 
 
 def _unless(default: int, values: list[Any]) -> list[Any] | None:
@@ -64,13 +64,13 @@ def convolve(
     output_padding: list[Any],
     groups: Any,
     *,
-    site: Site,
+    site: LoweringSite,
 ) -> Value:
     total = expression.product(
         convolution,
         x,
         weight,
-        size=list(site.frame.shape[2:]),
+        size=list(site.index_map.shape[2:]),
         stride=_unless(1, stride),
         padding=_unless(0, padding),
         dilation=_unless(1, dilation),

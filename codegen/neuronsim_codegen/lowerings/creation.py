@@ -9,7 +9,7 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, float32, int64
 
 from ..expression import Value, call, constant
-from .registry import Site, pointwise
+from .registry import LoweringSite, pointwise
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -39,12 +39,12 @@ def empty(*, dtype: DType) -> Value:
 
 
 @pointwise(aten.arange.start_step, promote="none", uses_positions=True)
-def arange(start: Any, _: Any, step: Any, *, site: Site) -> Value:
+def arange(start: Any, _: Any, step: Any, *, site: LoweringSite) -> Value:
     """Whole numbers are counted exactly, and converted last."""
     if not site.dtype.is_float:
         start, step = (int(n) if isinstance(n, float) else n for n in (start, step))
     is_whole = all(isinstance(n, int) or getattr(n, "is_integer", None) is True for n in (start, step))
-    per_row = site.frame.repeat != 1
+    per_row = site.index_map.repeat != 1
     count = Value(".row_index" if per_row else ".flat_index", (), int64 if is_whole else float32, per_row)
     if not is_whole and all(isinstance(n, int | float) for n in (start, step)) and 0 < -start / step < 2**24:
         # Counting from the element nearest zero keeps the digits that `start + ...` would cancel.
@@ -55,7 +55,7 @@ def arange(start: Any, _: Any, step: Any, *, site: Site) -> Value:
 
 
 @pointwise(prims.iota.default, promote="none", uses_positions=True)
-def iota(length: Any, start: Any, step: Any, *, site: Site) -> Value:
+def iota(length: Any, start: Any, step: Any, *, site: LoweringSite) -> Value:
     return arange(start, length, step, site=site)
 
 
@@ -65,6 +65,6 @@ def _changes_width(node: Node) -> str | None:
 
 
 @pointwise(aten.view.dtype, promote="none", refuse=_changes_width)
-def bitcast(x: Value, *, site: Site) -> Value:
+def bitcast(x: Value, *, site: LoweringSite) -> Value:
     declared = FROM_TORCH[graph.value(graph.first_input(site.node)).dtype]
     return call("tiles.bitcast", x.to(declared), dtype=site.dtype)

@@ -13,7 +13,7 @@ from torch_neuronsim.machine.dtypes import DType
 
 from .. import expression, tiles
 from ..expression import Value
-from .registry import Site, product
+from .registry import LoweringSite, product
 
 aten = torch.ops.aten
 
@@ -64,7 +64,7 @@ def product_lowering(op: Any, routine: Callable[..., Any]) -> Lowering:
     The pointwise ops that follow it join its kernel.
     """
 
-    def rule(site: Site, given: dict[str, Any]) -> Value:
+    def rule(site: LoweringSite, given: dict[str, Any]) -> Value:
         return expression.product(routine, *given.values(), dtype=site.narrowed)
 
     return Lowering(

@@ -1,4 +1,4 @@
-"""Ops along rows: folds, arg-reductions, scans, softmax and layer norm."""
+"""Ops along rows: reductions, arg-reductions, scans, softmax and layer norm."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def _accumulating(x: Value, dtype: DType) -> Value:
     return x if dtype is float32 and x.dtype.is_float else x.to(dtype)
 
 
-def _fold(op: str) -> Any:
+def _reduce_by(op: str) -> Any:
     def rule(x: Value, *, dtype: DType) -> Value:
         on_bools = {"add": "maximum", "multiply": "minimum"}.get(op, op)
         return _accumulating(x, dtype).reduce(on_bools if dtype is bool_ else op)
@@ -47,10 +47,10 @@ def _fold(op: str) -> Any:
     return rule
 
 
-reduction(aten.sum.default, aten.sum.dim_IntList, axes=_dims)(_fold("add"))
-reduction(aten.prod.default, aten.prod.dim_int, axes=_dims)(_fold("multiply"))
-reduction(aten.amax.default, aten.max.default, axes=_dims)(_fold("maximum"))
-reduction(aten.amin.default, aten.min.default, axes=_dims)(_fold("minimum"))
+reduction(aten.sum.default, aten.sum.dim_IntList, axes=_dims)(_reduce_by("add"))
+reduction(aten.prod.default, aten.prod.dim_int, axes=_dims)(_reduce_by("multiply"))
+reduction(aten.amax.default, aten.max.default, axes=_dims)(_reduce_by("maximum"))
+reduction(aten.amin.default, aten.min.default, axes=_dims)(_reduce_by("minimum"))
 reduction(aten.any.default, aten.any.dim, axes=_dims)(lambda x: x.to(bool_).reduce("maximum"))
 reduction(aten.any.dims, axes=_listed_dims)(lambda x: x.to(bool_).reduce("maximum"))
 

@@ -1,7 +1,7 @@
 """The decorators that enter a rule in the lowering table.
 
 A rule takes as many of its op's arguments as it names, with tensors as `Value`s. By keyword it may also ask
-for any attribute of `Site`, or for `site` itself.
+for any attribute of `LoweringSite`, or for `site` itself.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch_neuronsim._torch import schema
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.frames import Frame
+from torch_neuronsim.compiler.iteration_space import IndexMap
 from torch_neuronsim.compiler.lowering import Kind, Lowering
 from torch_neuronsim.compiler.sizes import Size
 from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, float32
@@ -30,16 +30,16 @@ Promotion = Literal["result", "common", "none"]
 
 
 @dataclass(frozen=True)
-class Site:
+class LoweringSite:
     """The node that a rule is lowering, and its place in the kernel. `columns` is the length of a row."""
 
     node: Node
-    frame: Frame
+    index_map: IndexMap
     columns: Size
     context: Context
 
     @property
-    def site(self) -> "Site":
+    def site(self) -> "LoweringSite":
         return self
 
     @property
@@ -64,7 +64,7 @@ def parameters(rule: Callable[..., Any]) -> tuple[list[str], list[str]]:
 def _fusible(kind: Kind, ops: Sequence[Any], promote: Promotion, **fields: Any) -> Callable[[_Rule], _Rule]:
     def register(rule: _Rule) -> _Rule:
         @functools.wraps(rule)
-        def lower(site: Site, given: dict[str, Any]) -> Any:
+        def lower(site: LoweringSite, given: dict[str, Any]) -> Any:
             positional, keywords = parameters(rule)
             operands = _promoted(site, given, promote)[: len(positional)]
             return rule(*operands, **{name: getattr(site, name) for name in keywords})
@@ -75,7 +75,7 @@ def _fusible(kind: Kind, ops: Sequence[Any], promote: Promotion, **fields: Any) 
     return register
 
 
-def _promoted(site: Site, given: dict[str, Any], promote: Promotion) -> list[Any]:
+def _promoted(site: LoweringSite, given: dict[str, Any], promote: Promotion) -> list[Any]:
     """Tensors and Scalars in the dtype that the op computes in. Floats need no cast: the lanes widen them."""
     if promote == "none":
         return list(given.values())

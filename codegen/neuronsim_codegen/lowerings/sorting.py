@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 def _needs_a_sort(node: Node) -> str | None:
     x, k, _, largest, _ = graph.arguments(node).values()
-    is_few = isinstance(k, int) and k <= ranking.MOST
+    is_few = isinstance(k, int) and k <= ranking.MAX_K
     is_fit = is_few and largest and graph.value(x).is_floating_point()
     return None if is_fit else "max8 finds a few largest floats"
 

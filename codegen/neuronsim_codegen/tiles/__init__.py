@@ -6,9 +6,9 @@ from .attention import attention
 from .copies import concatenate, copy, pad, repack, replace_slice
 from .indexing import embedding, index, index_put, index_select
 from .integers import bitcast, exact
+from .iteration import elements, rows
 from .matmul import matmul
 from .transpose import saturate_infinity
-from .walks import elements, rows
 
 __all__ = [
     "attention",

@@ -15,7 +15,7 @@ from .copies import broadcast
 from .loops import Starts, as_slice, ceil_div, pieces, shared, step_size, target
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
-from .transpose import LANES, fold
+from .transpose import LANES, transpose_to_folded
 
 _SCORE_TILES_PER_STEP = 48
 
@@ -38,7 +38,7 @@ def attention(
         # Cores share out key heads, so with only one, each takes it for some of the queries.
         key, value = key.broadcast(1, cores), value.broadcast(1, cores)
     for (k, v), (q, bias, out, log_sum) in key_heads(
-        [key, value], [query, spread(mask, query, key), *results]
+        [key, value], [query, broadcast_mask(mask, query, key), *results]
     ):
         assert q and k and v
         attend = _Head(q, k, v, Scores.of(q, bias, scale), dtype)
@@ -46,7 +46,7 @@ def attention(
             attend.fill(out, log_sum, rows, position)
 
 
-def spread(mask: View | None, query: View, key: View) -> View | None:
+def broadcast_mask(mask: View | None, query: View, key: View) -> View | None:
     """The mask with an element for every score."""
     return mask and broadcast(mask, (*query.shape[:3], key.shape[2]))
 
@@ -166,10 +166,10 @@ class _Head:
             )
             weights, part = nl.ndarray(scores.shape, self.dtype), nl.ndarray(shift.shape, nl.float32)
             nisa.activation_reduce(weights, nl.exp, scores, nl.add, part, shift, factor)
-            standing = folded_tile(len(seen), len(rows), self.dtype)
-            fold(standing, weights, self.exact)
+            stationary = folded_tile(len(seen), len(rows), self.dtype)
+            transpose_to_folded(stationary, weights, self.exact)
             mixed = nl.ndarray((len(rows), self.value_width), nl.float32, nl.psum)
-            accumulate(mixed, standing, values, len(seen))
+            accumulate(mixed, stationary, values, len(seen))
             if total is None or result is None:
                 total, result = part, mixed if visible <= PANEL else nl.copy(mixed)
             else:

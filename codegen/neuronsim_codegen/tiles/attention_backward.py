@@ -1,8 +1,8 @@
 """The gradients of attention. Each tile of weights is made again from the saved log-sum, and stays on chip.
 
     weights = exp(scores - log_sum)                  d_value = weights^T @ d_out
-    d_scores = weights * (d_out @ value^T - pull)    d_key   = d_scores^T @ query * scale
-    pull = sum(d_out * out) along each row           d_query = d_scores @ key * scale
+    d_scores = weights * (d_out @ value^T - delta)   d_key   = d_scores^T @ query * scale
+    delta = sum(d_out * out) along each row          d_query = d_scores @ key * scale
 
 A stripe of keys stays in SBUF with its gradients while all the queries pass by. If there are several
 stripes, the queries' gradients wait in HBM between them, in fp32.
@@ -16,11 +16,11 @@ import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
-from .attention import Scores, key_heads, row_tiles, spread
+from .attention import Scores, broadcast_mask, key_heads, row_tiles
 from .loops import as_slice, ceil_div, pieces
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
-from .transpose import LANES, fold, unfold
+from .transpose import LANES, transpose_from_folded, transpose_to_folded
 
 
 def attention_backward(
@@ -45,7 +45,7 @@ def attention_backward(
     stripes = pieces(key_length, chunks * PANEL)
     waiting = nl.ndarray(query.shape, nl.float32, nl.hbm) if len(stripes) > 1 and results[0] else None
 
-    like_query = [query, spread(mask, query, key), log_sum, grad_out, out, results[0], waiting]
+    like_query = [query, broadcast_mask(mask, query, key), log_sum, grad_out, out, results[0], waiting]
     for by_key, (q, bias, sums, *by_query) in key_heads([key, value, *results[1:]], like_query):
         assert q and sums
         matrices: list[Any] = [x and Matrix.of(x, width) for x in (*by_key, q, *by_query)]
@@ -106,27 +106,27 @@ class _Head(NamedTuple):
     def visit(self, resident: list[_Chunk], rows: range, position: int | None, visible: int) -> None:
         """Add what some rows, which see the first `visible` keys, give to every gradient."""
         queries, d_out = (x.load(rows, self.features, self.dtype) for x in (self.query, self.d_out))
-        standing_queries, standing_d_out = self._standing(queries), self._standing(d_out)
+        stationary_queries, stationary_d_out = self._stationary(queries), self._stationary(d_out)
         shift = nl.multiply(self.log_sum.load(rows, range(1)), -1.0, dtype=nl.float32)
         products = nl.multiply(d_out, self.out.load(rows, self.features), dtype=nl.float32)
-        pull = nl.sum(products, 1, keepdims=True)
+        delta = nl.sum(products, 1, keepdims=True)
         d_queries = nl.ndarray(queries.shape, nl.float32, nl.psum)
         for chunk in (each for each in resident if each.span.start < visible):
             seen = range(chunk.span.start, min(chunk.span.stop, visible))
             scores, factor = self.scores.tile(
-                standing_queries, chunk.keys[:, :, : len(seen)], rows, seen, position
+                stationary_queries, chunk.keys[:, :, : len(seen)], rows, seen, position
             )
             weights, d_scores = (nl.ndarray(scores.shape, self.dtype) for _ in range(2))
             nisa.activation(weights, nl.exp, scores, shift, factor)
             d_weights = nl.ndarray(scores.shape, nl.float32, nl.psum)
-            accumulate(d_weights, standing_d_out, chunk.values[:, :, : len(seen)], len(self.features))
-            nisa.scalar_tensor_tensor(d_scores, d_weights, nl.subtract, pull, nl.multiply, weights)
+            accumulate(d_weights, stationary_d_out, chunk.values[:, :, : len(seen)], len(self.features))
+            nisa.scalar_tensor_tensor(d_scores, d_weights, nl.subtract, delta, nl.multiply, weights)
             if chunk.d_values:
                 _add_product(chunk.d_values, d_out, weights)
             if chunk.d_keys:
                 _add_product(chunk.d_keys, queries, d_scores)
             if chunk.by_position:
-                accumulate(d_queries, self._standing(d_scores), chunk.by_position, len(seen))
+                accumulate(d_queries, self._stationary(d_scores), chunk.by_position, len(seen))
         if self.d_query:
             total = nl.multiply(d_queries, self.scores.scale)
             if self.waiting and resident[0].span.start:
@@ -143,15 +143,15 @@ class _Head(NamedTuple):
         ):
             if matrix and sums:
                 for part in pieces(len(chunk.span), LANES):
-                    lying = nl.ndarray((len(part), len(self.features)), nl.float32)
-                    unfold(lying, sums[:, :, as_slice(part)])
-                    scaled = lying if factor == 1 else nl.multiply(lying, factor)
+                    by_row = nl.ndarray((len(part), len(self.features)), nl.float32)
+                    transpose_from_folded(by_row, sums[:, :, as_slice(part)])
+                    scaled = by_row if factor == 1 else nl.multiply(by_row, factor)
                     matrix.store(chunk.span[as_slice(part)], self.features, scaled)
 
-    def _standing(self, tile: View) -> View:
-        standing = folded_tile(tile.shape[1], tile.shape[0], self.dtype)
-        fold(standing, tile, self.exact)
-        return standing
+    def _stationary(self, tile: View) -> View:
+        stationary = folded_tile(tile.shape[1], tile.shape[0], self.dtype)
+        transpose_to_folded(stationary, tile, self.exact)
+        return stationary
 
 
 def _add_product(sums: View, left: View, right: View) -> None:

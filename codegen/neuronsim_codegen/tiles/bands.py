@@ -108,8 +108,8 @@ def stretch(box: Box, shape: Sequence[int]) -> range:
 def within(inner: Box, outer: Box) -> tuple[slice, ...]:
     """The index that picks one box from a tile that holds another."""
     return tuple(
-        slice(span[0] - frame.start, span[-1] + 1 - frame.start, span.step)
-        for span, frame in zip(inner, outer, strict=True)
+        slice(span[0] - enclosing.start, span[-1] + 1 - enclosing.start, span.step)
+        for span, enclosing in zip(inner, outer, strict=True)
     )
 
 

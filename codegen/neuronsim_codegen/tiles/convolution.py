@@ -39,14 +39,14 @@ from .bands import (
 from .copies import copy, fill
 from .loops import Starts, ceil_div, pieces, shared, step_size
 from .transpose import LANES
-from .window import Sweep, Window
+from .window import Tiling, Window
 
 _BANK = nl.tile_size.psum_bank_fmax
 _WIDEST_TILE = 2048
 _INSTRUCTIONS_PER_STEP = 2048
 # Up to this many weights for each tap of a group, Vector's 128 lanes beat a corner of the array.
-_MOST_VECTOR_WEIGHTS = 16
-_MOST_PACKED_CHANNELS = 32
+_MAX_VECTOR_WEIGHTS = 16
+_MAX_PACKED_CHANNELS = 32
 _ALL = slice(None)
 
 
@@ -113,11 +113,11 @@ def convolution(
     x = x.reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])).permute((1, 2, 0, *spatial))
     weight = weight.reshape((groups, weight.shape[0] // groups, *weight.shape[1:]))
     weight = weight.permute((0, 1, *spatial, 2) if transposed else (0, 2, *spatial, 1)).expand_dim(2)
-    problem, sweep = _Problem(x, weight, axes, shape, dtype or x.dtype), Sweep(walked, prod(shape))
-    if groups > 1 and problem.channels * problem.filters <= _MOST_VECTOR_WEIGHTS:
-        yield from _on_vector(problem, sweep, live)
+    problem, tiling = _Problem(x, weight, axes, shape, dtype or x.dtype), Tiling(walked, prod(shape))
+    if groups > 1 and problem.channels * problem.filters <= _MAX_VECTOR_WEIGHTS:
+        yield from _on_vector(problem, tiling, live)
     else:
-        yield from _on_array(_with_packed_taps(_with_filters_innermost(problem)), sweep, live)
+        yield from _on_array(_with_packed_taps(_with_filters_innermost(problem)), tiling, live)
 
 
 def _with_filters_innermost(problem: _Problem) -> _Problem:
@@ -134,7 +134,7 @@ def _with_packed_taps(problem: _Problem) -> _Problem:
     """Few channels would leave the array idle, so the window's first axis joins them on the partitions."""
     x, (batch, first, *others) = problem.x, problem.axes
     in_runs = bool(others) or first.stride == 1
-    most = min(_MOST_PACKED_CHANNELS, LANES // first.taps)
+    most = min(_MAX_PACKED_CHANNELS, LANES // first.taps)
     if first.transposed or first.taps == 1 or problem.channels > most or not in_runs:
         return problem
     x = with_margins(x, [axis.padding for axis in problem.axes], problem.dtype)
@@ -185,15 +185,15 @@ class _ChannelWindow(Window):
     """Operands with one value for each channel, such as a bias, are loaded once for a step's channels."""
 
     channels: range
-    held: dict[int, View]
+    cached: dict[int, View]
 
     def load(self, tensor: View) -> View:
-        matrix = self.sweep.matrices[id(tensor)]
+        matrix = self.tiling.matrices[id(tensor)]
         if matrix.varies_by_column:
             return super().load(tensor)
-        if id(tensor) not in self.held:
-            self.held[id(tensor)] = matrix.load_folded(self.channels, range(1), tensor.dtype)
-        return self.held[id(tensor)][: len(self.rows), (self.rows.start - self.channels.start) // LANES]
+        if id(tensor) not in self.cached:
+            self.cached[id(tensor)] = matrix.load_folded(self.channels, range(1), tensor.dtype)
+        return self.cached[id(tensor)][: len(self.rows), (self.rows.start - self.channels.start) // LANES]
 
 
 def _steps(problem: _Problem, columns: int, instructions_per_tile: int) -> list[Box]:
@@ -217,7 +217,7 @@ def _phases(problem: _Problem, box: Box) -> Iterator[Box]:
     return itertools.product(*map(Axis.phases, problem.axes, box))
 
 
-def _on_array(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Window, View]]:
+def _on_array(problem: _Problem, tiling: Tiling, live: int) -> Iterator[tuple[Window, View]]:
     x, weight, dtype = problem.x, problem.weight, problem.dtype
     blocking = _blocking(problem, problem.channels, problem.filters, live)
     depths = pieces(problem.channels, blocking.channels)
@@ -230,7 +230,7 @@ def _on_array(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Wind
 
     def locate(step: tuple[int, range, Box]) -> tuple[Hashable, Starts]:
         group, filters, box = step
-        key, starts = sweep.locate(rows_of(group, filters), stretch(box, problem.shape))
+        key, starts = tiling.locate(rows_of(group, filters), stretch(box, problem.shape))
         place, offset = _place(problem, problem.planes(x, group), 0, box)
         corner = group * weight.strides[0] + filters.start * weight.strides[-1]
         return (key, place), [*starts, (x, offset), (weight, corner)]
@@ -245,7 +245,7 @@ def _on_array(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Wind
     )
     for group, filters, step in shared(list(steps), locate):
         bands, weights = (keeping(problem.planes(each, group).load) for each in (x, weight))
-        held: dict[int, View] = {}
+        cached: dict[int, View] = {}
         for box, lanes in itertools.product(cut(step, blocking.columns), pieces(filters, LANES)):
             sums = _Sums(len(lanes), box)
             for channels, taps in parts:
@@ -257,7 +257,7 @@ def _on_array(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Wind
                     met = tap_boxes(problem.axes, bank, taps)
                     sums.add(bank, _multiply(stationary, taps, band, inputs, met, len(channels)))
             rows, columns = rows_of(group, lanes), stretch(box, problem.shape)
-            yield _ChannelWindow(sweep, rows, columns, rows_of(group, filters), held), sums.tile
+            yield _ChannelWindow(tiling, rows, columns, rows_of(group, filters), cached), sums.tile
 
 
 def _multiply(
@@ -305,7 +305,7 @@ class _Sums:
         self._begun.add(part)
 
 
-def _on_vector(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Window, View]]:
+def _on_vector(problem: _Problem, tiling: Tiling, live: int) -> Iterator[tuple[Window, View]]:
     """Each lane makes one filter's image, from its own copy of its group's channels."""
     x, weight, dtype = problem.x, problem.weight, problem.dtype
     blocking = _blocking(problem, 1, 1, live)
@@ -319,7 +319,7 @@ def _on_vector(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Win
 
     def locate(step: tuple[range, Box]) -> tuple[Hashable, Starts]:
         lanes, box = step
-        key, starts = sweep.locate(lanes, stretch(box, problem.shape))
+        key, starts = tiling.locate(lanes, stretch(box, problem.shape))
         place, offset = _place(problem, planes[0][0], lanes.start, box)
         phase, corner = planes[0][1].locate(lanes.start, problem.taps)
         return (key, place, phase), [*starts, (x, offset), (weight, corner)]
@@ -329,7 +329,7 @@ def _on_vector(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Win
         _steps(problem, blocking.columns, 8 * problem.channels * (volume(problem.taps) + 8)),
     )
     for lanes, step in shared(list(steps), locate):
-        held: dict[int, View] = {}
+        cached: dict[int, View] = {}
         for box in cut(step, blocking.columns):
             sums = nl.zeros((len(lanes), *extent(box)), nl.float32)
             for (images, weights), taps in itertools.product(planes, cut(problem.taps, blocking.taps)):
@@ -341,5 +341,5 @@ def _on_vector(problem: _Problem, sweep: Sweep, live: int) -> Iterator[tuple[Win
                         factor = factors[(_ALL, _ALL, *(n - s.start for n, s in zip(tap, taps, strict=True)))]
                         moving = band[(_ALL, 0, *within(met, inputs))]
                         nisa.scalar_tensor_tensor(into, moving, nl.multiply, factor, nl.add, into)
-            window = _ChannelWindow(sweep, lanes, stretch(box, problem.shape), lanes, held)
+            window = _ChannelWindow(tiling, lanes, stretch(box, problem.shape), lanes, cached)
             yield window, sums.reshape(window.shape)

@@ -11,8 +11,8 @@ from torch_neuronsim.machine.memory import View
 from .bands import per_axis
 from .convolution import convolution, with_margins
 from .copies import broadcast, copy, fill
+from .iteration import rows
 from .matmul import matmul
-from .walks import rows
 
 Ints = Sequence[int]
 

@@ -7,7 +7,7 @@ import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.memory import View
 
 from .integers import exact
-from .walks import elements
+from .iteration import elements
 
 
 def broadcast(tensor: View, shape: Sequence[int]) -> View:

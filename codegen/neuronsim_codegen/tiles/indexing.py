@@ -17,7 +17,7 @@ _OPS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 
 
 def _gather(selection: Selection) -> None:
-    if selection.is_void():
+    if selection.is_empty():
         return
     # For the estimate, the table stands in for the scratch between the stages.
     stages = selection.in_two_stages(

@@ -61,7 +61,7 @@ def scatter(selection: Selection, op: str | None = None) -> None:
 
     Of the values written to one place, the last stays.
     """
-    if selection.is_void():
+    if selection.is_empty():
         return
     dtype = selection.table.dtype
     by_dma = op is None or (op == "add" and dtype.is_float)
@@ -89,7 +89,7 @@ def identity(op: str, dtype: DType) -> float:
 
 
 class _Combiner:
-    """DMA only adds, and only in fp32. For anything else, the partitions that share a row are folded first."""
+    """DMA only adds, and only in fp32. For anything else, the partitions that share a row are reduced first."""
 
     WIDTH = 1024
 
@@ -105,7 +105,7 @@ class _Combiner:
         return getattr(nl, self._op)(x, y) if x.dtype.is_float else exact(self._op, x, y)
 
     def running(self, tile: View, row: View) -> View:
-        """Each partition folded with all earlier ones that have its row, by doubling the reach of its link."""
+        """Each partition reduced with all earlier ones that have its row, by doubling the reach of its link."""
         link = self._previous(row)
         for _ in range((tile.shape[0] - 1).bit_length()):
             tile = self.apply(_follow(link, tile, self._values), tile)

@@ -19,18 +19,18 @@ def exact(op: str, *operands: View | float, dtype: DType | None = None) -> View:
 
 
 def reduce(op: str, x: View) -> View:
-    """Fold each row by halves."""
+    """Reduce each row by halves."""
     while (count := x.shape[1]) > 1:
         half = count // 2
-        folded = exact(op, x[:, :half], x[:, count - half :])
+        reduced = exact(op, x[:, :half], x[:, count - half :])
         if count % 2:
-            nisa.gpsimd_function(folded[:, :1], op, folded[:, :1], x[:, half : half + 1])
-        x = folded
+            nisa.gpsimd_function(reduced[:, :1], op, reduced[:, :1], x[:, half : half + 1])
+        x = reduced
     return x
 
 
 def scan(op: str, x: View) -> View:
-    """The running fold of each row, in as many steps as its length has bits."""
+    """The running reduction of each row, in as many steps as its length has bits."""
     count, distance = x.shape[1], 1
     while distance < count:
         following = nl.ndarray(x.shape, x.dtype)

@@ -32,7 +32,7 @@ def take(data: View, index: View) -> View:
 
 def gather_ns(selection: Selection) -> float:
     """A rough cost, by which to choose between this and indirect DMA."""
-    selection = _spread(selection)
+    selection = _over_idle_partitions(selection)
     table, height, length, width = selection.table, *_extent(selection)
     if length * table.dtype.itemsize > _ROW_BYTES:
         return math.inf
@@ -41,7 +41,7 @@ def gather_ns(selection: Selection) -> float:
 
 
 def gather(selection: Selection) -> None:
-    selection = _joined(_spread(selection))
+    selection = _joined(_over_idle_partitions(selection))
     height, length, width = _extent(selection)
     flat, wrap = selection.flat_index(patterns.dense_strides(selection.table.shape[selection.kept :]))
     table = Matrix.of(selection.table, length)
@@ -68,7 +68,7 @@ def _extent(selection: Selection) -> tuple[int, int, int]:
     return math.prod(table[:kept]), math.prod(table[kept:]), math.prod(values[kept:])
 
 
-def _spread(selection: Selection) -> Selection:
+def _over_idle_partitions(selection: Selection) -> Selection:
     """Where rows are few, repeat them over the idle partitions, each with a share of the indices."""
     table, indices, values, wrap = selection
     kept, room = selection.kept, LANES // _extent(selection)[0]

@@ -19,7 +19,7 @@ from torch_neuronsim.machine.targets import DMA_ENGINES
 from .loops import Starts, ceil_div, pieces, shared, step_size, target
 from .matrix import Matrix
 from .transpose import LANES
-from .window import Sweep, Window
+from .window import Tiling, Window
 
 PANEL = nl.tile_size.gemm_moving_fmax
 # Operands come in chunks this deep: long enough for a DMA's full rate, and soon there and soon free again.
@@ -27,10 +27,10 @@ _CHUNK = 8 * LANES
 # The other banks serve transposes, and the next tiles' sums.
 _OPEN_SUMS = 4
 _TALL_BAND = 8 * LANES
-_MOST_ROW_TILES = 16
+_MAX_ROW_TILES = 16
 _MATMULS_PER_STEP = 2048
 # Each step transposes its band anew.
-_LEAST_PANELS_PER_STEP = 16
+_MIN_PANELS_PER_STEP = 16
 
 
 class _Blocking(NamedTuple):
@@ -65,7 +65,7 @@ def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int, abre
         # The faster of the two is never hidden entirely.
         return (max(moving, multiplying) + min(moving, multiplying) / 8 if held <= room else math.inf), held
 
-    counts = range(1, min(ceil_div(rows, LANES), _MOST_ROW_TILES) + 1)
+    counts = range(1, min(ceil_div(rows, LANES), _MAX_ROW_TILES) + 1)
     heights = {LANES * ceil_div(rows, LANES * ceil_div(rows, LANES * count)) for count in counts}
     return min(
         itertools.starmap(
@@ -88,18 +88,18 @@ def matmul(
     (batches, rows, depth), columns = a.shape, b.shape[2]
     if not batches * rows * columns:
         return
-    sweep = Sweep(walked, columns)
+    tiling = Tiling(walked, columns)
     # A panel of single bytes moves in less time than its DMA takes to issue, which few rows cannot hide.
     abreast = 2 if b.dtype.itemsize == 1 and rows <= LANES else 1
     blocking = _blocking(rows, depth, columns, dtype or a.dtype, live, abreast)
     per_panel = ceil_div(blocking.rows, LANES) * (ceil_div(depth, LANES) + 8)
-    panels = max(_LEAST_PANELS_PER_STEP, _MATMULS_PER_STEP // per_panel)
+    panels = max(_MIN_PANELS_PER_STEP, _MATMULS_PER_STEP // per_panel)
     together = max(1, 128 // (per_panel * ceil_div(columns, PANEL))) if rows <= blocking.rows else 1
 
     def locate(step: tuple[range, range, range]) -> tuple[Hashable, Starts]:
         batch, top, left = (span.start for span in step)
         first = batch * rows + top
-        key, starts = sweep.locate(range(first, first + len(step[1])), step[2])
+        key, starts = tiling.locate(range(first, first + len(step[1])), step[2])
         corners = [
             (a, batch * a.strides[0] + top * a.strides[1]),
             (b, batch * b.strides[0] + left * b.strides[2]),
@@ -120,7 +120,10 @@ def matmul(
         for batch in group:
             left, right = Matrix.of(a[batch], depth).transposed, Matrix.of(b[batch], columns)
             for lanes, panel, sums in _multiply(left, right, band, stripe, depth, blocking, dtype):
-                yield Window(sweep, range(batch * rows + lanes.start, batch * rows + lanes.stop), panel), sums
+                yield (
+                    Window(tiling, range(batch * rows + lanes.start, batch * rows + lanes.stop), panel),
+                    sums,
+                )
 
 
 def _multiply(

@@ -14,12 +14,12 @@ from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.patterns import Dims
 
 from .loops import as_slice, ceil_div, pieces
-from .transpose import LANES, fold, panels, unfold
+from .transpose import LANES, panels, transpose_from_folded, transpose_to_folded
 
 # With fewer rows or columns than this, a DMA of single elements costs no more than transposing on chip.
-_LEAST_TRANSPOSED = 8
+_MIN_TRANSPOSED = 8
 # A kernel of so few rows waits on latencies, and a DMA that repeats a row can run ahead of it.
-_MOST_REPEATED_BY_DMA = 32
+_MAX_REPEATED_BY_DMA = 32
 
 
 class Matrix(NamedTuple):
@@ -53,7 +53,7 @@ class Matrix(NamedTuple):
         if not (self.row_dims and self.column_dims):
             return False
         (height, down), (_, across) = self.row_dims[-1], self.column_dims[-1]
-        return down == 1 and height >= _LEAST_TRANSPOSED and across > 1
+        return down == 1 and height >= _MIN_TRANSPOSED and across > 1
 
     def locate(self, row: int, column: int) -> tuple[tuple[int, int], int]:
         """Windows that start at places with equal phases differ only by their offsets: (phase, offset)."""
@@ -68,7 +68,7 @@ class Matrix(NamedTuple):
         """tile[p, f] = self[rows[p], columns[f]]."""
         tile = nl.ndarray((len(rows), len(columns)), dtype or self.tensor.dtype)
         if self._transposes(rows, columns):
-            unfold(tile, self.transposed._load_straight(columns, rows, tile.dtype))
+            transpose_from_folded(tile, self.transposed._load_straight(columns, rows, tile.dtype))
         else:
             for on_chip, in_hbm in self.boxes(tile, rows, columns):
                 nisa.dma_copy(on_chip, in_hbm, mergeable=True)
@@ -77,7 +77,7 @@ class Matrix(NamedTuple):
     def load_repeated(self, count: int, columns: range) -> View:
         """The first row, in `count` partitions. The Tensor engine repeats it, which spares the DMA engines."""
         dtype = self.tensor.dtype
-        if count <= _MOST_REPEATED_BY_DMA or len(columns) < LANES or not dtype.is_float:
+        if count <= _MAX_REPEATED_BY_DMA or len(columns) < LANES or not dtype.is_float:
             return self.load(range(count), columns)
         row, ones = self.load(range(1), columns), nl.full((1, count), 1, dtype)
         tile = nl.ndarray((count, len(columns)), dtype)
@@ -93,16 +93,16 @@ class Matrix(NamedTuple):
             return self._load_straight(rows, columns, dtype)
         tile = folded_tile(len(rows), len(columns), dtype)
         for part in pieces(len(columns), LANES):
-            lying = self.transposed.load(columns[as_slice(part)], rows, dtype)
-            fold(tile[:, :, as_slice(part)], lying, exact)
+            by_row = self.transposed.load(columns[as_slice(part)], rows, dtype)
+            transpose_to_folded(tile[:, :, as_slice(part)], by_row, exact)
         return tile
 
     def store(self, rows: range, columns: range, tile: View) -> None:
         tile = nl.copy(tile, self.tensor.dtype) if tile.memory is nl.psum else tile
         if self._transposes(rows, columns):
-            standing = folded_tile(len(columns), len(rows), tile.dtype)
-            fold(standing, tile if tile.is_contiguous() else nl.copy(tile))
-            pairs = self.transposed._folded_boxes(standing, columns, rows)
+            stationary = folded_tile(len(columns), len(rows), tile.dtype)
+            transpose_to_folded(stationary, tile if tile.is_contiguous() else nl.copy(tile))
+            pairs = self.transposed._folded_boxes(stationary, columns, rows)
         else:
             pairs = self.boxes(tile, rows, columns)
         for on_chip, in_hbm in pairs:
@@ -125,7 +125,7 @@ class Matrix(NamedTuple):
     def _transposes(self, rows: range, columns: range) -> bool:
         return (
             self.is_column_major
-            and min(len(rows), len(columns)) >= _LEAST_TRANSPOSED
+            and min(len(rows), len(columns)) >= _MIN_TRANSPOSED
             and self.tensor.dtype is not nl.int64
         )
 

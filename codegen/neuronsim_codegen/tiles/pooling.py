@@ -36,7 +36,7 @@ def _maximum(results: Pair, x: View, windows: Stencils) -> None:
     if indices is not None:
         separable.select(out, indices, x, windows)
     elif out is not None:
-        separable.fold(out, x, windows, nl.maximum)
+        separable.apply(out, x, windows, nl.maximum)
 
 
 def _either(results: Pair) -> View:
@@ -62,15 +62,17 @@ def max_pool_backward(
     ceil_mode: bool,
     indices: View,
 ) -> None:
-    separable.route(out, gradient, indices, _sliding(x, gradient, (kernel, stride, padding, dilation)))
+    separable.select_backward(
+        out, gradient, indices, _sliding(x, gradient, (kernel, stride, padding, dilation))
+    )
 
 
 def adaptive_max_pool2d_backward(out: View, gradient: View, x: View, indices: View) -> None:
-    separable.route(out, gradient, indices, _adaptive(x, gradient, 2, averaged=False))
+    separable.select_backward(out, gradient, indices, _adaptive(x, gradient, 2, averaged=False))
 
 
 def adaptive_max_pool3d_backward(out: View, gradient: View, x: View, indices: View) -> None:
-    separable.route(out, gradient, indices, _adaptive(x, gradient, 3, averaged=False))
+    separable.select_backward(out, gradient, indices, _adaptive(x, gradient, 3, averaged=False))
 
 
 def avg_pool(
@@ -83,7 +85,7 @@ def avg_pool(
     with_padding: bool,
     divisor: int | None,
 ) -> None:
-    separable.fold(out, x, _sliding(x, out, (kernel, stride, padding), divisor, with_padding))
+    separable.apply(out, x, _sliding(x, out, (kernel, stride, padding), divisor, with_padding))
 
 
 def avg_pool_backward(
@@ -97,14 +99,16 @@ def avg_pool_backward(
     with_padding: bool,
     divisor: int | None,
 ) -> None:
-    separable.spread(out, gradient, _sliding(x, gradient, (kernel, stride, padding), divisor, with_padding))
+    separable.apply_backward(
+        out, gradient, _sliding(x, gradient, (kernel, stride, padding), divisor, with_padding)
+    )
 
 
 def adaptive_avg_pool(out: View, x: View, size: Ints) -> None:
-    separable.fold(out, x, _adaptive(x, out, len(size), averaged=True))
+    separable.apply(out, x, _adaptive(x, out, len(size), averaged=True))
 
 
 def adaptive_avg_pool_backward(out: View, gradient: View) -> None:
     # Axes that keep their size need no pooling, whether or not they are among the pooled ones.
     kept = next((axis for axis, size in enumerate(out.shape) if size != gradient.shape[axis]), out.ndim - 1)
-    separable.spread(out, gradient, _adaptive(out, gradient, out.ndim - kept, averaged=True))
+    separable.apply_backward(out, gradient, _adaptive(out, gradient, out.ndim - kept, averaged=True))

@@ -8,9 +8,9 @@ from torch_neuronsim.machine.dtypes import DType, e4m3_of, float8_e4m3fn
 from torch_neuronsim.machine.memory import View
 
 from .attention import attention
+from .iteration import elements
 from .loops import target
 from .matmul import matmul
-from .walks import elements
 from .window import Window
 
 

@@ -8,7 +8,7 @@ import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
-from .walks import elements
+from .iteration import elements
 from .window import Window
 
 

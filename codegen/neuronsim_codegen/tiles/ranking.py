@@ -12,14 +12,14 @@ from torch_neuronsim.machine.memory import View
 from .copies import along, at_least_1d, copy, fill
 from .indexing import gather
 from .integers import exact
+from .iteration import elements, paired_rows
 from .lookup import take
 from .loops import ceil_div
 from .selection import positions, to_back
 from .transpose import LANES
-from .walks import elements, paired_rows
 
 # The work grows with k, and past this a sort is faster.
-MOST = 256
+MAX_K = 256
 _LONGEST_PIECE = 8192
 _SHORTEST_PIECE = 1024
 
@@ -52,14 +52,14 @@ def _rank(values: View, places: View, x: View) -> None:
     padded = nl.ndarray((*outer, count * width), x.dtype, nl.hbm)
     copy(along(padded, -1, slice(length)), x)
     fill(along(padded, -1, slice(length, None)), -math.inf)
-    winners, homes = (nl.ndarray((*outer, count, k), dtype, nl.hbm) for dtype in (x.dtype, nl.int32))
-    _rank(winners, homes, padded.reshape((*outer, count, width)))
-    piece = positions(homes.shape, len(outer))
-    for tile in elements([piece, homes], live=3):
-        tile.store(homes, exact("add", tile.load(homes), exact("multiply", tile.load(piece), width)))
+    winners, sources = (nl.ndarray((*outer, count, k), dtype, nl.hbm) for dtype in (x.dtype, nl.int32))
+    _rank(winners, sources, padded.reshape((*outer, count, width)))
+    piece = positions(sources.shape, len(outer))
+    for tile in elements([piece, sources], live=3):
+        tile.store(sources, exact("add", tile.load(sources), exact("multiply", tile.load(piece), width)))
     chosen, found = (nl.ndarray(values.shape, nl.int32, nl.hbm) for _ in range(2))
     _rank(values, chosen, winners.reshape((*outer, count * k)))
-    gather(found, homes.reshape((*outer, count * k)), -1, chosen)
+    gather(found, sources.reshape((*outer, count * k)), -1, chosen)
     copy(places, found)
 
 

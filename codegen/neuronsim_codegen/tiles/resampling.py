@@ -30,7 +30,7 @@ def _nearest(centred: bool) -> _Routines:
     def forward(
         out: View, x: View, size: Ints, scale_0: Scale, scale_1: Scale = None, scale_2: Scale = None
     ) -> None:
-        separable.fold(
+        separable.apply(
             out, x, _stencils(partial(mode, snaps=_snaps(x, size)), x, out, (scale_0, scale_1, scale_2))
         )
 
@@ -43,7 +43,7 @@ def _nearest(centred: bool) -> _Routines:
         scale_1: Scale = None,
         scale_2: Scale = None,
     ) -> None:
-        separable.spread(
+        separable.apply_backward(
             out, gradient, _stencils(partial(mode, snaps=True), out, gradient, (scale_0, scale_1, scale_2))
         )
 
@@ -60,7 +60,7 @@ def _filtered(name: str, mode: Callable[..., list[Stencil]]) -> _Routines:
         scale_1: Scale = None,
         scale_2: Scale = None,
     ) -> None:
-        separable.fold(
+        separable.apply(
             out, x, _stencils(partial(mode, align_corners=align_corners), x, out, (scale_0, scale_1, scale_2))
         )
 
@@ -75,7 +75,9 @@ def _filtered(name: str, mode: Callable[..., list[Stencil]]) -> _Routines:
         scale_2: Scale = None,
     ) -> None:
         aligned = partial(mode, align_corners=align_corners)
-        separable.spread(out, gradient, _stencils(aligned, out, gradient, (scale_0, scale_1, scale_2)))
+        separable.apply_backward(
+            out, gradient, _stencils(aligned, out, gradient, (scale_0, scale_1, scale_2))
+        )
 
     return _named(forward, backward, name)
 

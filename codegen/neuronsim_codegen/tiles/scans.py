@@ -5,7 +5,7 @@ import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.memory import View
 
 from .copies import copy
-from .walks import rows
+from .iteration import rows
 
 
 def logcumsumexp(out: View, x: View, dim: int) -> None:

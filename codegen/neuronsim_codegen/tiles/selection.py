@@ -11,7 +11,7 @@ from torch_neuronsim.machine.memory import View
 
 from .copies import along, at_least_1d, broadcast
 from .integers import exact
-from .walks import elements
+from .iteration import elements
 
 Indices = Sequence[View | None]
 
@@ -97,7 +97,7 @@ class Selection(NamedTuple):
         first = Selection(to_back(table, range(kept, table.ndim - 1)), spread, rows.permute(order), self.wrap)
         return first, Selection(rows, [last], values, self.wrap)
 
-    def is_void(self) -> bool:
+    def is_empty(self) -> bool:
         """Whether there is nothing to move. Any index into an empty axis is an error when it runs."""
         if self.values.size and not self.table.size:
             checked(nl.load(self.indices[0].ap([(0, 1), (0, 1)])), 0, wrap=False)

@@ -24,7 +24,7 @@ from .transpose import LANES
 Stencils = Sequence[Sequence[Stencil]]
 
 # With more taps than this, one reduction is quicker than an instruction for each.
-_MOST_UNROLLED_TAPS = 3
+_MAX_UNROLLED_TAPS = 3
 # Where a pixel is repeated, each copy joins another run. A longer burst is a run by itself.
 _OPEN_RUNS = 4
 _TILES_PER_STEP = 8
@@ -154,7 +154,7 @@ def _resized(tile: View, axis: int, size: int) -> list[int]:
     return [size if n == axis + 1 else old for n, old in enumerate(tile.shape)]
 
 
-def fold(out: View, x: View, stencils: Stencils, op: Callable[..., View] = nl.add) -> None:
+def apply(out: View, x: View, stencils: Stencils, op: Callable[..., View] = nl.add) -> None:
     """out = the weighted sum over each stencil, or by another `op` its maximum."""
     # Strided passes over the last axis are the slow ones, so they get the smaller tile.
     order = range(len(stencils))[:: 1 if out.size < x.size else -1]
@@ -163,22 +163,22 @@ def fold(out: View, x: View, stencils: Stencils, op: Callable[..., View] = nl.ad
         for band in bands:
             tile, local = _load(x, lanes, band), _local(stencils, box, band)
             for axis in order:
-                tile = _fold_axis(tile, axis, local[axis], op)
+                tile = _apply_axis(tile, axis, local[axis], op)
             total = tile if total is None else op(total, tile, nl.float32)
         assert total is not None
         _store(out, lanes, box, total)
 
 
-def spread(out: View, gradient: View, stencils: Stencils) -> None:
-    """The gradient of a sum by `fold`."""
-    fold(out, gradient, _transposed(stencils, out))
+def apply_backward(out: View, gradient: View, stencils: Stencils) -> None:
+    """The gradient of `apply` with a sum."""
+    apply(out, gradient, _transposed(stencils, out))
 
 
 def _transposed(stencils: Stencils, x: View) -> Stencils:
     return list(map(transposed, stencils, x.shape[-len(stencils) :]))
 
 
-def _fold_axis(tile: View, axis: int, stencils: Sequence[Stencil], op: Callable[..., View]) -> View:
+def _apply_axis(tile: View, axis: int, stencils: Sequence[Stencil], op: Callable[..., View]) -> View:
     if stencils == tuple(((n, 1.0),) for n in range(tile.shape[axis + 1])):
         return tile
     result = nl.ndarray(_resized(tile, axis, len(stencils)), nl.float32)
@@ -191,7 +191,7 @@ def _fold_axis(tile: View, axis: int, stencils: Sequence[Stencil], op: Callable[
         (first, weight), *rest = taps
         steps = {later.offset - view.offset for (view, _), (later, _) in itertools.pairwise(taps)}
         is_even = len(steps) == 1 and all(other == weight for _, other in rest)
-        if is_even and len(taps) > _MOST_UNROLLED_TAPS:
+        if is_even and len(taps) > _MAX_UNROLLED_TAPS:
             window = first.ap([*zip(first.strides, first.shape, strict=True), (*steps, len(taps))])
             nisa.tensor_reduce(into, op, window, 4)
             if weight != 1:
@@ -212,11 +212,11 @@ def _positions(lanes: range, box: Box, strides: Sequence[int], start: int) -> Vi
     return tile
 
 
-def _compete(best: View, place: View, rival: View, rival_place: View) -> None:
+def _keep_greater(best: View, place: View, candidate: View, candidate_place: View) -> None:
     """As in eager, the first of equal values wins, and the last NaN."""
-    wins = nl.logical_or(nl.greater(rival, best), nl.not_equal(rival, rival))
-    nisa.tensor_copy_predicated(best, rival, wins)
-    nisa.tensor_copy_predicated(place, rival_place, wins)
+    wins = nl.logical_or(nl.greater(candidate, best), nl.not_equal(candidate, candidate))
+    nisa.tensor_copy_predicated(best, candidate, wins)
+    nisa.tensor_copy_predicated(place, candidate_place, wins)
 
 
 def select(out: View | None, indices: View, x: View, stencils: Stencils) -> None:
@@ -235,7 +235,7 @@ def select(out: View | None, indices: View, x: View, stencils: Stencils) -> None
                 pair = _select_axis(*pair, axis, local[axis])
             found.append(pair)
             if len(found) > 1:
-                _compete(*found[0], *found.pop())
+                _keep_greater(*found[0], *found.pop())
         best, place = found[0]
         _store(
             indices, lanes, box, exact("convert", place.reshape((len(lanes), volume(box))), dtype=nl.int64)
@@ -249,11 +249,11 @@ def _select_axis(values: View, places: View, axis: int, stencils: Sequence[Stenc
     for run in _runs(stencils):
         into = [_around(tile, axis)[:, :, run.written()] for tile in (best, place)]
         for count, (source, _) in enumerate(run.taps):
-            rival = [run.read(_around(tile, axis), 2, source) for tile in (values, places)]
+            candidate = [run.read(_around(tile, axis), 2, source) for tile in (values, places)]
             if count:
-                _compete(*into, *rival)
+                _keep_greater(*into, *candidate)
             else:
-                for dst, src in zip(into, rival, strict=True):
+                for dst, src in zip(into, candidate, strict=True):
                     nisa.tensor_copy(dst, src)
         if not run.taps:
             nisa.tensor_copy(into[0], nl.full(into[0].shape, -inf, nl.float32))
@@ -261,7 +261,7 @@ def _select_axis(values: View, places: View, axis: int, stencils: Sequence[Stenc
     return best, place
 
 
-def route(out: View, gradient: View, indices: View, stencils: Stencils) -> None:
+def select_backward(out: View, gradient: View, indices: View, stencils: Stencils) -> None:
     """The gradient of `select`: each place sums the windows that it won."""
     shape, stencils = out.shape[-len(stencils) :], _transposed(stencils, out)
     for lanes, box, bands in _tiles([out], [gradient, indices], stencils, live=12, positional=True):

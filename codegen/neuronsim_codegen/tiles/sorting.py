@@ -1,7 +1,7 @@
 """Sorting networks on int64 keys, and the search of sorted rows.
 
 A row that fits in a partition is sorted there by Batcher's merge exchange. A longer one is cut into pieces,
-which are sorted up and down by turns and joined by bitonic merges. Their long-range steps go through HBM.
+which are sorted alternately up and down and joined by bitonic merges. Their long-range steps go through HBM.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,8 @@ from torch_neuronsim.machine.memory import View
 from .copies import along, copy, fill
 from .indexing import gather
 from .integers import exact
+from .iteration import elements, paired_rows
 from .transpose import LANES
-from .walks import elements, paired_rows
 
 _LONGEST_PIECE = 4096
 # Below this, a step on chip costs less than one through HBM, however many partitions it leaves idle.

@@ -1,4 +1,7 @@
-"""Exchanges the partition axis with a free axis, on the Tensor engine."""
+"""Exchanges the partition axis with a free axis, on the Tensor engine.
+
+An axis longer than the 128 partitions is *folded*: element r lies at [r % 128, r // 128].
+"""
 
 import itertools
 import weakref
@@ -35,13 +38,13 @@ def _panel(tile: View, span: range, height: int) -> View:
     return tile[:, nl.ds(span.start * LANES, len(span) * height)].reshape((tile.shape[0], len(span), height))
 
 
-def fold(dst: View, src: View, exact: bool = True) -> None:
+def transpose_to_folded(dst: View, src: View, exact: bool = True) -> None:
     """dst[f % 128, f // 128, p] = src[p, f]."""
     for span, height in panels(src.shape[1]):
         _transpose(dst[:height, as_slice(span)], _panel(src, span, height), exact)
 
 
-def unfold(dst: View, src: View) -> None:
+def transpose_from_folded(dst: View, src: View) -> None:
     """dst[p, f] = src[f % 128, f // 128, p]."""
     for span, height in panels(dst.shape[1]):
         _transpose(_panel(dst, span, height), src[:height, as_slice(span)], exact=True)

@@ -1,4 +1,4 @@
-"""The part of a kernel's matrix that one turn of its loop works on."""
+"""Windows: the part of a kernel's operands that one iteration of its loop works on."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from .matrix import Matrix
 _IDENTITY = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
 
 
-class Sweep:
-    """The tensors that a kernel walks over together, each cut into rows of `width` elements."""
+class Tiling:
+    """The tensors that a kernel iterates over together, each cut into rows of `width` elements."""
 
     def __init__(self, tensors: Sequence[View], width: int, part_width: int = 0) -> None:
         self.width, self.part_width = width, part_width
@@ -44,7 +44,7 @@ class Sweep:
 class Window:
     """Up to 128 rows by some columns. A tile on it has that shape, or one column that holds for them all."""
 
-    sweep: Sweep
+    tiling: Tiling
     rows: range
     columns: range
 
@@ -53,19 +53,19 @@ class Window:
         return len(self.rows), len(self.columns)
 
     def load(self, tensor: View) -> View:
-        matrix = self.sweep.matrices[id(tensor)]
+        matrix = self.tiling.matrices[id(tensor)]
         columns = self.columns if matrix.varies_by_column else range(1)
         if matrix.varies_by_row:
             return matrix.load(self.rows, columns)
-        held = self.sweep.repeated.get(id(tensor))
-        if held is None or held[0] != columns or held[1].shape[0] < len(self.rows):
-            held = self.sweep.repeated[id(tensor)] = columns, matrix.load_repeated(len(self.rows), columns)
-        return held[1][: len(self.rows)]
+        cached = self.tiling.repeated.get(id(tensor))
+        if cached is None or cached[0] != columns or cached[1].shape[0] < len(self.rows):
+            cached = self.tiling.repeated[id(tensor)] = columns, matrix.load_repeated(len(self.rows), columns)
+        return cached[1][: len(self.rows)]
 
     def store(self, tensor: View, tile: View) -> None:
-        matrix = self.sweep.matrices[id(tensor)]
+        matrix = self.tiling.matrices[id(tensor)]
         if matrix.varies_by_column:
-            matrix.store(self.rows, self.columns, self._spread(tile))
+            matrix.store(self.rows, self.columns, self._materialized(tile))
         else:
             matrix.store(self.rows, range(1), tile[:, :1])
 
@@ -76,32 +76,32 @@ class Window:
         return self._iota(len(self.columns), 0, self.columns.start, dtype)
 
     def row_index(self, dtype: DType) -> View:
-        self.sweep.uses_positions = True
+        self.tiling.uses_positions = True
         return self._iota(1, 1, self.rows.start, dtype)
 
     def flat_index(self, dtype: DType) -> View:
-        self.sweep.uses_positions = True
-        width = self.sweep.width
+        self.tiling.uses_positions = True
+        width = self.tiling.width
         return self._iota(len(self.columns), width, self.rows.start * width + self.columns.start, dtype)
 
     def parts(self) -> Iterator[Window]:
         """The window in pieces that fit in SBUF."""
-        for columns in pieces(self.columns, self.sweep.part_width):
+        for columns in pieces(self.columns, self.tiling.part_width):
             yield replace(self, columns=columns)
-        self.sweep.repeated.clear()
+        self.tiling.repeated.clear()
 
     def reduce(self, op: Callable[..., View], tile: View, carry: View | None = None) -> View:
-        """Fold each row, and with it the fold of the parts before."""
+        """Reduce each row, and with it the result of the parts before."""
         tile = nl.broadcast_to(tile, self.shape)
         if _is_integer(tile):
-            folded = integers.reduce(op.__name__, tile)
-            return folded if carry is None else integers.exact(op.__name__, carry, folded)
-        folded = nl.ndarray((len(self.rows), 1), nl.float32 if tile.dtype.is_float else tile.dtype)
-        nisa.tensor_reduce(folded, op, tile, 1)
-        return folded if carry is None else op(carry, folded)
+            reduced = integers.reduce(op.__name__, tile)
+            return reduced if carry is None else integers.exact(op.__name__, carry, reduced)
+        reduced = nl.ndarray((len(self.rows), 1), nl.float32 if tile.dtype.is_float else tile.dtype)
+        nisa.tensor_reduce(reduced, op, tile, 1)
+        return reduced if carry is None else op(carry, reduced)
 
     def scan(self, op: Callable[..., View], tile: View, carry: View | None = None) -> View:
-        """The running fold along each row, going on from the parts before."""
+        """The running reduction along each row, going on from the parts before."""
         tile = nl.broadcast_to(tile, self.shape)
         if _is_integer(tile):
             running = integers.scan(op.__name__, tile)
@@ -117,7 +117,7 @@ class Window:
         """A copy of the last column, so that the tile itself can die."""
         return _copy(tile[:, tile.shape[1] - 1 :])
 
-    def _spread(self, tile: View) -> View:
+    def _materialized(self, tile: View) -> View:
         """A DMA moves a broadcast one element at a time, so an engine writes it out first."""
         return tile if tile.shape == self.shape else _copy(nl.broadcast_to(tile, self.shape))
 

@@ -72,8 +72,8 @@ def attention_backward(
 
     d_out = grad_out.float()
     weights = (_scores(query, key, is_causal, attn_mask, scale) - log_sum.unsqueeze(-1)).exp()
-    pull = (d_out * out).sum(-1, keepdim=True)
-    d_scores = weights * (d_out @ _per_query_head(value, query).mT - pull) * _scale(query, scale)
+    delta = (d_out * out).sum(-1, keepdim=True)
+    d_scores = weights * (d_out @ _per_query_head(value, query).mT - delta) * _scale(query, scale)
     gradients = (
         d_scores @ _per_query_head(key, query),
         per_key_head(d_scores.mT @ query.float()),

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .registry import RULES, borrow, decomposition, keep_whole
+from .registry import RULES, decomposition, keep_whole, use_torch_rules
 
 aten = torch.ops.aten
 
-borrow(aten.as_strided_copy, aten.narrow_copy, aten.new_empty_strided, aten.permute_copy, aten.unbind_copy)
-borrow(aten.view_copy.dtype)
+use_torch_rules(
+    aten.as_strided_copy, aten.narrow_copy, aten.new_empty_strided, aten.permute_copy, aten.unbind_copy
+)
+use_torch_rules(aten.view_copy.dtype)
 # Eager raises the base to a power in float64, and float32 would lose digits.
 keep_whole(aten.logspace)
 

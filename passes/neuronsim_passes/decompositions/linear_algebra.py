@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .registry import borrow, decomposition
+from .registry import decomposition, use_torch_rules
 
 aten = torch.ops.aten
 
-borrow(aten._addmm_activation)
+use_torch_rules(aten._addmm_activation)
 
 
 @decomposition(aten.mm.default, aten.bmm.default)

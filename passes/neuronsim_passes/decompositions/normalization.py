@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .registry import borrow, decomposition
+from .registry import decomposition, use_torch_rules
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ def batch_norm_in_eval(
     return result.to(x.dtype), mean.new_empty(0), mean.new_empty(0)
 
 
-borrow(
+use_torch_rules(
     aten._batch_norm_no_update,
     aten._batch_norm_with_update,
     aten._batch_norm_with_update_functional,

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .registry import borrow, decomposition
+from .registry import decomposition, use_torch_rules
 
 aten = torch.ops.aten
 
-borrow(aten.elu, aten.hardtanh, aten.leaky_relu, aten.rrelu_with_noise_backward)
+use_torch_rules(aten.elu, aten.hardtanh, aten.leaky_relu, aten.rrelu_with_noise_backward)
 
 
 @decomposition(aten.hardshrink_backward.default, aten.softshrink_backward.default)

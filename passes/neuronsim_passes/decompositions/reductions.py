@@ -9,11 +9,11 @@ from torch import Tensor
 
 from torch_neuronsim._torch import tree_map
 
-from .registry import RULES, borrow, decomposition
+from .registry import RULES, decomposition, use_torch_rules
 
 aten = torch.ops.aten
 
-borrow(aten.dist, aten.linalg_vector_norm)
+use_torch_rules(aten.dist, aten.linalg_vector_norm)
 
 
 def _identity_over_nothing(op: Any, identity: float, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ def decomposition(*ops: Any) -> Callable[[_Rule], _Rule]:
     return register
 
 
-def borrow(*ops: Any) -> None:
+def use_torch_rules(*ops: Any) -> None:
     """Take PyTorch's own rules, for ops that it does not decompose on the way to Core ATen."""
     for op, rule in get_decompositions(ops).items():
         RULES.setdefault(op, rule)

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from torch_neuronsim._torch import is_composite, schema, suggest_memory_format, tree_leaves
 from torch_neuronsim.compiler.sizes import hint_of
-from torch_neuronsim.compiler.strides import copy_in_order, memory_order, telling_strides
+from torch_neuronsim.compiler.strides import copy_in_order, memory_order, significant_strides
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def with_strides_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result
 def _laid_out(x: Tensor | None, like: Tensor | None) -> Tensor | None:
     if x is None or like is None or x.dim() != like.dim():
         return x
-    strides, wanted = telling_strides(x), telling_strides(like)
+    strides, wanted = significant_strides(x), significant_strides(like)
     if not all(map(hint_of, x.shape)) or None in strides + wanted or strides == wanted:
         return x
     return copy_in_order(x, memory_order(like))

@@ -59,7 +59,7 @@ def time_first_convolution(x: Tensor, weight: Tensor, bias: Tensor, padding: int
     )
 
 
-def _spelled_out(op: Any, position: int, rank: int, *args: Any) -> Any:
+def _with_full_kernel_size(op: Any, position: int, rank: int, *args: Any) -> Any:
     """The routines count the pooled axes by the window's sizes."""
     if len(args[position]) > 1:
         return NotImplemented
@@ -69,7 +69,9 @@ def _spelled_out(op: Any, position: int, rank: int, *args: Any) -> Any:
 for _rank in (2, 3):
     for _name in (f"avg_pool{_rank}d", f"max_pool{_rank}d_with_indices"):
         for _position, _op in ((1, getattr(aten, _name)), (2, getattr(aten, f"{_name}_backward"))):
-            decomposition(_op.default)(functools.partial(_spelled_out, _op.default, _position, _rank))
+            decomposition(_op.default)(
+                functools.partial(_with_full_kernel_size, _op.default, _position, _rank)
+            )
 
 
 @decomposition(aten.im2col.default)

@@ -18,7 +18,7 @@ from ...compiler.joint import cut_joint
 from ...compiler.rewrites import rewrite_calls
 from ...compiler.toolchain import Toolchain
 from ...errors import OptionError
-from ...extensions.discovery import guard_open_blocks
+from ...extensions.discovery import guard_scoped_request
 from ...extensions.toolchain import load_toolchain
 from ...options import Options
 from ...runtime.pass_check import compile_checked
@@ -48,7 +48,7 @@ def neuronsim(
     if mode not in _MODES:
         raise OptionError(f"Unknown mode {mode!r}. This backend needs none; pass options={{...}}.")
     toolchain = load_toolchain(Options.parse(options))
-    guard_open_blocks()
+    guard_scoped_request()
     if toolchain.options.keep_float32:
         name_kept_modules(module, toolchain.options)
     trace = functools.partial(compile_module, toolchain)

@@ -20,7 +20,7 @@ from ...compiler.primitives import define, draw_seed
 from ...extensions.toolchain import load_toolchain
 from ...kernel import builder, serialization
 from ...kernel.checker import accesses, transfers
-from ...kernel.coverage import MOST_FOLLOWED, Coverage
+from ...kernel.coverage import MAX_TRACKED_ELEMENTS, Coverage
 from ...machine import dtypes, patterns
 from ...machine.errors import ProgramError, warn
 from ...machine.isa.dma import DmaCopy
@@ -31,7 +31,7 @@ from .arguments import TO_TORCH, Parameter, Structure, dtype_of, flatten, unflat
 from .tracing import Traced, name_of, trace
 
 VERSION = 1
-_MOST_LISTING_BYTES = 1 << 30
+_MAX_LISTING_BYTES = 1 << 30
 _TENSOR = "neuronsim.tensor"
 
 
@@ -146,7 +146,7 @@ def _is_replaced(traced: Traced, position: int) -> bool:
     for _, operands in accesses(traced.builder, transfers):
         for role, view in operands:
             if view.buffer is whole.buffer:
-                if role.reads or whole.size > MOST_FOLLOWED:
+                if role.reads or whole.size > MAX_TRACKED_ELEMENTS:
                     return False
                 written.mark(view)
     return written.gaps(whole) is None
@@ -155,7 +155,7 @@ def _is_replaced(traced: Traced, position: int) -> bool:
 @functools.lru_cache(maxsize=8)
 def _opened(listing: str) -> dict[str, Any]:
     try:
-        content = json.loads(zlib.decompressobj().decompress(base64.b64decode(listing), _MOST_LISTING_BYTES))
+        content = json.loads(zlib.decompressobj().decompress(base64.b64decode(listing), _MAX_LISTING_BYTES))
         version = content["version"]
     except (ValueError, TypeError, KeyError, zlib.error) as error:
         raise ProgramError(

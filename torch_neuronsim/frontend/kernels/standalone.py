@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...compiler.binding import Trace, finish
+from ...compiler.binding import KernelTrace, compile_program
 from ...compiler.toolchain import Toolchain
 from ...extensions.toolchain import load_toolchain
 from ...kernel.checker import Finding
@@ -130,10 +130,10 @@ def _compile(traced: Traced, toolchain: Toolchain) -> _Compiled:
     findings = builder.finish(traced.results)
     given = builder.given
     buffers = [Buffer(view.dtype, patterns.span(view.shape, view.strides)) for view in given]
-    inputs, drafted = frozenset(range(len(given))), Trace.of(builder)
+    inputs, drafted = frozenset(range(len(given))), KernelTrace.of(builder)
     launch = drafted.launch(Origin(builder.name), [(n, 0) for n in range(len(given))], buffers)
     outputs = frozenset(map(position, traced.results)) - inputs
-    program = finish(Program(buffers, [launch], inputs, outputs), drafted.drafts, toolchain)
+    program = compile_program(Program(buffers, [launch], inputs, outputs), drafted.virtual_blocks, toolchain)
     return _Compiled(program, findings, traced.written())
 
 

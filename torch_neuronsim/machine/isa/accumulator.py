@@ -11,7 +11,7 @@ import torch
 
 from ..instruction import MIN_INTERVAL, Instruction, require, require_scalar
 from ..memory import View
-from ..operators import ARITHMETIC, FOLDS
+from ..operators import ARITHMETIC, REDUCTIONS
 
 
 class ReduceCmd(enum.StrEnum):
@@ -23,7 +23,7 @@ class ReduceCmd(enum.StrEnum):
 
 
 STARTING = (ReduceCmd.reset, ReduceCmd.reset_reduce, ReduceCmd.load_reduce)
-_RESTING = (ReduceCmd.idle, ReduceCmd.reset)
+_NOT_REDUCING = (ReduceCmd.idle, ReduceCmd.reset)
 _IDENTITIES = {"multiply": 1.0, "maximum": -math.inf, "minimum": math.inf, "abs_min": math.inf}
 # Of magnitudes, the accumulator keeps the magnitude.
 _OF_MAGNITUDES = {"abs_max": "maximum", "abs_min": "minimum"}
@@ -38,7 +38,7 @@ def starting_value(op: str | None, command: ReduceCmd, given: Any) -> torch.Tens
 
 
 class Accumulating(Instruction):
-    """An instruction that can fold its results into the accumulator, and read that out to `reduce_res`."""
+    """An instruction that can reduce its results into the accumulator, and read that out to `reduce_res`."""
 
     # Each subclass makes these its fields, in the places that its signature gives them.
     dst: View
@@ -50,19 +50,19 @@ class Accumulating(Instruction):
     def readout_cycles(self) -> int:
         return 0 if self.reduce_res is None else MIN_INTERVAL
 
-    def require_fold(self, *allowed: str) -> None:
+    def require_reduce_op(self, *allowed: str) -> None:
         require_scalar(self.reduce_res, self.dst)
-        if self.reduce_cmd not in _RESTING and self.reduce_op not in allowed:
+        if self.reduce_cmd not in _NOT_REDUCING and self.reduce_op not in allowed:
             require(
-                False, f"{self.name} cannot fold by {self.reduce_op}; pass reduce_op={' or '.join(allowed)}"
+                False, f"{self.name} cannot reduce by {self.reduce_op}; pass reduce_op={' or '.join(allowed)}"
             )
 
-    def with_fold(self, values: torch.Tensor, given: Any) -> list[torch.Tensor]:
-        """The results for dst, `reduce_res` and `registers`. The fold sees the values before their cast."""
+    def with_reduction(self, values: torch.Tensor, given: Any) -> list[torch.Tensor]:
+        """The results for dst, `reduce_res` and `registers`. The reduction sees the values before their cast."""
         op, total = self.reduce_op, starting_value(self.reduce_op, self.reduce_cmd, given)
         if total is None:
             return [values]
-        if op and self.reduce_cmd not in _RESTING:
-            op, folded = (_OF_MAGNITUDES[op], values.abs()) if op in _OF_MAGNITUDES else (op, values)
-            total = ARITHMETIC[op](total, FOLDS[op](folded, 1, keepdim=True))
+        if op and self.reduce_cmd not in _NOT_REDUCING:
+            op, reduced = (_OF_MAGNITUDES[op], values.abs()) if op in _OF_MAGNITUDES else (op, values)
+            total = ARITHMETIC[op](total, REDUCTIONS[op](reduced, 1, keepdim=True))
         return [values, *[total.expand(len(values), 1)] * 2]

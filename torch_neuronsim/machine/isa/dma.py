@@ -145,12 +145,12 @@ class DmaTranspose(Transfer):
         return lambda dst, src: copy_reshaped(dst, src.transpose(0, -1))
 
 
-MOST_SUMMANDS = 16
+MAX_SUMMANDS = 16
 _Summands: Any = make_dataclass(
     "_Summands",
     [
         ("dst", View, writes(DMA_REACH)),
-        *((f"src{n}", View, reads(DMA_REACH, None)) for n in range(MOST_SUMMANDS)),
+        *((f"src{n}", View, reads(DMA_REACH, None)) for n in range(MAX_SUMMANDS)),
     ],
     bases=(Transfer,),
     eq=False,
@@ -189,8 +189,8 @@ class DmaSum(_Summands):
 
 
 @dataclass(eq=False, repr=False)
-class _Unpriced(Transfer):
-    """What the runtime does beside the program. It takes only its turn at the descriptors."""
+class _Untimed(Transfer):
+    """What the runtime does beside the program. It costs only the time to issue it."""
 
     def check(self, target: Target) -> None:
         pass
@@ -204,7 +204,7 @@ class _Unpriced(Transfer):
 
 
 @dataclass(eq=False, repr=False)
-class SharedConstant(_Unpriced):
+class SharedConstant(_Untimed):
     """dst = bytes that are loaded with the program."""
 
     name = "shared_constant"
@@ -218,7 +218,7 @@ class SharedConstant(_Unpriced):
 
 
 @dataclass(eq=False, repr=False)
-class DevicePrint(_Unpriced):
+class DevicePrint(_Untimed):
     """Print a tensor's values as the program comes to them."""
 
     name = "device_print"

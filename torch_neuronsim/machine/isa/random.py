@@ -30,7 +30,7 @@ _STATE_WORDS = {Engine.gpsimd: 6, Engine.vector: 24}
 
 
 @dataclass(eq=False, repr=False)
-class _Drawing(Instruction):
+class _Random(Instruction):
     uses_generator = True
     engines: ClassVar[tuple[Engine, ...]] = (Engine.vector,)
 
@@ -44,7 +44,7 @@ class _Drawing(Instruction):
 
 
 @dataclass(eq=False, repr=False)
-class SetRngSeed(_Drawing):
+class SetRngSeed(_Random):
     """Start the generator from one 32-bit value."""
 
     name = "set_rng_seed"
@@ -59,7 +59,7 @@ class SetRngSeed(_Drawing):
 
 
 @dataclass(eq=False, repr=False)
-class Rng(_Drawing):
+class Rng(_Random):
     """32 random bits for each element of an integer tile, which keeps the low ones. GpSimd has it from v3."""
 
     name = "rng"
@@ -77,7 +77,7 @@ class Rng(_Drawing):
 
 
 @dataclass(eq=False, repr=False)
-class Rand2(_Drawing):
+class Rand2(_Random):
     """dst = uniform values from `min` to `max`, each a constant or a [P, 1] tile."""
 
     name = "rand2"
@@ -100,7 +100,7 @@ class Rand2(_Drawing):
 
 
 @dataclass(eq=False, repr=False)
-class Dropout(_Drawing):
+class Dropout(_Random):
     """dst = data, with each element zeroed at a chance of `prob`. The others are not scaled."""
 
     name = "dropout"
@@ -118,7 +118,7 @@ class Dropout(_Drawing):
 
 
 @dataclass(eq=False, repr=False)
-class _State(_Drawing):
+class _State(_Random):
     since = 3
     engines = (Engine.gpsimd, Engine.vector)
 

@@ -52,9 +52,9 @@ def _matches(data: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     rows, columns = (~(data < least)).nonzero(as_tuple=True)
     hits = _same(data[rows, columns, None], values[rows])
     before = hits.cumsum(0) - hits.long()
-    turn = before - before[torch.searchsorted(rows.contiguous(), rows.contiguous())]
-    awaited = _same(values[:, :, None], values[:, None]).tril(-1).sum(2)
-    found, slots = (hits & (turn == awaited[rows])).nonzero(as_tuple=True)
+    occurrence = before - before[torch.searchsorted(rows.contiguous(), rows.contiguous())]
+    wanted = _same(values[:, :, None], values[:, None]).tril(-1).sum(2)
+    found, slots = (hits & (occurrence == wanted[rows])).nonzero(as_tuple=True)
     return torch.full(values.shape, -1).index_put_((rows[found], slots), columns[found])
 
 

@@ -56,7 +56,7 @@ class Activation(Accumulating):
         if target.generation < 3 and self.bias is not None:
             require(isinstance(self.bias, View), f"on {target.name} a bias is a [P, 1] tile, not a constant")
             require(self.op != "reciprocal", f"on {target.name} reciprocal takes no bias; add it first")
-        self.require_fold("add")
+        self.require_reduce_op("add")
 
     def _check_operands(self) -> None:
         if self.op not in ACTIVATIONS:
@@ -72,7 +72,7 @@ class Activation(Accumulating):
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         function, scale, bias = self._function(generators), as_scalar(self.scale), as_scalar(self.bias)
         if self.registers or self.reduce_cmd == ReduceCmd.reset:
-            return self.on_rows(lambda x: self.with_fold(self._activated(x, function), x), generators)
+            return self.on_rows(lambda x: self.with_reduction(self._activated(x, function), x), generators)
         scaled, biased = isinstance(self.scale, View) or self.scale != 1, self.bias is not None
         kinds = {role.name: view.dtype for role, view in self.operands()}
 
@@ -151,7 +151,7 @@ class Activate2(Activation):
         forms = [("multiply", "add"), ("multiply", "subtract")]
         forms += [(op, "bypass") for op in ("multiply", "add", "subtract", "bypass")]
         require((self.op0, self.op1) in forms, f"(op0, op1) is {self.op0, self.op1}; use one of {forms}")
-        self.require_fold("add", "maximum", "minimum", "abs_max", "abs_min")
+        self.require_reduce_op("add", "maximum", "minimum", "abs_max", "abs_min")
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         function = self._function(generators)
@@ -165,7 +165,7 @@ class Activate2(Activation):
                 if op != "bypass":
                     x = ARITHMETIC[op](scalar, x) if reverse else ARITHMETIC[op](x, scalar)
             if self.op == "prelu":
-                return self.with_fold(x.where(x >= 0, x * given.relu_param), given)
-            return self.with_fold(function(x, out=torch.empty_like(x)), given)
+                return self.with_reduction(x.where(x >= 0, x * given.relu_param), given)
+            return self.with_reduction(function(x, out=torch.empty_like(x)), given)
 
         return self.on_rows(compute, generators)

@@ -204,10 +204,10 @@ class NcTranspose(Instruction):
         is_exact = self._is_exact(target)
 
         def transpose(dst: torch.Tensor, data: torch.Tensor) -> None:
-            turned = data.reshape(len(data), -1).t()
+            transposed = data.reshape(len(data), -1).t()
             if not (is_exact or target.generation >= 3 or data.sum().isfinite()):
-                turned = turned @ torch.eye(len(data), dtype=torch.float32)
-            copy_reshaped(dst, turned)
+                transposed = transposed @ torch.eye(len(data), dtype=torch.float32)
+            copy_reshaped(dst, transposed)
 
         return transpose if is_exact else self.in_lanes(transpose, generators)
 

@@ -23,7 +23,7 @@ from ..instruction import (
     writes,
 )
 from ..memory import Memory, View
-from ..operators import ARITHMETIC, BITWISE, FOLDS, GPSIMD_ARITHMETIC, Function
+from ..operators import ARITHMETIC, BITWISE, GPSIMD_ARITHMETIC, REDUCTIONS, Function
 from ..targets import Target
 from .gpsimd import GPSIMD_SETUP_CYCLES
 
@@ -254,7 +254,7 @@ class ScalarTensorTensor(Instruction):
 
 @dataclass(eq=False, repr=False)
 class TensorReduce(Instruction):
-    """Fold the last free axes of data. There is no fold across partitions."""
+    """Reduce the last free axes of data. There is no reduction across partitions."""
 
     name = "tensor_reduce"
     engines = (Engine.vector,)
@@ -271,13 +271,13 @@ class TensorReduce(Instruction):
 
     def check(self, target: Target) -> None:
         first = self._axes[0]
-        require(self.op in FOLDS, f"{self.op!r} cannot fold; use one of {list(FOLDS)}")
+        require(self.op in REDUCTIONS, f"{self.op!r} cannot reduce; use one of {list(REDUCTIONS)}")
         require_operators(self, target, self.op, bitwise=True)
         if first < 1 or self._axes != list(range(first, self.data.ndim)):
             require(
                 False,
-                f"only the last free axes fold, not {self._axes} of shape {self.data.shape}; permute them to "
-                "the end, or fold across partitions with nc_matmul or tensor_partition_reduce",
+                f"only the last free axes reduce, not {self._axes} of shape {self.data.shape}; permute them to "
+                "the end, or reduce across partitions with nc_matmul or tensor_partition_reduce",
             )
         require_same_extent(self.dst, self.data[(slice(None),) * first + (0,) * len(self._axes)])
 
@@ -287,11 +287,11 @@ class TensorReduce(Instruction):
         return max(MIN_INTERVAL, self.data.free_size / (2 if packed else 1))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        fold, first, negate = FOLDS[self.op], self._axes[0], self.negate
+        reduction, first, negate = REDUCTIONS[self.op], self._axes[0], self.negate
 
         def reduce(dst: torch.Tensor, data: torch.Tensor) -> None:
-            folded = fold(data.flatten(first), -1, keepdim=True)
-            dst.copy_(shaped(-folded.to(dst.dtype) if negate else folded, dst))
+            reduced = reduction(data.flatten(first), -1, keepdim=True)
+            dst.copy_(shaped(-reduced.to(dst.dtype) if negate else reduced, dst))
 
         return self.in_integers(reduce) if self.op in BITWISE else self.in_lanes(reduce, generators)
 
@@ -342,7 +342,7 @@ class TensorTensorScan(Instruction):
         return self.in_lanes(scan, generators)
 
 
-# Where data0 holds only op0's neutral element, the scan is a running fold, which needs no Python loop.
+# Where data0 holds only op0's neutral element, the scan is a running reduction, which needs no Python loop.
 _RUNNING: dict[tuple[str, str], tuple[float, Function | None]] = {
     ("multiply", "add"): (1.0, torch.cumsum),
     ("multiply", "multiply"): (1.0, torch.cumprod),

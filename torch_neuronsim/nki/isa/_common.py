@@ -27,9 +27,9 @@ def _emit(instruction: Instruction) -> Instruction:
     return current().emit(instruction)
 
 
-def _emit_folding(instruction: Any) -> Instruction:
+def _emit_reducing(instruction: Any) -> Instruction:
     """Emit an instruction with the accumulator that its `reduce_cmd` and `reduce_res` ask for."""
     command = instruction.reduce_cmd
     if command != ReduceCmd.idle or getattr(instruction, "reduce_res", None):
-        current().use_accumulator(instruction, anew=command in STARTING)
+        current().use_accumulator(instruction, resets=command in STARTING)
     return _emit(instruction)

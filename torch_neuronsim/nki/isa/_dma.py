@@ -107,9 +107,7 @@ def dma_compute(
         all(scale == 1 for scale in scales or ()),
         f"scales is {scales}; DMA scales only by 1, so leave it out",
     )
-    require(
-        0 < len(srcs) <= dma.MOST_SUMMANDS, f"there are {len(srcs)} sources; give 1 to {dma.MOST_SUMMANDS}"
-    )
+    require(0 < len(srcs) <= dma.MAX_SUMMANDS, f"there are {len(srcs)} sources; give 1 to {dma.MAX_SUMMANDS}")
     if all(isinstance(each, View) for each in (dst, *srcs)):
         return _emit(dma.DmaSum(dst, *srcs))
     match dst, len(srcs), [each for each in srcs if each != dst]:
@@ -129,7 +127,7 @@ def core_barrier(
     require(
         data.memory is Memory.HBM, f"data is in {data.memory}; a barrier guards a tensor in nl.shared_hbm"
     )
-    current().meet()
+    current().barrier()
 
 
 def sendrecv(
@@ -152,7 +150,7 @@ def sendrecv(
     )
     require_shape("dst", dst, src.shape[0], src.free_size)
     own = sum(builder.place)
-    mail = builder.new_scratch((2, 2, *src.shape), src.dtype, f"pipe {pipe_id}", shared=True)
-    dma_copy(mail[own % 2, send_to_rank], src)
-    builder.meet()
-    return dma_copy(dst, mail[recv_from_rank, own])
+    mailbox = builder.new_scratch((2, 2, *src.shape), src.dtype, f"pipe {pipe_id}", shared=True)
+    dma_copy(mailbox[own % 2, send_to_rank], src)
+    builder.barrier()
+    return dma_copy(dst, mailbox[recv_from_rank, own])

@@ -4,10 +4,10 @@ import enum
 from collections.abc import Sequence
 
 from ...machine.instruction import Engine, Instruction
-from ...machine.isa import across, folding, ranking, scalar, tensor, vector
+from ...machine.isa import cross_partition, ranking, reduction, scalar, tensor, vector
 from ...machine.isa.accumulator import ReduceCmd
 from ...machine.memory import Memory, View
-from ._common import _emit, _emit_folding, _Name, _Op, _op, _Scalar
+from ._common import _emit, _emit_reducing, _Name, _Op, _op, _Scalar
 
 _ONLY_ON_GPSIMD = ("power", "rsqrt")
 
@@ -150,8 +150,8 @@ def tensor_scalar_reduce(
     reduce_res_negate: bool = False,
     name: _Name = None,
 ) -> Instruction:
-    fold = (_op(reduce_op), reduce_res, reverse0, reduce_cmd, reduce_init, reduce_res_negate)
-    return _emit_folding(folding.TensorScalarReduce(dst, data, _op(op0), operand0, *fold))
+    accumulation = (_op(reduce_op), reduce_res, reverse0, reduce_cmd, reduce_init, reduce_res_negate)
+    return _emit_reducing(reduction.TensorScalarReduce(dst, data, _op(op0), operand0, *accumulation))
 
 
 def tensor_scalar_cumulative(
@@ -164,7 +164,9 @@ def tensor_scalar_cumulative(
     reduce_cmd: ReduceCmd = ReduceCmd.reset_reduce,
     name: _Name = None,
 ) -> Instruction:
-    return _emit_folding(folding.TensorScalarCumulative(dst, src, _op(op0), _op(op1), imm0, imm1, reduce_cmd))
+    return _emit_reducing(
+        reduction.TensorScalarCumulative(dst, src, _op(op0), _op(op1), imm0, imm1, reduce_cmd)
+    )
 
 
 def select_reduce(
@@ -178,8 +180,10 @@ def select_reduce(
     reverse_pred: bool = False,
     name: _Name = None,
 ) -> Instruction:
-    fold = (reduce_res, reduce_cmd, _op(reduce_op))
-    return _emit_folding(folding.SelectReduce(dst, predicate, on_true, on_false, *fold, reverse_pred))
+    accumulation = (reduce_res, reduce_cmd, _op(reduce_op))
+    return _emit_reducing(
+        reduction.SelectReduce(dst, predicate, on_true, on_false, *accumulation, reverse_pred)
+    )
 
 
 def range_select(
@@ -193,11 +197,16 @@ def range_select(
     reduce_res: View | None = None,
     reduce_op: _Op = "maximum",
     range_start: int = 0,
-    on_false_value: float = folding.FLOAT32_MIN,
+    on_false_value: float = reduction.FLOAT32_MIN,
     name: _Name = None,
 ) -> Instruction:
-    tests, fold = (_op(comp_op0), _op(comp_op1), bound0, bound1), (reduce_cmd, reduce_res, _op(reduce_op))
-    return _emit_folding(folding.RangeSelect(dst, on_true_tile, *tests, *fold, range_start, on_false_value))
+    tests, accumulation = (
+        (_op(comp_op0), _op(comp_op1), bound0, bound1),
+        (reduce_cmd, reduce_res, _op(reduce_op)),
+    )
+    return _emit_reducing(
+        reduction.RangeSelect(dst, on_true_tile, *tests, *accumulation, range_start, on_false_value)
+    )
 
 
 def exponential(
@@ -209,15 +218,15 @@ def exponential(
     reduce_init: _Scalar = 0.0,
     name: _Name = None,
 ) -> Instruction:
-    return _emit_folding(folding.Exponential(dst, src, max_value, reduce_res, reduce_cmd, reduce_init))
+    return _emit_reducing(reduction.Exponential(dst, src, max_value, reduce_res, reduce_cmd, reduce_init))
 
 
 def bn_stats(dst: View, data: View, name: _Name = None) -> Instruction:
-    return _emit(folding.BnStats(dst, data))
+    return _emit(reduction.BnStats(dst, data))
 
 
 def bn_aggr(dst: View, data: View, name: _Name = None) -> Instruction:
-    return _emit(folding.BnAggr(dst, data))
+    return _emit(reduction.BnAggr(dst, data))
 
 
 def max8(dst: View, src: View, name: _Name = None) -> Instruction:
@@ -235,7 +244,7 @@ def nc_match_replace8(
 
 
 def nc_stream_shuffle(dst: View, src: View, shuffle_mask: Sequence[int], name: _Name = None) -> Instruction:
-    return _emit(across.NcStreamShuffle(dst, src, tuple(shuffle_mask)))
+    return _emit(cross_partition.NcStreamShuffle(dst, src, tuple(shuffle_mask)))
 
 
 def activation(
@@ -249,7 +258,7 @@ def activation(
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
     name: _Name = None,
 ) -> Instruction:
-    return _emit_folding(
+    return _emit_reducing(
         scalar.Activation(dst, _op(op), data, bias, scale, _op(reduce_op), reduce_res, reduce_cmd)
     )
 
@@ -287,4 +296,4 @@ def activate2(
     instruction = scalar.Activate2(dst, _op(op), data, imm1, imm0, _op(reduce_op), reduce_res, reduce_cmd)
     instruction.op0, instruction.op1 = _op(op0) or "bypass", _op(op1) or "bypass"
     instruction.relu_param, instruction.reverse0, instruction.reverse1 = relu_param, reverse0, reverse1
-    return _emit_folding(instruction)
+    return _emit_reducing(instruction)

@@ -2,8 +2,8 @@
 
 from ...machine.fabric import Groups as _Groups
 from ...machine.instruction import Engine, Instruction
-from ...machine.isa import across, gpsimd, random
 from ...machine.isa import collective as collectives
+from ...machine.isa import cross_partition, gpsimd, random
 from ...machine.memory import View
 from ._common import _emit, _Name, _Op, _op, _Pattern, _Scalar
 
@@ -40,25 +40,25 @@ def local_gather(
     num_valid_indices: int | None = None,
     name: _Name = None,
 ) -> Instruction:
-    return _emit(across.LocalGather(dst, src_buffer, index, num_elem_per_idx, num_valid_indices))
+    return _emit(cross_partition.LocalGather(dst, src_buffer, index, num_elem_per_idx, num_valid_indices))
 
 
 def tensor_partition_reduce(dst: View, op: _Op, data: View, name: _Name = None) -> Instruction:
-    return _emit(across.TensorPartitionReduce(dst, _op(op), data))
+    return _emit(cross_partition.TensorPartitionReduce(dst, _op(op), data))
 
 
 def sequence_bounds(dst: View, segment_ids: View, name: _Name = None) -> Instruction:
-    return _emit(across.SequenceBounds(dst, segment_ids))
+    return _emit(cross_partition.SequenceBounds(dst, segment_ids))
 
 
 def nonzero_with_count(
     dst: View, src: View, index_offset: int = 0, padding_val: int = -1, name: _Name = None
 ) -> Instruction:
-    return _emit(across.NonzeroWithCount(dst, src, index_offset, padding_val))
+    return _emit(cross_partition.NonzeroWithCount(dst, src, index_offset, padding_val))
 
 
 def topk(val_dst: View, idx_dst: View, src: View, n: int, name: _Name = None) -> Instruction:
-    return _emit(across.Topk(val_dst, idx_dst, src, n))
+    return _emit(cross_partition.Topk(val_dst, idx_dst, src, n))
 
 
 def rng(dst: View, engine: Engine = Engine.vector, name: _Name = None) -> Instruction:

@@ -1,4 +1,4 @@
-"""What a copy establishes: that elements of one buffer can be read from another instead."""
+"""Aliases: after a copy, elements of one buffer can be read from the other instead."""
 
 from __future__ import annotations
 

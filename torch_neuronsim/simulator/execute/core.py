@@ -24,8 +24,8 @@ from .alias import Alias
 from .step import Step
 
 # An HBM operand: its place among a step's operands, its argument, then shape, strides and offset.
-_Reach = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
-_Bound = list[tuple[Meaning, list[Any], list[_Reach]]]
+_HbmOperand = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
+_Bound = list[tuple[Meaning, list[Any], list[_HbmOperand]]]
 # Arguments that are read through an alias, with the alias.
 _Redirection = tuple[tuple[int, Alias], ...]
 
@@ -67,8 +67,8 @@ class Core:
         hbm, aliases = dict(hbm), dict(aliases or {})
         with self._lock, torch.inference_mode(), torch.autocast("cpu", enabled=False):
             self._generators.rounding, self._generators.warned = rounding, set()
-            for launch, (born, dead) in zip(program.launches, _turnover(program), strict=True):
-                for buffer in born:
+            for launch, (allocated, freed) in zip(program.launches, _allocations(program), strict=True):
+                for buffer in allocated:
                     dtype, size = program.buffers[buffer]
                     hbm[buffer] = torch.empty(size, dtype=dtype.storage)
                 try:
@@ -77,7 +77,7 @@ class Core:
                 except (IndexFault, DivisionFault, AssertionFault) as fault:
                     where = launch.origin.line or f"kernel {launch.origin.kernel}"
                     raise type(fault)(f"{fault}, at {where}") from None
-                for buffer in dead:
+                for buffer in freed:
                     del hbm[buffer]
 
     def _call(
@@ -101,18 +101,18 @@ class Core:
             tensor.storage_offset() + (0 if buffer in aliases else base)
             for tensor, (buffer, base) in zip(tensors, call.bases, strict=True)
         ]
-        with self._yielded() if call.block.is_collective else contextlib.nullcontext():
-            for meaning, operands, reaches in steps:
-                if reaches:
+        with self._unlocked() if call.block.is_collective else contextlib.nullcontext():
+            for meaning, operands, in_hbm in steps:
+                if in_hbm:
                     operands = operands.copy()
-                    for place, argument, shape, strides, offset in reaches:
+                    for place, argument, shape, strides, offset in in_hbm:
                         operands[place] = tensors[argument].as_strided(
                             shape, strides, bases[argument] + offset
                         )
                 meaning(*operands)
 
     @contextlib.contextmanager
-    def _yielded(self) -> Iterator[None]:
+    def _unlocked(self) -> Iterator[None]:
         """Nothing on chip outlives a collective, so while one rank waits there the others use these memories."""
         rounding = self._generators.rounding
         self._lock.release()
@@ -129,18 +129,18 @@ class Core:
             known[redirection] = None if steps is None else [self._bind_step(step) for step in steps]
         return known[redirection]
 
-    def _bind_step(self, step: Step) -> tuple[Meaning, list[Any], list[_Reach]]:
+    def _bind_step(self, step: Step) -> tuple[Meaning, list[Any], list[_HbmOperand]]:
         meaning = step.instruction.meaning(self.target, self._generators) if step.instruction else copy
         if step.instruction and step.instruction.checked and overlaps_itself(step.instruction):
             meaning = _reading_first(meaning, step.writes)
-        operands, reaches = [], []
+        operands, in_hbm = [], []
         for place, view in enumerate(step.views):
             if isinstance(view.buffer, Argument):
-                reaches.append((place, view.buffer.position, view.shape, view.strides, view.offset))
+                in_hbm.append((place, view.buffer.position, view.shape, view.strides, view.offset))
                 if view.dtype.storage is not view.buffer.dtype.storage:
                     meaning = _reinterpreting(meaning, place, view.dtype.storage)
             operands.append(None if isinstance(view.buffer, Argument) else self._on_chip(view))
-        return meaning, operands, reaches
+        return meaning, operands, in_hbm
 
     def _on_chip(self, view: View) -> torch.Tensor:
         assert not isinstance(view.buffer, Argument) and view.buffer.address is not None
@@ -173,18 +173,18 @@ def _copy_out(source: torch.Tensor, alias: Alias, size: int) -> torch.Tensor:
     return result
 
 
-_turnovers: weakref.WeakKeyDictionary[Program, Sequence[tuple[list[int], list[int]]]] = (
+_known_allocations: weakref.WeakKeyDictionary[Program, Sequence[tuple[list[int], list[int]]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-def _turnover(program: Program) -> Sequence[tuple[list[int], list[int]]]:
+def _allocations(program: Program) -> Sequence[tuple[list[int], list[int]]]:
     """For each launch, the buffers to make before it and those to free after it."""
-    if program not in _turnovers:
+    if program not in _known_allocations:
         changes: list[tuple[list[int], list[int]]] = [([], []) for _ in program.launches]
         for buffer, (first, last) in program.buffer_spans().items():
             if buffer not in program.inputs and buffer not in program.outputs:
                 changes[first][0].append(buffer)
                 changes[last][1].append(buffer)
-        _turnovers[program] = changes
-    return _turnovers[program]
+        _known_allocations[program] = changes
+    return _known_allocations[program]

@@ -1,4 +1,4 @@
-"""What the executor runs: an instruction's meaning, on views that may differ from the instruction's own."""
+"""Steps, which the executor runs: an instruction's meaning, on views that may differ from the instruction's own."""
 
 from __future__ import annotations
 

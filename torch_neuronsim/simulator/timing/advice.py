@@ -1,4 +1,4 @@
-"""What the timeline shows about the lines of a user's kernel, in plain words."""
+"""Performance advice on the lines of a user's kernel, from its timeline."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ...machine.costs import picoseconds
 from ...machine.dtypes import float32
 from ...machine.errors import Site
 from ...machine.instruction import Engine, Instruction
-from ...machine.isa.across import NcStreamShuffle
+from ...machine.isa.cross_partition import NcStreamShuffle
 from ...machine.isa.dma import DmaCopy, DmaTranspose, run_length
 from ...machine.isa.indirect import DmaGather, DmaScatter
 from ...machine.isa.tensor import NcMatmul
@@ -16,13 +16,13 @@ from ...machine.memory import Memory
 from ...machine.program import Program
 from ...machine.targets import DMA_ENGINES, PARTITIONS, Target
 from .block import BlockTiming
-from .timeline import takes
+from .timeline import block_timings
 
 # A remark is made of a line that wastes this much of the kernels' time, on a unit with this much of the busiest's load.
-_WORTH_SAYING = 0.1
+_MIN_WASTED_SHARE = 0.1
 _NEAR_THE_BOUND = 0.5
 # A few small transfers, or a few waits, are in every kernel.
-_LEAST_REPEATS = {"small_dma": 4, "dependent_chain": 8}
+_MIN_REPEATS = {"small_dma": 4, "dependent_chain": 8}
 
 
 class Advice(NamedTuple):
@@ -46,20 +46,20 @@ def advise(program: Program, target: Target) -> list[Advice]:
         return []
     repeats: Counter[BlockTiming] = Counter()
     spans: dict[int, tuple[int, int]] = {}
-    for launch, _, at, take in takes(program, target):
-        if any(each.checked for each in take.instructions):
-            repeats[take] += 1
-            start, end = at + min(take.starts), at + max(take.ends)
+    for launch, _, at, timing in block_timings(program, target):
+        if any(each.checked for each in timing.instructions):
+            repeats[timing] += 1
+            start, end = at + min(timing.starts), at + max(timing.ends)
             spans[launch] = (
                 min(start, spans.get(launch, (start,))[0]),
                 max(end, spans.get(launch, (end,))[-1]),
             )
     wasted, counts, loads = Counter[_Waste](), Counter[_Waste](), Counter[Engine | None]()
     texts: dict[_Waste, str] = {}
-    for take, times in repeats.items():
-        for instruction, held, waited in _stretches(take, target):
-            loads[instruction.engine] += times * held
-            found = [(instruction.engine, *remark) for remark in _remarks(instruction, held, target)]
+    for timing, times in repeats.items():
+        for instruction, busy_ps, waited in _intervals(timing, target):
+            loads[instruction.engine] += times * busy_ps
+            found = [(instruction.engine, *remark) for remark in _remarks(instruction, busy_ps, target)]
             for unit, kind, lost, text in (
                 [*found, (None, "dependent_chain", waited, _CHAIN)] if waited else found
             ):
@@ -67,30 +67,30 @@ def advise(program: Program, target: Target) -> list[Advice]:
                 wasted[waste] += times * lost // target.cores
                 counts[waste] += times
                 texts.setdefault(waste, text)
-    least_ps = _WORTH_SAYING * sum(end - start for start, end in spans.values())
+    least_ps = _MIN_WASTED_SHARE * sum(end - start for start, end in spans.values())
     return [
         Advice(waste.site, waste.kind, lost, texts[waste])
         for waste, lost in wasted.most_common()
         if waste.site
         and lost >= least_ps
-        and counts[waste] >= _LEAST_REPEATS.get(waste.kind, 1)
+        and counts[waste] >= _MIN_REPEATS.get(waste.kind, 1)
         and (waste.unit is None or loads[waste.unit] >= _NEAR_THE_BOUND * max(loads.values()))
     ]
 
 
-def _stretches(take: BlockTiming, target: Target) -> Iterator[tuple[Instruction, int, int]]:
+def _intervals(timing: BlockTiming, target: Target) -> Iterator[tuple[Instruction, int, int]]:
     """Each instruction, how long it holds its unit, and how long the whole core stood still before it."""
     issue = picoseconds(target.dma_issue_ns)
-    stretches = [
+    intervals = [
         (start - issue, end, max(issue, end - start), each)
         if each.engine is Engine.dma
         else (start, end, end - start, each)
-        for each, start, end in zip(take.instructions, take.starts, take.ends, strict=True)
+        for each, start, end in zip(timing.instructions, timing.starts, timing.ends, strict=True)
     ]
-    stretches.sort(key=lambda stretch: stretch[0])
-    busy_until = stretches[0][0]
-    for start, end, held, instruction in stretches:
-        yield instruction, held, max(0, start - busy_until)
+    intervals.sort(key=lambda interval: interval[0])
+    busy_until = intervals[0][0]
+    for start, end, busy_ps, instruction in intervals:
+        yield instruction, busy_ps, max(0, start - busy_until)
         busy_until = max(busy_until, end)
 
 
@@ -100,37 +100,37 @@ _CHAIN = (
 )
 
 
-def _remarks(instruction: Instruction, held: int, target: Target) -> Iterator[tuple[str, int, str]]:
+def _remarks(instruction: Instruction, busy_ps: int, target: Target) -> Iterator[tuple[str, int, str]]:
     """The kinds of waste in one instruction, each with its time and its text."""
     on_chip = [view for _, view in instruction.operands() if view.memory is not Memory.HBM]
     lanes = max((view.shape[0] for view in on_chip), default=PARTITIONS)
     if isinstance(instruction, DmaCopy | DmaTranspose | DmaGather | DmaScatter):
-        yield _of_transfer(instruction, lanes, held, target)
+        yield _of_transfer(instruction, lanes, busy_ps, target)
     elif isinstance(instruction, NcMatmul):
         if float32 in (instruction.stationary.dtype, instruction.moving.dtype):
             text = (
                 "An fp32 matmul: float32 takes four passes of the array, and bfloat16 one. Cast the operands."
             )
-            yield "fp32_matmul", held * 3 // 4, text
+            yield "fp32_matmul", busy_ps * 3 // 4, text
         depth, width = instruction.moving.shape[0], instruction.dst.shape[0]
         text = f"Idle partitions: the matmul fills {depth} x {width} of the array's 128 x 128 cells. Use larger tiles."
-        yield "idle_partitions", held - held * depth * width // PARTITIONS**2, text
+        yield "idle_partitions", busy_ps - busy_ps * depth * width // PARTITIONS**2, text
     elif instruction.engine is not Engine.dma and not isinstance(instruction, NcStreamShuffle):
         text = (
             f"Idle partitions: it uses {lanes} of {PARTITIONS}, and takes as long as with all. Put a longer axis "
             "first, or fold the free axis into the partitions."
         )
-        yield "idle_partitions", held - held * lanes // PARTITIONS, text
+        yield "idle_partitions", busy_ps - busy_ps * lanes // PARTITIONS, text
 
 
 def _of_transfer(
-    transfer: DmaCopy | DmaTranspose | DmaGather | DmaScatter, lanes: int, held: int, target: Target
+    transfer: DmaCopy | DmaTranspose | DmaGather | DmaScatter, lanes: int, busy_ps: int, target: Target
 ) -> tuple[str, int, str]:
     dst, src = transfer.ends()
     itemsize, rate = (dst if dst.memory is Memory.HBM else src).dtype.itemsize, target.dma_engine_bytes_per_ns
     nbytes, run_bytes = dst.size * itemsize, min(map(run_length, (dst, src))) * itemsize
-    lost = held - picoseconds(nbytes / (DMA_ENGINES * rate))
-    if held <= picoseconds(target.dma_issue_ns):
+    lost = busy_ps - picoseconds(nbytes / (DMA_ENGINES * rate))
+    if busy_ps <= picoseconds(target.dma_issue_ns):
         enough = target.dma_issue_ns * DMA_ENGINES * rate / PARTITIONS
         text = (
             f"Small DMAs: each moves {nbytes // lanes:,} bytes a partition, in less time than it takes to issue. "

@@ -1,4 +1,4 @@
-"""A block prepared for the timeline, and how it plays from a given state of the core.
+"""The timing of one block, simulated from a given state of the core.
 
 Times are whole picoseconds, so that a state which was met before is recognised exactly.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...machine.costs import Cost, Queue, Shared, cost, picoseconds
+from ...machine.costs import Cost, Queue, SharedResource, cost, picoseconds
 from ...machine.dependences import address_range, hazards
 from ...machine.errors import ProgramError
 from ...machine.instruction import Instruction
@@ -27,7 +27,7 @@ from .work import Work
 
 # Between blocks, on-chip memory is tracked in pieces of this size.
 _GRANULE_BYTES = {Memory.SBUF: 2048, Memory.PSUM: PSUM_BANK_BYTES}
-_MOST_REMEMBERED_STATES = 64
+_MAX_CACHED_STATES = 64
 _QUEUES = list(Queue)
 
 
@@ -54,25 +54,25 @@ class Usage:
 class State(NamedTuple):
     """The core between two blocks, in times from the earliest moment that the second may start.
 
-    `warmth` is how far up its ramp the Tensor engine was when it last fell idle.
+    `ramp_ps` is how far up its ramp the Tensor engine was when it last fell idle.
     """
 
     queues: tuple[int, ...] = (0,) * len(Queue)
-    calendars: tuple[tuple[int, ...], ...] = ((),) * len(Shared)
-    warmth: int = 0
+    reservations: tuple[tuple[int, ...], ...] = ((),) * len(SharedResource)
+    ramp_ps: int = 0
 
     def later(self, elapsed: int) -> State:
-        calendars = []
-        for edges in self.calendars:
+        reservations = []
+        for edges in self.reservations:
             past = bisect.bisect_right(edges, elapsed) // 2 * 2
-            calendars.append(tuple(max(0, edge - elapsed) for edge in edges[past:]))
+            reservations.append(tuple(max(0, edge - elapsed) for edge in edges[past:]))
         idle = max(0, elapsed - self.queues[Queue.TENSOR])
         queues = tuple(max(0, time - elapsed) for time in self.queues)
-        return State(queues, tuple(calendars), max(0, self.warmth - idle))
+        return State(queues, tuple(reservations), max(0, self.ramp_ps - idle))
 
 
 class Outcome(NamedTuple):
-    """`released` has a time for each of the score's released resources."""
+    """`released` has a time for each of the schedule's released resources."""
 
     state: State
     released: list[int]
@@ -82,9 +82,9 @@ class Outcome(NamedTuple):
 
 @dataclass(eq=False)
 class BlockTiming:
-    """One way in which a block played: its instructions in issue order, and when each kept its engine busy.
+    """One simulated run of a block: its instructions in issue order, and when each kept its engine busy.
 
-    An instruction that took turns at a port or at the DMA engines has its own time alone, up to its end.
+    An instruction that shared a port or the DMA engines has its own time alone, up to its end.
     So those of one queue never overlap, and they sum to the engine's active time.
     """
 
@@ -94,10 +94,10 @@ class BlockTiming:
     ends: list[int]
 
 
-def _book(edges: list[int], ready: int, duration: int) -> int:
-    """Give work the earliest free time of a calendar, gaps included, and return when it ends.
+def _reserve(edges: list[int], ready: int, duration: int) -> int:
+    """Reserve the earliest free time of a shared resource, gaps included, and return when it ends.
 
-    A calendar lists the start and the end of each busy stretch, in order.
+    `edges` lists the start and the end of each busy interval, in order.
     """
     first = index = bisect.bisect_right(edges, ready)
     now = ready
@@ -113,13 +113,15 @@ def _book(edges: list[int], ready: int, duration: int) -> int:
 
 
 class BlockSchedule:
+    """A block prepared for simulation: each instruction's queue, cost and semaphore waits, in issue order."""
+
     def __init__(self, block: Block, target: Target) -> None:
         self.target = target
         self._outcomes: dict[tuple[State, tuple[int, ...]], Outcome] = {}
-        self._takes = weakref.WeakValueDictionary[tuple[State, tuple[int, ...]], BlockTiming]()
+        self._timings = weakref.WeakValueDictionary[tuple[State, tuple[int, ...]], BlockTiming]()
         order = block.issue_order or range(len(block.instructions))
         self._instructions = instructions = [block.instructions[position] for position in order]
-        costs, work = _priced(instructions, target)
+        costs, work = _costs_and_work(instructions, target)
         waits = _semaphore_waits(block, costs)
         first: dict[Resource, dict[Queue, int]] = {}
         last: dict[Resource, dict[Queue, int]] = {}
@@ -138,84 +140,91 @@ class BlockSchedule:
         for slot, users in enumerate(first.values(), len(costs)):
             for rank in users.values():
                 waits[rank].append(slot)
-        self._notes = [
+        self._entries = [
             (int(c.queue), c.busy, c.latency, c.ports, tuple(w)) for c, w in zip(costs, waits, strict=True)
         ]
 
-    def play(self, state: State, available: tuple[int, ...]) -> Outcome:
+    def simulate(self, state: State, available: tuple[int, ...]) -> Outcome:
         """`available` has a time for each awaited resource."""
         if (outcome := self._outcomes.get((state, available))) is None:
-            if len(self._outcomes) >= _MOST_REMEMBERED_STATES:
+            if len(self._outcomes) >= _MAX_CACHED_STATES:
                 self._outcomes.clear()
-            outcome = self._outcomes[state, available] = self._play(state, available)[0]
+            outcome = self._outcomes[state, available] = self._simulate(state, available)[0]
         return outcome
 
-    def take(self, state: State, available: tuple[int, ...]) -> BlockTiming:
-        """Equal takes are one object, for as long as someone holds it."""
-        if take := self._takes.get((state, available)):
-            return take
-        _, done, throttled = self._play(state, available)
-        take = self._takes[state, available] = BlockTiming(self._instructions, [], [], [])
-        for (queue, busy, latency, *_), readable, slowed in zip(self._notes, done, throttled, strict=False):
-            take.queues.append(_QUEUES[queue])
-            take.starts.append(readable - latency - busy - slowed)
-            take.ends.append(readable - latency)
-        return take
+    def timing(self, state: State, available: tuple[int, ...]) -> BlockTiming:
+        """Equal timings are one object, for as long as someone holds it."""
+        if timing := self._timings.get((state, available)):
+            return timing
+        _, done, throttled = self._simulate(state, available)
+        timing = self._timings[state, available] = BlockTiming(self._instructions, [], [], [])
+        for (queue, busy, latency, *_), readable, slowed in zip(self._entries, done, throttled, strict=False):
+            timing.queues.append(_QUEUES[queue])
+            timing.starts.append(readable - latency - busy - slowed)
+            timing.ends.append(readable - latency)
+        return timing
 
-    def _play(self, state: State, available: tuple[int, ...]) -> tuple[Outcome, list[int], list[int]]:
+    def _simulate(self, state: State, available: tuple[int, ...]) -> tuple[Outcome, list[int], list[int]]:
         """The outcome, and for each instruction when its result can be read and how long it was throttled."""
-        free, calendars, warmth = list(state.queues), [list(edges) for edges in state.calendars], state.warmth
-        descriptors, engines = calendars[Shared.DESCRIPTORS], calendars[Shared.DMA_ENGINES]
+        free, reservations, ramp_ps = (
+            list(state.queues),
+            [list(edges) for edges in state.reservations],
+            state.ramp_ps,
+        )
+        descriptors, engines = (
+            reservations[SharedResource.DESCRIPTORS],
+            reservations[SharedResource.DMA_ENGINES],
+        )
         issue, ramp = picoseconds(self.target.dma_issue_ns), picoseconds(self.target.tensor_ramp_ns)
         tensor, first_dma = int(Queue.TENSOR), int(Queue.LOAD)
-        moved, throttled = [0] * len(Queue), [0] * len(self._notes)
-        done = [0] * len(self._notes) + list(available)
-        for rank, (queue, busy, latency, ports, waits) in enumerate(self._notes):
+        moved, throttled = [0] * len(Queue), [0] * len(self._entries)
+        done = [0] * len(self._entries) + list(available)
+        for rank, (queue, busy, latency, ports, waits) in enumerate(self._entries):
             start = free[queue]
             for other in waits:
                 if done[other] > start:
                     start = done[other]
             if queue >= first_dma:
-                free[queue] = _book(descriptors, start, issue)
-                moved[queue] = end = _book(engines, max(free[queue], moved[queue]), busy)
+                free[queue] = _reserve(descriptors, start, issue)
+                moved[queue] = end = _reserve(engines, max(free[queue], moved[queue]), busy)
             else:
                 end = start + busy
                 if queue == tensor and ramp:
                     # Work warms the array and idleness cools it as fast, so below half use it stays capped.
-                    warmth = max(0, warmth - (start - free[queue]))
-                    end = start + busy * 2 * ramp // (ramp + warmth)
+                    ramp_ps = max(0, ramp_ps - (start - free[queue]))
+                    end = start + busy * 2 * ramp // (ramp + ramp_ps)
                     throttled[rank] = end - start - busy
-                    warmth = min(ramp, warmth + end - start)
+                    ramp_ps = min(ramp, ramp_ps + end - start)
                 for port in ports:
-                    end = max(end, _book(calendars[port], start, busy))
+                    end = max(end, _reserve(reservations[port], start, busy))
                 free[queue] = end
             done[rank] = end + latency
-        after = State(tuple(free), tuple(map(tuple, calendars)), warmth)
+        after = State(tuple(free), tuple(map(tuple, reservations)), ramp_ps)
         released = [max(done[rank] for rank in users) for users in self._releasers]
         return (
-            Outcome(after, released, max(done[: len(self._notes)], default=0), sum(throttled)),
+            Outcome(after, released, max(done[: len(self._entries)], default=0), sum(throttled)),
             done,
             throttled,
         )
 
 
-def _priced(instructions: list[Instruction], target: Target) -> tuple[list[Cost], Work]:
+def _costs_and_work(instructions: list[Instruction], target: Target) -> tuple[list[Cost], Work]:
     costs, counts, tables = [], Counter(instructions=len(instructions)), {"copy"}
     for instruction in instructions:
-        priced = cost(instruction, target)
+        each_cost = cost(instruction, target)
         if isinstance(instruction, Transfer):
             read, written = instruction.hbm_bytes()
             counts["hbm_read_bytes"] += read
             counts["hbm_write_bytes"] += written
             if isinstance(instruction, Collective):
-                counts["collective_ps"] += priced.busy + priced.latency
+                counts["collective_ps"] += each_cost.busy + each_cost.latency
         elif isinstance(instruction, NcMatmul):
             counts["matmul_flops"] += instruction.flops
         elif isinstance(instruction, Activation) and instruction.op not in tables:
             tables.add(instruction.op)
-            priced = priced._replace(busy=priced.busy + picoseconds(target.activation_table_ns))
-        counts[f"{instruction.engine}_ps"] += priced.busy
-        costs.append(priced)
+            each_cost = each_cost._replace(busy=each_cost.busy + picoseconds(target.activation_table_ns))
+        counts[f"{instruction.engine}_ps"] += each_cost.busy
+        costs.append(each_cost)
     return costs, Work(**counts)
 
 

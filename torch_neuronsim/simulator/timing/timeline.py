@@ -1,4 +1,4 @@
-"""Predicted time: a program's blocks played one after another, each starting while the last still run."""
+"""Predicted time: a program's blocks simulated one after another, each starting while the last still run."""
 
 import functools
 import weakref
@@ -16,7 +16,7 @@ from .work import Work
 # How many blocks the queues can hold at once. A bound keeps the state small, so that it repeats.
 _BLOCKS_IN_FLIGHT = 4
 
-_scores: weakref.WeakKeyDictionary[Block, BlockSchedule] = weakref.WeakKeyDictionary()
+_schedules: weakref.WeakKeyDictionary[Block, BlockSchedule] = weakref.WeakKeyDictionary()
 
 
 class Timing(NamedTuple):
@@ -28,10 +28,10 @@ class Timing(NamedTuple):
     launch_usages: list[Usage]
 
 
-class _Played(NamedTuple):
-    """A call, with what it met on its core. The other times count from `at_ps`."""
+class _TimedCall(NamedTuple):
+    """A call, with the state that it found on its core. The other times count from `at_ps`."""
 
-    score: BlockSchedule
+    schedule: BlockSchedule
     core: int
     at_ps: int
     state: State
@@ -39,15 +39,15 @@ class _Played(NamedTuple):
     outcome: Outcome
 
 
-def _score(block: Block, target: Target) -> BlockSchedule:
-    score = _scores.get(block)
-    if score is None or score.target != target:
-        score = _scores[block] = BlockSchedule(block, target)
-    return score
+def _schedule_of(block: Block, target: Target) -> BlockSchedule:
+    schedule = _schedules.get(block)
+    if schedule is None or schedule.target != target:
+        schedule = _schedules[block] = BlockSchedule(block, target)
+    return schedule
 
 
-class _Lane:
-    """One core's place in time. `in_hbm` has the times of the program's buffers, which all cores share."""
+class _CoreTimeline:
+    """The state of one core between blocks. `in_hbm` has the times of the program's buffers, which all cores share."""
 
     def __init__(self, in_hbm: dict[Resource, int]) -> None:
         self._state = State()
@@ -58,45 +58,47 @@ class _Lane:
         }
         self._ends = deque([0] * _BLOCKS_IN_FLIGHT, _BLOCKS_IN_FLIGHT)
 
-    def play(self, score: BlockSchedule, call: Call) -> _Played:
+    def run(self, schedule: BlockSchedule, call: Call) -> _TimedCall:
         now, state, ready = self._ends[0], self._state, self._ready
-        awaited = [ready[resource.memory].get(_in_program(resource, call), 0) for resource in score.awaited]
+        awaited = [
+            ready[resource.memory].get(_in_program(resource, call), 0) for resource in schedule.awaited
+        ]
         available = tuple([time - now if time > now else 0 for time in awaited])
-        outcome = score.play(state, available)
-        for resource, time in zip(score.released, outcome.released, strict=True):
+        outcome = schedule.simulate(state, available)
+        for resource, time in zip(schedule.released, outcome.released, strict=True):
             times, resource = ready[resource.memory], _in_program(resource, call)
             times[resource] = max(times.get(resource, 0), now + time)
         self._ends.append(max(self._ends[-1], now + outcome.end))
         self._state = outcome.state.later(self._ends[0] - now)
-        return _Played(score, call.core, now, state, available, outcome)
+        return _TimedCall(schedule, call.core, now, state, available, outcome)
 
 
-def _played(program: Program, target: Target) -> Iterator[list[_Played]]:
-    """The calls of each launch in turn."""
+def _timed_calls(program: Program, target: Target) -> Iterator[list[_TimedCall]]:
+    """The simulated calls, a list for each launch."""
     in_hbm: dict[Resource, int] = {}
-    lanes = [_Lane(in_hbm) for _ in range(target.cores)]
+    cores = [_CoreTimeline(in_hbm) for _ in range(target.cores)]
     for launch in program.launches:
-        yield [lanes[call.core].play(_score(call.block, target), call) for call in launch.calls]
+        yield [cores[call.core].run(_schedule_of(call.block, target), call) for call in launch.calls]
 
 
 def simulate(program: Program, target: Target) -> Timing:
     total, end, ends, usages = Usage(), 0, [], []
-    for calls in _played(program, target):
+    for calls in _timed_calls(program, target):
         usage = Usage(Work(tensor_ps=sum(call.outcome.throttled_ps for call in calls)))
-        for score, times in Counter(call.score for call in calls).items():
-            usage.add(score.usage, times)
+        for schedule, times in Counter(call.schedule for call in calls).items():
+            usage.add(schedule.usage, times)
         total.add(usage)
         usages.append(usage)
         ends.append(end := max([end, *(call.at_ps + call.outcome.end for call in calls)]))
     return Timing(total, end + picoseconds(target.start_ns), ends, usages)
 
 
-def takes(program: Program, target: Target) -> Iterator[tuple[int, int, int, BlockTiming]]:
-    """Each call's launch, its core, the time from which its take counts, and the take. Equal takes are one."""
-    take = functools.cache(BlockSchedule.take)
-    for launch, calls in enumerate(_played(program, target)):
+def block_timings(program: Program, target: Target) -> Iterator[tuple[int, int, int, BlockTiming]]:
+    """Each call's launch, its core, the time from which its timing counts, and the timing. Equal ones are shared."""
+    timing = functools.cache(BlockSchedule.timing)
+    for launch, calls in enumerate(_timed_calls(program, target)):
         for call in calls:
-            yield launch, call.core, call.at_ps, take(call.score, call.state, call.available)
+            yield launch, call.core, call.at_ps, timing(call.schedule, call.state, call.available)
 
 
 def _in_program(resource: Resource, call: Call) -> Resource:

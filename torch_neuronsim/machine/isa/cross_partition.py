@@ -24,7 +24,7 @@ from ..instruction import (
     writes,
 )
 from ..memory import View
-from ..operators import BITWISE, FOLDS
+from ..operators import BITWISE, REDUCTIONS
 from ..targets import QUADRANT, Target
 from .gpsimd import GPSIMD_SETUP_CYCLES, require_in_range
 
@@ -37,7 +37,7 @@ def _rows(stored: torch.Tensor) -> torch.Tensor:
     return stored.reshape(len(stored), -1)
 
 
-def _snakes(stored: torch.Tensor) -> torch.Tensor:
+def _interleaved(stored: torch.Tensor) -> torch.Tensor:
     """A row for each group of partitions, which runs down the group and then on to its next column."""
     return stored.reshape(len(stored) // _GROUP, _GROUP, -1).mT.flatten(1)
 
@@ -105,7 +105,7 @@ class _OnGpsimd(Instruction):
 
 @dataclass(eq=False, repr=False)
 class TensorPartitionReduce(_OnGpsimd):
-    """dst[0] = data folded across its partitions, by add, average, maximum, bitwise_and or bitwise_or."""
+    """dst[0] = data reduced across its partitions, by add, average, maximum, bitwise_and or bitwise_or."""
 
     name = "tensor_partition_reduce"
 
@@ -114,17 +114,17 @@ class TensorPartitionReduce(_OnGpsimd):
     data: View = reads(SBUF, None)
 
     def check(self, target: Target) -> None:
-        folds = ("add", "average", "maximum", "bitwise_and", "bitwise_or")
-        require(self.op in folds, f"{self.op} cannot fold across partitions; use one of {folds}")
+        allowed = ("add", "average", "maximum", "bitwise_and", "bitwise_or")
+        require(self.op in allowed, f"{self.op} cannot reduce across partitions; use one of {allowed}")
         require_shape("dst", self.dst, 1, self.data.free_size)
         on_floats = self.dst.dtype.is_float or self.data.dtype.is_float
         require(not (self.op in BITWISE and on_floats), f"{self.op} takes no floats; use .view(nl.int32)")
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        fold = torch.mean if self.op == "average" else FOLDS[self.op]
+        reduction = torch.mean if self.op == "average" else REDUCTIONS[self.op]
 
         def reduce(dst: torch.Tensor, data: torch.Tensor) -> None:
-            copy_reshaped(dst, fold(data, 0, keepdim=True))
+            copy_reshaped(dst, reduction(data, 0, keepdim=True))
 
         return self.in_integers(reduce) if self.op in BITWISE else self.in_lanes(reduce, generators)
 
@@ -167,7 +167,7 @@ class LocalGather(_OnGpsimd):
         width = self.num_elem_per_idx
 
         def gather(dst: torch.Tensor, src: torch.Tensor, index: torch.Tensor) -> None:
-            starts = _snakes(index.long())[:, : self._count].repeat_interleave(_GROUP, 0)
+            starts = _interleaved(index.long())[:, : self._count].repeat_interleave(_GROUP, 0)
             require_in_range(starts, self.src_buffer.free_size // width)
             places = (starts[..., None] * width + torch.arange(width)).flatten(1)
             copy_reshaped(dtypes.bits(dst), _rows(dtypes.bits(src)).gather(1, places))
@@ -208,10 +208,10 @@ class Topk(_OnGpsimd):
         count = self.val_dst.free_size
 
         def find(values: torch.Tensor, places: torch.Tensor, src: torch.Tensor) -> None:
-            for dst, found in zip((values, places), _snakes(src)[:, : self.n].topk(count), strict=True):
-                snakes = _snakes(dst).clone()
-                snakes[:, :count] = found.flip(1)
-                copy_reshaped(dst, snakes.view(len(snakes), -1, _GROUP).mT)
+            for dst, found in zip((values, places), _interleaved(src)[:, : self.n].topk(count), strict=True):
+                interleaved = _interleaved(dst).clone()
+                interleaved[:, :count] = found.flip(1)
+                copy_reshaped(dst, interleaved.view(len(interleaved), -1, _GROUP).mT)
 
         return find
 

@@ -1,8 +1,8 @@
-"""What a tensor holds at a symbolic index, as far as that follows from the ops that build masks out of positions.
+"""Evaluates a tensor's element at a symbolic index, through the ops that build masks out of positions.
 
     le(arange(n)[None], arange(n)[:, None]) & padding   at (i, i + 1 + d)   ->   False
 
-An answer holds for every value of the index's symbols that lies within the tensor.
+A result holds for every value of the index's symbols that lies within the tensor.
 """
 
 import functools
@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from torch_neuronsim.compiler import graph
-from torch_neuronsim.compiler.sizes import Size, normal, size_of
+from torch_neuronsim.compiler.sizes import Size, normalize, size_of
 
 aten = torch.ops.aten
 
@@ -28,18 +28,18 @@ def natural(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
-class Elements:
-    """Remembers its answers, since a graph reaches one node by many paths."""
+class ElementEvaluator:
+    """Evaluates elements, and caches them, since a graph reaches one node by many paths."""
 
     def __init__(self) -> None:
-        self._of_owner = functools.cache(self._follow)
+        self._of_base = functools.cache(self._follow)
 
     def at(self, node: Node, index: Index) -> Element:
-        owner = graph.owner(node)
-        if owner.target not in _RULES:
+        base = graph.base_of(node)
+        if base.target not in _RULES:
             return None
-        within = _index_in(graph.layout(owner), graph.layout(node), index)
-        return None if within is None else self._of_owner(owner, within)
+        within = _index_in(graph.layout(base), graph.layout(node), index)
+        return None if within is None else self._of_base(base, within)
 
     def broadcast(self, operand: Any, index: Index) -> Element:
         """The element of a pointwise op's operand that goes into the result's at `index`."""
@@ -51,10 +51,10 @@ class Elements:
         return _RULES[node.target](self, node, index)
 
 
-def _index_in(owner: graph.Layout, view: graph.Layout, index: Index) -> Index | None:
-    """For a view whose every axis is one of its owner's, or part of one, or a broadcast."""
-    axes = {stride: axis for axis, stride in enumerate(owner.strides) if owner.shape[axis] != 1}
-    at, last = [0] * len(owner.shape), [0] * len(owner.shape)
+def _index_in(base: graph.Layout, view: graph.Layout, index: Index) -> Index | None:
+    """For a view whose every axis is one of its base's, or part of one, or a broadcast."""
+    axes = {stride: axis for axis, stride in enumerate(base.strides) if base.shape[axis] != 1}
+    at, last = [0] * len(base.shape), [0] * len(base.shape)
     moves = [(stride, i, size - 1) for size, stride, i in zip(*view[:2], index, strict=True) if size != 1]
     for stride, steps, most in (*moves, (1 if view.offset != 0 else 0, view.offset, view.offset)):
         if stride in axes:
@@ -62,38 +62,40 @@ def _index_in(owner: graph.Layout, view: graph.Layout, index: Index) -> Index | 
             last[axes[stride]] += most
         elif stride != 0:
             return None
-    inside = all(_holds(operator.lt, end, size) for end, size in zip(last, owner.shape, strict=True))
+    inside = all(_holds(operator.lt, end, size) for end, size in zip(last, base.shape, strict=True))
     return tuple(at) if inside else None
 
 
 def _holds(compare: Callable[[Any, Any], Any], left: Element, right: Element) -> bool | None:
     if left is None or right is None:
         return None
-    truth = compare(sympy.sympify(normal(left - right)), 0)
+    truth = compare(sympy.sympify(normalize(left - right)), 0)
     return bool(truth) if truth in (sympy.true, sympy.false) else None
 
 
-def _integers(elements: Elements, node: Node, index: Index) -> list[Element]:
+def _integers(elements: ElementEvaluator, node: Node, index: Index) -> list[Element]:
     """A pointwise op's two operands, if they are int64. Narrower integers could wrap, and floats round."""
 
     def is_exact(operand: Any) -> bool:
-        held = graph.value(operand) if isinstance(operand, Node) else operand
-        return held.dtype is torch.int64 if graph.is_tensor(operand) else type(held) in (int, torch.SymInt)
+        val = graph.value(operand) if isinstance(operand, Node) else operand
+        return val.dtype is torch.int64 if graph.is_tensor(operand) else type(val) in (int, torch.SymInt)
 
     return [elements.broadcast(x, index) if is_exact(x) else None for x in node.args[:2]]
 
 
-def _sum(sign: int, elements: Elements, node: Node, index: Index) -> Element:
+def _sum(sign: int, elements: ElementEvaluator, node: Node, index: Index) -> Element:
     left, right = _integers(elements, node, index)
     is_known = left is not None and right is not None and graph.arguments(node)["alpha"] == 1
     return left + sign * right if is_known else None
 
 
-def _comparison(compare: Callable[[Any, Any], Any], elements: Elements, node: Node, index: Index) -> Element:
+def _comparison(
+    compare: Callable[[Any, Any], Any], elements: ElementEvaluator, node: Node, index: Index
+) -> Element:
     return _holds(compare, *_integers(elements, node, index))
 
 
-def _logic(decisive: bool, elements: Elements, node: Node, index: Index) -> Element:
+def _logic(decisive: bool, elements: ElementEvaluator, node: Node, index: Index) -> Element:
     """One False decides an `and`, and one True an `or`, whatever the other operand holds."""
     operands = [elements.broadcast(x, index) for x in node.args]
     if graph.value(node).dtype is torch.bool and any(x is decisive for x in operands):
@@ -101,17 +103,17 @@ def _logic(decisive: bool, elements: Elements, node: Node, index: Index) -> Elem
     return not decisive if all(x is (not decisive) for x in operands) else None
 
 
-def _negation(elements: Elements, node: Node, index: Index) -> Element:
+def _negation(elements: ElementEvaluator, node: Node, index: Index) -> Element:
     operand = elements.broadcast(node.args[0], index)
     return not operand if isinstance(operand, bool) else None
 
 
-def _where(elements: Elements, node: Node, index: Index) -> Element:
+def _where(elements: ElementEvaluator, node: Node, index: Index) -> Element:
     condition = elements.broadcast(node.args[0], index)
     return None if condition is None else _copy(elements, node, index, node.args[1 if condition else 2])
 
 
-def _copy(elements: Elements, node: Node, index: Index, source: Any = None) -> Element:
+def _copy(elements: ElementEvaluator, node: Node, index: Index, source: Any = None) -> Element:
     source = source or node.args[0]
     return _cast(elements.broadcast(source, index), graph.value(node).dtype)
 
@@ -126,16 +128,16 @@ def _cast(value: Element, dtype: torch.dtype) -> Element:
     return value + 0 if dtype is torch.int64 and is_integer else None
 
 
-def _fill(elements: Elements, node: Node, index: Index) -> Element:
+def _fill(elements: ElementEvaluator, node: Node, index: Index) -> Element:
     return _cast(elements.broadcast(node.args[-1], ()), graph.value(node).dtype)
 
 
-def _arange(elements: Elements, node: Node, index: Index) -> Element:
+def _arange(elements: ElementEvaluator, node: Node, index: Index) -> Element:
     start, step = (elements.broadcast(graph.arguments(node)[name], ()) for name in ("start", "step"))
     return _cast(start + step * index[0], graph.value(node).dtype)
 
 
-def _cat(elements: Elements, node: Node, index: Index) -> Element:
+def _cat(elements: ElementEvaluator, node: Node, index: Index) -> Element:
     parts, axis = graph.arguments(node).values()
     axis %= len(index)
     at = index[axis]
@@ -150,7 +152,7 @@ def _cat(elements: Elements, node: Node, index: Index) -> Element:
     return None
 
 
-def _index(elements: Elements, node: Node, index: Index) -> Element:
+def _index(elements: ElementEvaluator, node: Node, index: Index) -> Element:
     table, picks = graph.arguments(node).values()
     if len(picks) != graph.value(table).dim() or not all(picks):
         return None
@@ -158,7 +160,7 @@ def _index(elements: Elements, node: Node, index: Index) -> Element:
     return elements.at(table, tuple(at)) if all(_holds(operator.ge, x, 0) for x in at) else None
 
 
-def _cumsum(elements: Elements, node: Node, index: Index) -> Element:
+def _cumsum(elements: ElementEvaluator, node: Node, index: Index) -> Element:
     """Zero, if every term is. The first is asked for by itself, since a difference treats it apart."""
     source, axis, _ = graph.arguments(node).values()
     axis %= max(1, len(index))
@@ -175,7 +177,7 @@ _COMPARISONS = {
     aten.eq: sympy.Eq,
     aten.ne: sympy.Ne,
 }
-_RULES: dict[Any, Callable[[Elements, Node, Index], Element]] = {
+_RULES: dict[Any, Callable[[ElementEvaluator, Node, Index], Element]] = {
     aten.add.Tensor: functools.partial(_sum, 1),
     aten.sub.Tensor: functools.partial(_sum, -1),
     **{

@@ -1,4 +1,4 @@
-"""Vector's instructions that fold a row on the way: into the accumulator, or into statistics."""
+"""Vector's instructions that reduce a row on the way: into the accumulator, or into statistics."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,12 +32,12 @@ from .vector import require_operators
 BN_STATS_LONGEST = 512
 FLOAT32_MIN = -dtypes.float32.largest
 
-_PLAIN_FOLDS = ("add", "multiply", "maximum", "minimum")
+_PLAIN_REDUCTIONS = ("add", "multiply", "maximum", "minimum")
 
 
 @dataclass(eq=False, repr=False)
 class TensorScalarReduce(Accumulating):
-    """dst = data op0 operand0, which is also folded into the accumulator."""
+    """dst = data op0 operand0, which is also reduced into the accumulator."""
 
     name = "tensor_scalar_reduce"
     engines = (Engine.vector,)
@@ -60,7 +60,7 @@ class TensorScalarReduce(Accumulating):
         require_scalar(self.reduce_init, self.dst)
         require_operators(self, target, self.op0)
         require(not self.reverse0, "the operands cannot be swapped here; use tensor_scalar and tensor_reduce")
-        self.require_fold(*_PLAIN_FOLDS)
+        self.require_reduce_op(*_PLAIN_REDUCTIONS)
 
     def cycles(self, target: Target) -> float:
         """max(64, N), and 64 for the read-out."""
@@ -68,7 +68,7 @@ class TensorScalarReduce(Accumulating):
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def compute(x: Any) -> list[torch.Tensor]:
-            values, *totals = self.with_fold(ARITHMETIC[self.op0](x.data, x.operand0).float(), x)
+            values, *totals = self.with_reduction(ARITHMETIC[self.op0](x.data, x.operand0).float(), x)
             return [values, -totals[0], totals[1]] if totals and self.reduce_res_negate else [values, *totals]
 
         return self.on_rows(compute, generators)
@@ -98,7 +98,10 @@ class TensorScalarCumulative(Instruction):
         require_scalar(self.imm0, self.dst)
         require_scalar(self.imm1, self.dst)
         require_operators(self, target, self.op0)
-        require(self.op1 in (*_PLAIN_FOLDS, "subtract"), f"op1 is {self.op1}; use subtract or {_PLAIN_FOLDS}")
+        require(
+            self.op1 in (*_PLAIN_REDUCTIONS, "subtract"),
+            f"op1 is {self.op1}; use subtract or {_PLAIN_REDUCTIONS}",
+        )
         require(
             self.reduce_cmd != ReduceCmd.idle, "reduce_cmd is idle; use reset_reduce, reduce or load_reduce"
         )
@@ -150,7 +153,7 @@ class SelectReduce(Accumulating):
         narrow = (dtypes.bool_, dtypes.uint8, dtypes.int8, dtypes.uint16, dtypes.int16)
         require_dtype("predicate", self.predicate, *narrow)
         _require_no_wide_integers(self.on_true)
-        self.require_fold("maximum")
+        self.require_reduce_op("maximum")
 
     def cycles(self, target: Target) -> float:
         """max(64, 2N), assumed, and 64 for the read-out."""
@@ -158,7 +161,9 @@ class SelectReduce(Accumulating):
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         return self.on_rows(
-            lambda x: self.with_fold(x.on_true.where((x.predicate != 0) != self.reverse_pred, x.on_false), x),
+            lambda x: self.with_reduction(
+                x.on_true.where((x.predicate != 0) != self.reverse_pred, x.on_false), x
+            ),
             generators,
         )
 
@@ -201,7 +206,7 @@ class RangeSelect(Accumulating):
             self.on_false_value <= -3.4e38,
             f"on_false_value is {self.on_false_value}, and the chip fills only with {FLOAT32_MIN:.8g}; leave it out",
         )
-        self.require_fold("maximum")
+        self.require_reduce_op("maximum")
 
     def cycles(self, target: Target) -> float:
         """max(64, N), and 64 for the read-out."""
@@ -211,7 +216,7 @@ class RangeSelect(Accumulating):
         def compute(x: Any) -> list[torch.Tensor]:
             place = (self.range_start + torch.arange(self.dst.free_size)).float()
             kept = ARITHMETIC[self.comp_op0](place, x.bound0) & ARITHMETIC[self.comp_op1](place, x.bound1)
-            return self.with_fold(x.on_true_tile.where(kept, FLOAT32_MIN), x)
+            return self.with_reduction(x.on_true_tile.where(kept, FLOAT32_MIN), x)
 
         return self.on_rows(compute, generators)
 
@@ -237,14 +242,14 @@ class Exponential(Accumulating):
         require_same_extent(self.dst, self.src)
         require_scalar(self.max_value, self.dst)
         require_scalar(self.reduce_init, self.dst)
-        self.require_fold("add")
+        self.require_reduce_op("add")
 
     def cycles(self, target: Target) -> float:
         """max(64, N/4), and 64 for the read-out."""
         return max(MIN_INTERVAL, self.dst.free_size / 4) + self.readout_cycles
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        return self.on_rows(lambda x: self.with_fold((x.src - x.max_value).exp(), x), generators)
+        return self.on_rows(lambda x: self.with_reduction((x.src - x.max_value).exp(), x), generators)
 
 
 @dataclass(eq=False, repr=False)

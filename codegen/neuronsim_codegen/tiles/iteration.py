@@ -10,7 +10,7 @@ from torch_neuronsim.machine.memory import View
 from .loops import Starts, ceil_div, pieces, shared, step_size
 from .matrix import Matrix
 from .transpose import LANES
-from .window import Sweep, Window
+from .window import Tiling, Window
 
 # Tiles that loads, stores and casts take beside the body's own.
 _SPARE_TILES = 3
@@ -34,27 +34,27 @@ def rows(tensors: Sequence[View], columns: int, live: int) -> Iterator[Window]:
     """Windows of whole rows."""
     if not tensors[-1].size:
         return
-    sweep, whole = Sweep(tensors, columns, _part_width(tensors, live)), range(columns)
+    tiling, whole = Tiling(tensors, columns, _part_width(tensors, live)), range(columns)
     height = tensors[-1].size // columns
     tiles_per_step = max(1, _TILES_PER_STEP // ceil_div(columns, _WIDEST_TILE))
     steps = pieces(height, step_size(height, LANES * tiles_per_step, LANES))
-    for step in shared(steps, lambda step: sweep.locate(step, whole)):
+    for step in shared(steps, lambda step: tiling.locate(step, whole)):
         for span in pieces(step, LANES):
-            yield Window(sweep, span, whole)
-            if columns > sweep.part_width:
-                sweep.repeated.clear()
+            yield Window(tiling, span, whole)
+            if columns > tiling.part_width:
+                tiling.repeated.clear()
 
 
 def paired_rows(tensors: Sequence[View]) -> Iterator[list[Window]]:
     """A window on each tensor, for every 128 of their rows. The rows may differ in length."""
-    sweeps = [Sweep([tensor], tensor.shape[-1]) for tensor in tensors]
+    tilings = [Tiling([tensor], tensor.shape[-1]) for tensor in tensors]
 
     def locate(rows: range) -> tuple[Hashable, Starts]:
-        places = [sweep.locate(rows, range(sweep.width)) for sweep in sweeps]
+        places = [tiling.locate(rows, range(tiling.width)) for tiling in tilings]
         return tuple(key for key, _ in places), [start for _, starts in places for start in starts]
 
-    for rows in shared(pieces(tensors[0].size // sweeps[0].width, LANES), locate):
-        yield [Window(sweep, rows, range(sweep.width)) for sweep in sweeps]
+    for rows in shared(pieces(tensors[0].size // tilings[0].width, LANES), locate):
+        yield [Window(tiling, rows, range(tiling.width)) for tiling in tilings]
 
 
 def elements(tensors: Sequence[View], live: int) -> Iterator[Window]:
@@ -62,22 +62,22 @@ def elements(tensors: Sequence[View], live: int) -> Iterator[Window]:
     count, widest = tensors[-1].size, _part_width(tensors, live)
     if not count:
         return
-    sweep = Sweep(tensors, _best_width(tensors, count, widest))
-    height, rest = divmod(count, sweep.width)
-    across = min(ceil_div(sweep.width, widest), max(1, _TILES_PER_STEP // ceil_div(height, LANES)))
+    tiling = Tiling(tensors, _best_width(tensors, count, widest))
+    height, rest = divmod(count, tiling.width)
+    across = min(ceil_div(tiling.width, widest), max(1, _TILES_PER_STEP // ceil_div(height, LANES)))
     steps = [
         (span, columns)
         for span in pieces(height, step_size(height, LANES * _TILES_PER_STEP, LANES))
-        for columns in pieces(sweep.width, widest * across)
+        for columns in pieces(tiling.width, widest * across)
     ]
-    for span, columns in shared(steps, lambda step: sweep.locate(*step)):
+    for span, columns in shared(steps, lambda step: tiling.locate(*step)):
         for part in pieces(columns, widest):
             for lanes in pieces(span, LANES):
-                yield Window(sweep, lanes, part)
+                yield Window(tiling, lanes, part)
     if rest:
-        sweep.repeated.clear()
+        tiling.repeated.clear()
         for part in pieces(rest, widest):
-            yield Window(sweep, range(height, height + 1), part)
+            yield Window(tiling, range(height, height + 1), part)
 
 
 def _best_width(tensors: Sequence[View], count: int, widest: int) -> int:
