@@ -77,7 +77,7 @@ AWS_MODULES: dict[str, dict[str, str]] = {
     "neuronx_distributed.trainer.optimizer": {"training.optimizer": "NxDOptimizer"},
     "neuronx_distributed.trainer.trainer": {"training": _TRAINER},
     "neuronx_distributed.utils.activation_checkpoint": {
-        "training.recomputation": "apply_activation_checkpointing checkpoint_wrapper"
+        "training.activation_checkpoint": "apply_activation_checkpointing checkpoint_wrapper"
     },
     "neuronx_distributed.utils.logger": {"parallel.logger": "get_logger get_log_level"},
     "neuronx_distributed.utils.model_utils": {"parallel": "init_on_device move_model_to_device"},

@@ -1,7 +1,7 @@
-"""Writing files so that a reader, or a crash, never sees half of one, and reading those that people wrote."""
+"""Atomic writes, and reads with a limit on size."""
 
-import codecs
 import contextlib
+import math
 import os
 import re
 import stat
@@ -10,10 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
+import charset_normalizer
 import psutil
 
 # Of settings, indexes and source. Weights have a limit of their own.
 LARGEST_TEXT = 16 << 20
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 
@@ -23,22 +26,22 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_together(files: Iterable[tuple[Path, bytes]]) -> None:
-    """No file is replaced until all are written. As with `open`, links, pipes and permissions stay."""
-    drafts: dict[Path, Path] = {}
+    """Write several files, and replace none until all are written. Links, pipes and permissions are kept."""
+    renames: dict[Path, Path] = {}
     try:
         for path, content in files:
             try:
-                _write_draft(path, content, drafts)
+                _write_temporary(path, content, renames)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        for draft, place in drafts.items():
-            os.replace(draft, place)
+        for temporary, destination in renames.items():
+            os.replace(temporary, destination)
     finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
+        for temporary in renames:
+            temporary.unlink(missing_ok=True)
 
 
-def _write_draft(path: Path, content: bytes, drafts: dict[Path, Path]) -> None:
+def _write_temporary(path: Path, content: bytes, renames: dict[Path, Path]) -> None:
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:
@@ -46,13 +49,14 @@ def _write_draft(path: Path, content: bytes, drafts: dict[Path, Path]) -> None:
     if mode is not None and not stat.S_ISREG(mode):
         path.write_bytes(content)
         return
-    place = Path(os.path.realpath(path))
-    drafts[draft := place.with_name(f".{uuid.uuid4().hex}.partial")] = place
-    with draft.open("wb") as file:
+    destination = Path(os.path.realpath(path))
+    temporary = destination.with_name(f".{uuid.uuid4().hex}.partial")
+    renames[temporary] = destination
+    with temporary.open("wb") as file:
         if mode is not None:
             # Some file systems have no permissions to set.
             with contextlib.suppress(PermissionError):
-                draft.chmod(stat.S_IMODE(mode))
+                temporary.chmod(stat.S_IMODE(mode))
         file.write(content)
 
 
@@ -77,16 +81,12 @@ def read_text(path: str | os.PathLike[str], largest_bytes: int = LARGEST_TEXT) -
         content = file.read(largest_bytes + 1)
     if len(content) > largest_bytes:
         raise ValueError(f"{os.fspath(path)} is too large: it may have {largest_bytes:,} bytes at most.")
-    try:
-        text = content.decode(_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ValueError(f"{os.fspath(path)} is not text. Save it as plain text, or a spreadsheet as CSV.")
-    return re.sub("\r*\n|\r", "\n", text).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
-
-
-def _encoding(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(b"\0"), "utf-8")
+    # The caller's parser judges the text, so no threshold on how much it resembles prose applies.
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    if decoded is None or "\0" in str(decoded):
+        raise ValueError(
+            f"{os.fspath(path)} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 text, "
+            "or a spreadsheet as CSV."
+        )
+    text = re.sub("\r*\n|\r", "\n", str(decoded))
+    return text.replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")

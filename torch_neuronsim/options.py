@@ -70,14 +70,17 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(Options).items():
-            object.__setattr__(self, name, _checked(name, getattr(self, name), kind))
+            object.__setattr__(self, name, _check_type(name, getattr(self, name), kind))
         object.__setattr__(self, "ops_to_partition", tuple(map(_op_name, self.ops_to_partition)))
         for name in ("min_subgraph_size", "max_subgraph_count"):
-            if (value := getattr(self, name)) < 1 and value != -1:
+            value = getattr(self, name)
+            if value < 1 and value != -1:
                 raise OptionError(f"{name} is {value}; give at least 1, or -1 for no check.")
-        if not -(1 << 63) <= (seed := self.stochastic_rounding_seed) < 1 << 64:
+        seed = self.stochastic_rounding_seed
+        if not -(1 << 63) <= seed < 1 << 64:
             raise OptionError(f"stochastic_rounding_seed is {seed}; give a number that fits in 64 bits.")
-        if not 0 <= (share := self.model_support_percentage_threshold) <= 1:
+        share = self.model_support_percentage_threshold
+        if not 0 <= share <= 1:
             raise OptionError(f"model_support_percentage_threshold is {share}; give a fraction from 0 to 1.")
         for op in self.downcast_ops() - set(_DOWNCAST_OPS):
             raise OptionError(
@@ -98,11 +101,13 @@ class Options:
 
     def narrows(self, module: str) -> bool:
         """Whether auto-cast applies to the ops of a module, which is named as by `named_modules`."""
-        return self.auto_cast != "none" and not any(_covers(each, module) for each in self.keep_float32)
+        return self.auto_cast != "none" and not any(
+            _matches_module(each, module) for each in self.keep_float32
+        )
 
     def check_kept_modules(self, modules: Collection[str]) -> None:
         for pattern in self.keep_float32:
-            if not any(_covers(pattern, module) for module in modules):
+            if not any(_matches_module(pattern, module) for module in modules):
                 raise OptionError(
                     f"keep_float32 has {pattern!r}, which names no module. {suggest(pattern, modules)}"
                 )
@@ -112,7 +117,7 @@ class Options:
         """Options from the environment, overridden by `compiler_args`, overridden by the other keys."""
         named = dict(given or {})
         flags = named.pop("compiler_args", None)
-        named["buckets"] = _buckets(named.pop("buckets", None), named.pop("pad_values", {}))
+        named["buckets"] = _parse_buckets(named.pop("buckets", None), named.pop("pad_values", {}))
         known = [field.name for field in fields(cls)]
         for key in named:
             if key not in known:
@@ -120,7 +125,8 @@ class Options:
                     f"Unknown option {key!r}. {suggest(key, [*known, 'compiler_args', 'pad_values'])}"
                 )
         named = requested(flags) | named
-        if (chip := named.get("target")) == "trn1n":
+        chip = named.get("target")
+        if chip == "trn1n":
             named["target"] = "trn1"
         if not isinstance(chip, Target):
             return cls(**named)
@@ -139,16 +145,16 @@ def _op_name(given: str) -> str:
     return f"{namespace}::{name}"
 
 
-def _covers(pattern: str, module: str) -> bool:
+def _matches_module(pattern: str, module: str) -> bool:
     """Whether a name, or a pattern with wildcards, stands for the module or for one that holds it."""
-    holders = accumulate(module.split("."), "{}.{}".format)
-    return any(name == pattern or fnmatchcase(name, pattern) for name in holders)
+    ancestors = accumulate(module.split("."), "{}.{}".format)
+    return any(name == pattern or fnmatchcase(name, pattern) for name in ancestors)
 
 
-def _checked(name: str, value: Any, kind: Any) -> Any:
+def _check_type(name: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         if isinstance(get_args(kind)[0], int) and value is not None:
-            _checked(name, value, int)
+            _check_type(name, value, int)
         if value not in get_args(kind):
             raise OptionError(
                 f"Option {name} cannot be {value!r}. {suggest(value, map(str, filter(None, get_args(kind))))}"
@@ -157,7 +163,7 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is tuple:
         if value is not None and not isinstance(value, list | tuple | set | frozenset):
             raise OptionError(f"Option {name} takes a list, not {value!r}; write [{value!r}].")
-        items = [_checked(name, item, get_args(kind)[0]) for item in value or ()]
+        items = [_check_type(name, item, get_args(kind)[0]) for item in value or ()]
         return tuple(sorted(items, key=str) if isinstance(value, set | frozenset) else items)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -168,7 +174,7 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     return value
 
 
-def _buckets(given: Any, fills: Any) -> list[Bucket]:
+def _parse_buckets(given: Any, fills: Any) -> list[Bucket]:
     if given is None:
         return []
     if not isinstance(given, Mapping) or not all(isinstance(axes, Mapping) for axes in given.values()):

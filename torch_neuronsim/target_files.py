@@ -30,13 +30,13 @@ def load_target(path: str | os.PathLike[str]) -> Target:
     """The chip in a file. It is called as the file is, unless that gives a `name`."""
     text = read_text(path, _LARGEST_FILE)
     try:
-        return _chip(tomllib.loads(text), Path(path).stem)
+        return _parse_target(tomllib.loads(text), Path(path).stem)
     except ValueError as error:
         hint = "This is not valid TOML: " * isinstance(error, tomllib.TOMLDecodeError)
         raise OptionError(f"{os.fspath(path)}: {hint}{error}") from None
 
 
-def _chip(table: dict[str, Any], stem: str) -> Target:
+def _parse_target(table: dict[str, Any], stem: str) -> Target:
     bases = {target.name: target for target in TARGETS}
     name, base_name, factors = table.pop("name", stem), table.pop("base", None), table.pop("scale", {})
     if not isinstance(base_name, str) or base_name not in bases:
@@ -77,12 +77,12 @@ def _number(key: str, value: Any) -> float:
     return value
 
 
-def _checked(key: str, value: float, of_base: float) -> Any:
+def _checked(key: str, value: float, base_value: float) -> Any:
     # A delay may vanish. Sizes and rates, which others are divided by, may not.
     is_delay = key.endswith(("_ns", "_cycles")) and "_per_" not in key
     least, most, note = _RANGES.get(key, (0 if is_delay else _SMALLEST, _LARGEST, ""))
     if not least <= value <= most:
         raise OptionError(f"{key} is {value!r}; give {least:.7g} to {most:.7g}.{note}")
-    if isinstance(of_base, int) and value != int(value):
+    if isinstance(base_value, int) and value != int(value):
         raise OptionError(f"{key} is {value!r}; give a whole number.")
-    return type(of_base)(value)
+    return type(base_value)(value)

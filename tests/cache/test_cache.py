@@ -13,7 +13,7 @@ from torch import nn
 
 import torch_neuronsim
 from support import assert_same, check, check_gradients, on_device
-from torch_neuronsim import FallbackWarning, GraphPass
+from torch_neuronsim import FallbackWarning, GraphPass, envelope
 from torch_neuronsim.cache import pickling, store
 from torch_neuronsim.cache.store import Store
 from torch_neuronsim.runtime import regions
@@ -161,7 +161,7 @@ def test_a_fault_in_a_cached_program_names_the_line_of_the_model_at_hand(counted
         lambda content: b"",
         lambda content: content[: len(content) // 2],
         lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
-        lambda content: content.replace(store.FORMAT, b"neuronsim cache 0\n"),
+        lambda content: envelope.wrap(store.VERSION + 1, *envelope.unwrap(content, store.VERSION, "")),
     ],
 )
 def test_damaged_entries_are_rebuilt(counted, cache_root, damage):

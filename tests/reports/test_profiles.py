@@ -99,7 +99,7 @@ def test_a_summary_works_out_no_detail_and_detail_follows_later_runs(monkeypatch
         once = named(live.by("instruction"))["dma_copy"]["instructions"]
         compiled(x)
     assert named(live.by("instruction"))["dma_copy"]["instructions"] == 2 * once
-    monkeypatch.setattr(recording, "play", None)
+    monkeypatch.setattr("torch_neuronsim.runtime.latency.simulate", None)
     monkeypatch.setattr(recording.Recording, "ledger", None)
     monkeypatch.setattr(recording.Recording, "timeline", None)
     with torch_neuronsim.profile() as warm:

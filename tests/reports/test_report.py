@@ -170,7 +170,7 @@ def unshared(count):
             [n << 21 | rng.getrandbits(20) for n in range(1000)],
             [rng.getrandbits(20) for _ in range(1000)],
         )
-        takes.append(record.Take(0, starts, busy))
+        takes.append(record.BlockTiming(0, starts, busy))
         calls.append(record.Call(0, 0, now, number))
         now += 1000 << 21
     summary, ledger, _ = busy_profile()._whole()

@@ -1,49 +1,40 @@
-"""The envelope of everything that is saved: a version, a checksum, JSON, and raw bytes.
+"""Serializes a model's data without pickle: JSON for its structure, and raw bytes for its tensors.
 
 docs/saved-models.md gives the layout.
 """
 
 import contextlib
-import hashlib
 import json
 import math
-import struct
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-MAGIC = b"\x89NEURONSIM\r\n"
+from .. import envelope
+from ..envelope import MAGIC as MAGIC
+from ..envelope import FormatError
+
 VERSION = 2
 
-# The magic, the version, the length of the whole and of the JSON, and the SHA-256 of all that follows.
-_HEADER = struct.Struct("<12sIQQ32s")
-_NAMED = {
+_TORCH_CONSTANTS = {
     str(item): item
     for item in vars(torch).values()
     if isinstance(item, torch.dtype | torch.layout | torch.memory_format)
 }
 
 
-class FormatError(ValueError):
-    """A saved file is not ours, is damaged, or is newer than this release."""
-
-
 def pack(kind: str, content: Any) -> bytes:
     """`content` is made of Python's plain values, bytes, tensors, and PyTorch's dtypes and the like."""
-    writer = _Writer()
-    text = json.dumps({"kind": kind, "content": writer.encode(content)}, separators=(",", ":")).encode()
-    digest = hashlib.sha256(text)
-    for blob in writer.blobs:
-        digest.update(blob)
-    length = _HEADER.size + len(text) + writer.length
-    return b"".join([_HEADER.pack(MAGIC, VERSION, length, len(text), digest.digest()), text, *writer.blobs])
+    encoder = _Encoder()
+    text = json.dumps({"kind": kind, "content": encoder.encode(content)}, separators=(",", ":")).encode()
+    return envelope.wrap(VERSION, text, *encoder.blobs)
 
 
 @contextlib.contextmanager
 def unpacked(data: bytes, kind: str, name: str) -> Iterator[Any]:
-    """The content. Whatever goes wrong in the block, as it makes sense of that, is blamed on the file."""
-    text, blobs = _verified(data, name)
+    """Yields what `pack` was given. Any error inside the block becomes a FormatError that names the file."""
+    text, blobs = envelope.unwrap(data, VERSION, name)
     try:
         document = json.loads(text)
         if document["kind"] != kind:
@@ -54,34 +45,8 @@ def unpacked(data: bytes, kind: str, name: str) -> Iterator[Any]:
         raise FormatError(f"{name} cannot be loaded: {why.rstrip('.')}.") from error
 
 
-def _verified(data: bytes, name: str) -> tuple[bytes, memoryview]:
-    if not MAGIC.startswith(data[: len(MAGIC)]):
-        raise FormatError(f"{name} was not saved by torch-neuronsim. Trace the model again here.")
-    if len(data) < _HEADER.size:
-        raise FormatError(f"{name} is truncated: it has {len(data)} bytes. Copy or save it again.")
-    _, version, length, text_length, digest = _HEADER.unpack_from(data)
-    if version > VERSION:
-        raise FormatError(
-            f"{name} has format version {version}, which is newer than this release's {VERSION}. "
-            "Upgrade torch-neuronsim."
-        )
-    if len(data) < length:
-        raise FormatError(
-            f"{name} is truncated: it has {len(data)} of {length} bytes. Copy or save it again."
-        )
-    body = memoryview(data)[_HEADER.size :]
-    if (
-        version < 1
-        or len(data) > length
-        or text_length > len(body)
-        or hashlib.sha256(body).digest() != digest
-    ):
-        raise FormatError(f"{name} was altered or damaged: its checksum is wrong. Copy or save it again.")
-    return bytes(body[:text_length]), body[text_length:]
-
-
-class _Writer:
-    """What JSON lacks becomes an object whose one key names its type. Equal bytes are stored once."""
+class _Encoder:
+    """Encodes values as JSON, where other types are objects whose one key names them. Equal blobs are shared."""
 
     def __init__(self) -> None:
         self.blobs: dict[bytes, int] = {}
@@ -135,11 +100,11 @@ def _decode(item: Any, blobs: memoryview) -> Any:
         case {"bytes": [int(start), int(length)]}:
             return bytes(blobs[start : start + length])
         case {"torch": str(name)}:
-            return _NAMED[name]
+            return _TORCH_CONSTANTS[name]
         case {"device": str(name)}:
             return torch.device(name)
         case {"tensor": [str(name), list(shape), int(start), int(length)]}:
-            dtype: Any = _NAMED[name]
+            dtype: Any = _TORCH_CONSTANTS[name]
             if not length:
                 return torch.empty(0, dtype=dtype, device="cpu").view(shape)
             return torch.frombuffer(bytearray(blobs[start : start + length]), dtype=dtype).view(shape)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import warnings
 import zlib
@@ -14,10 +13,11 @@ from urllib.parse import unquote, urlsplit
 
 import platformdirs
 
+from .. import envelope
 from ..errors import OptionError
 from ..files import write_atomically
 
-FORMAT = b"neuronsim cache 1\n"
+VERSION = 1
 
 _DEFAULT_CAP_MB = 1024
 _PAGE_BYTES = 4096
@@ -51,13 +51,13 @@ class Store(NamedTuple):
         path = self._path(key, variant)
         try:
             stored = path.read_bytes() if path.stat().st_size <= self.cap_bytes else b""
-        except OSError:
+            label, compressed = envelope.unwrap(stored, VERSION, path.name)
+        except (OSError, envelope.FormatError):
             return None
-        header = len(FORMAT) + hashlib.sha256().digest_size
-        if stored[:header] != _header(path, stored[header:]):
+        if label != _label(path):
             return None
         self.touch(key, variant)
-        return zlib.decompress(stored[header:])
+        return zlib.decompress(compressed)
 
     def touch(self, key: str, variant: str = "") -> bool:
         """Mark the entry as used, and say whether that could be done."""
@@ -75,8 +75,8 @@ class Store(NamedTuple):
         return sorted(name[len(key) : -len(".entry")] for name in names if name.startswith(key))
 
     def write(self, key: str, content: bytes, variant: str = "") -> None:
-        path, packed = self._path(key, variant), zlib.compress(content, 1)
-        stored = _header(path, packed) + packed
+        path = self._path(key, variant)
+        stored = envelope.wrap(VERSION, _label(path), zlib.compress(content, 1))
         if self.root in _unwritable or len(stored) > self.cap_bytes:
             return
         try:
@@ -111,7 +111,8 @@ class Store(NamedTuple):
         """The ledger has a byte for each page in use. Appends are atomic, so its length is a shared counter."""
         with open(self.root / _LEDGER, "ab", buffering=0) as ledger:
             ledger.write(bytes(pages))
-            if (counted := ledger.tell()) * _PAGE_BYTES > self.cap_bytes:
+            counted = ledger.tell()
+            if counted * _PAGE_BYTES > self.cap_bytes:
                 kept = self._evict()
                 ledger.truncate(kept + max(0, os.fstat(ledger.fileno()).st_size - counted))
 
@@ -127,7 +128,7 @@ class Store(NamedTuple):
         return left
 
     def _files(self) -> Iterator[tuple[int, int, Path]]:
-        """Our own files alone, with the partial files of writers that died: the folder may hold others."""
+        """Our own files alone, with the temporary files of writers that died: the folder may hold others."""
         for pattern in (f"{_SHARD}/{_SHARD}*.entry", f"{_SHARD}/.*.partial"):
             for path in self.root.glob(pattern):
                 with contextlib.suppress(FileNotFoundError):
@@ -136,10 +137,11 @@ class Store(NamedTuple):
 
 
 def _folder(place: str | None) -> str | None:
-    """A script that names a remote cache still runs, with a local one."""
+    """The local folder that a path or URL names. A remote cache only warns, so that its script still runs."""
     if not place or "://" not in place:
         return place
-    if (url := urlsplit(place)).scheme == "file" and url.netloc in ("", "localhost"):
+    url = urlsplit(place)
+    if url.scheme == "file" and url.netloc in ("", "localhost"):
         return unquote(url.path)
     warnings.warn(
         f"The compile cache cannot be at {place}, which is no local folder, so that setting is passed over.",
@@ -149,9 +151,9 @@ def _folder(place: str | None) -> str | None:
     return None
 
 
-def _header(path: Path, packed: bytes) -> bytes:
-    """The checksum covers the name, so an entry is of no use under another key."""
-    return FORMAT + hashlib.sha256(path.name.encode() + packed).digest()
+def _label(path: Path) -> bytes:
+    """An entry's metadata, which makes it of no use under another key or to another version."""
+    return f"cache entry {VERSION} {path.name}".encode()
 
 
 def _pages(nbytes: int) -> int:

@@ -1,4 +1,4 @@
-"""The `neuronsim` command. A subcommand is a module with `add_to`, and imports torch only when it runs."""
+"""The `neuronsim` command. A subcommand is a module with `register`, and imports torch only when it runs."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=next(versions, "not installed"))
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for each in _SUBCOMMANDS:
-        each.add_to(subcommands)
+        each.register(subcommands)
     return parser
 
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     wants_traceback = getattr(arguments, "traceback", False)
     try:
         with contextlib.nullcontext() if wants_traceback else console.plain_warnings():
-            code = arguments.act(arguments) or 0
+            code = arguments.handler(arguments) or 0
         sys.stdout.flush()
         return code
     except BrokenPipeError:
@@ -44,5 +44,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         if isinstance(error, KeyboardInterrupt):
             return 130
-        print(f"neuronsim: error: {console.message(error)}", file=sys.stderr)
+        print(f"neuronsim: error: {console.error_message(error)}", file=sys.stderr)
         return 2

@@ -1,14 +1,13 @@
 """`neuronsim accuracy`: which module a narrow type hurts."""
 
 import argparse
-from typing import Any
 
 from ..options import Options
 from ..reports.accuracy_report import as_text
 from . import console, flags
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     summary = "give each module's error against float32 eager, and the first NaN or overflow"
     parser = flags.add_command(subcommands, "accuracy", summary, _accuracy)
     parser.epilog = "A float32 model is checked under --auto-cast matmult, unless you choose."
@@ -27,7 +26,7 @@ def _accuracy(arguments: argparse.Namespace) -> None:
     if is_auto_cast and not arguments.dtype:
         # It narrows float32 alone, and would find nothing to do in a model that is stored narrow.
         arguments.dtype = "float32"
-    with console.working(arguments.model) as begin:
+    with console.progress(arguments.model) as begin:
         begin("loading")
         from ..reports.accuracy import check_accuracy
         from . import workloads

@@ -15,7 +15,7 @@ _MODELS_STEP = 32
 _MOST_ESTIMATES = 256
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     parser = flags.add_command(
         subcommands, "buckets", "choose the best bucket sizes for a list of lengths", _buckets
     )
@@ -27,8 +27,8 @@ def add_to(subcommands: Any) -> None:
     parser.add_argument(
         "--budget", type=flags.positive, default=4, metavar="N", help="most buckets (default: 4)"
     )
-    meaning = f"sizes are multiples of N (default: 1, or {_MODELS_STEP} with --model)"
-    parser.add_argument("--multiple", type=flags.positive, metavar="N", help=meaning)
+    help_text = f"sizes are multiples of N (default: 1, or {_MODELS_STEP} with --model)"
+    parser.add_argument("--multiple", type=flags.positive, metavar="N", help=help_text)
     flags.add_model_flags(parser, "--model", settings=("dtype", "batch"))
     flags.add_compile_flags(parser)
     flags.add_formats(parser, "json")
@@ -38,9 +38,10 @@ def add_to(subcommands: Any) -> None:
 def _buckets(arguments: argparse.Namespace) -> None:
     from ..reports.buckets import suggest_buckets
 
-    of_model = ("architecture", "keep_float32", "option", *flags.SETTINGS)
-    if not arguments.model and (idle := [name for name in of_model if getattr(arguments, name, None)]):
-        raise ValueError(f"--{idle[0].replace('_', '-')} bears on a model's latency alone; add --model.")
+    model_flags = ("architecture", "keep_float32", "option", *flags.SETTINGS)
+    given = [name for name in model_flags if getattr(arguments, name, None)]
+    if given and not arguments.model:
+        raise ValueError(f"--{given[0].replace('_', '-')} bears on a model's latency alone; add --model.")
     lengths = read_lengths(arguments.lengths, arguments.column)
     step = arguments.multiple or (_MODELS_STEP if arguments.model else 1)
     candidates = {length + -length % step for length in lengths}
@@ -48,7 +49,7 @@ def _buckets(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"That takes {len(candidates)} estimates, and {_MOST_ESTIMATES} are allowed; raise --multiple."
         )
-    with console.working(arguments.model or arguments.lengths, len(candidates)) as begin:
+    with console.progress(arguments.model or arguments.lengths, len(candidates)) as begin:
 
         @functools.cache
         def summary_at(seq: int) -> dict[str, Any]:
@@ -60,8 +61,8 @@ def _buckets(arguments: argparse.Namespace) -> None:
 
         cost = latency_s if arguments.model else float
         sizes = suggest_buckets(lengths, arguments.budget, cost=cost, candidates=candidates)
-    held = Counter(sizes[bisect.bisect_left(sizes, length)] for length in lengths)
-    padded = sum(bucket * count for bucket, count in held.items())
+    counts = Counter(sizes[bisect.bisect_left(sizes, length)] for length in lengths)
+    padded = sum(bucket * count for bucket, count in counts.items())
     padding = padded - sum(lengths)
     latencies = [latency_s(bucket) for bucket in sizes] if arguments.model else None
     summaries = {bucket: summary_at(bucket) for bucket in sizes if arguments.model}
@@ -70,18 +71,18 @@ def _buckets(arguments: argparse.Namespace) -> None:
     if arguments.format == "json":
         answer = {
             "buckets": sizes,
-            "counts": [held[each] for each in sizes],
+            "counts": [counts[each] for each in sizes],
             "padding_fraction": padding / padded,
         }
         console.print_json(
             answer | ({"latency_s": latencies, "fits": fits, "host_ops": host_ops} if latencies else {})
         )
         return
-    columns: dict[str, list[Any]] = {"bucket": sizes, "lengths": [held[each] for each in sizes]}
+    columns: dict[str, list[Any]] = {"bucket": sizes, "lengths": [counts[each] for each in sizes]}
     columns |= {"latency": list(map(duration, latencies))} if latencies else {}
     columns |= {} if all(fits) else {"fits": ["yes" if each else "no" for each in fits]}
     if host_ops:
-        print(console.uncounted(host_ops), end="\n\n")
+        print(console.host_ops_notice(host_ops), end="\n\n")
     print(
         f"Pad these {len(lengths):,} lengths to {sizes}. Padding is then {share(padding, padded)} of the elements.\n"
     )

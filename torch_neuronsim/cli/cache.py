@@ -1,7 +1,6 @@
 """`neuronsim cache`: where the compile cache is, and how full."""
 
 import argparse
-from typing import Any
 
 from ..cache.store import Store
 from ..options import Options
@@ -9,10 +8,10 @@ from ..reports.formats import size
 from . import console, flags
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     parser = flags.add_command(subcommands, "cache", "show or clear the compile cache", _cache)
-    meaning = "clear deletes the entries, and no other file in the folder"
-    parser.add_argument("action", nargs="?", choices=("info", "clear"), default="info", help=meaning)
+    help_text = "clear deletes the entries, and no other file in the folder"
+    parser.add_argument("action", nargs="?", choices=("info", "clear"), default="info", help=help_text)
     flags.add_formats(parser, "json")
 
 

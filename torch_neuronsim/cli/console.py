@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import re
@@ -27,13 +28,13 @@ def print_csv(rows: Iterable[Mapping[str, Any]]) -> None:
     print(to_csv(rows).replace("\r\n", "\n"), end="")
 
 
-def uncounted(host_ops: Iterable[str]) -> str:
+def host_ops_notice(host_ops: Iterable[str]) -> str:
     """The first line of an answer that leaves work out."""
     return f"Some ops ran on the host, and their time is not counted: {', '.join(host_ops)}."
 
 
 @contextlib.contextmanager
-def working(task: str, steps: int | None = None) -> Iterator[Callable[[str], None]]:
+def progress(task: str, steps: int | None = None) -> Iterator[Callable[[str], None]]:
     """A progress bar, if there is a terminal. Call what this yields as each step begins."""
     with contextlib.ExitStack() as stack:
         begin = stack.enter_context(_bar(task, steps)) if sys.stderr.isatty() else lambda step: None
@@ -49,14 +50,9 @@ def _bar(task: str, steps: int | None) -> Iterator[Callable[[str], None]]:
 
     label = TextColumn("{task.description}", markup=False)
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), label
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as progress:
-        bar, begun = progress.add_task(task, total=steps), list[str]()
-
-        def begin(step: str) -> None:
-            progress.update(bar, description=f"{task}: {step}", completed=len(begun))
-            begun.append(step)
-
-        yield begin
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task_id, completed = bar.add_task(task, total=steps), itertools.count()
+        yield lambda step: bar.update(task_id, description=f"{task}: {step}", completed=next(completed))
 
 
 @contextlib.contextmanager
@@ -70,7 +66,7 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
-def message(error: BaseException) -> str:
+def error_message(error: BaseException) -> str:
     """The cause of an error, without what Dynamo wraps around it."""
     error = getattr(error, "inner_exception", error)
     if isinstance(error, OSError) and error.filename:

@@ -33,8 +33,8 @@ class _Budget(NamedTuple):
     amount: float
     unit: str
 
-    def breach(self, old: Figures, new: Figures, uncounted: Iterable[str]) -> str | None:
-        """`uncounted` are the host ops that could account for a pass."""
+    def violation(self, old: Figures, new: Figures, uncounted: Iterable[str]) -> str | None:
+        """Why the budget is broken, if it is. `uncounted` are the host ops that could account for a pass."""
         shared = old.keys() & new.keys()
         name = next(
             (x for x in (self.figure, f"{self.figure}_s", f"{self.figure}_bytes") if x in shared), None
@@ -54,14 +54,14 @@ class _Budget(NamedTuple):
             else self.amount * units[self.unit]
         )
         if not (worse * (new[name] - limit) <= 0 or math.isclose(new[name], limit)):
-            return f"{name} is {_shown(name, new[name])}, and its budget is {_shown(name, limit)}."
+            return f"{name} is {_format(name, new[name])}, and its budget is {_format(name, limit)}."
         if name != "host_ops" and (ops := ", ".join(uncounted)):
             remedy = "" if self.unit == "%" else " To accept that, add a budget for host_ops."
             return f"{name} leaves out ops that ran on the host: {ops}.{remedy}"
         return None
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     parser = flags.add_command(subcommands, "diff", "compare two saved profiles, with budgets for CI", _diff)
     parser.epilog = "The exit code is 1 if a budget is broken. Ceasing to fit, or a new host op, breaks any."
     parser.add_argument("old", metavar="OLD", help="a file from --save, or the output of --json")
@@ -78,7 +78,8 @@ def add_to(subcommands: Any) -> None:
 
 
 def _budget(text: str) -> _Budget:
-    if not (parts := re.fullmatch(r"([\w.]+)=\+?(\d*\.?\d+(?:e[-+]?\d+)?) ?([^\d.,]*)", text)):
+    parts = re.fullmatch(r"([\w.]+)=\+?(\d*\.?\d+(?:e[-+]?\d+)?) ?([^\d.,]*)", text)
+    if not parts:
         raise argparse.ArgumentTypeError(f"write FIGURE=LIMIT, as in latency=5% or latency=2ms, not {text!r}")
     return _Budget(parts[1], float(parts[2]), parts[3])
 
@@ -86,37 +87,37 @@ def _budget(text: str) -> _Budget:
 def _diff(arguments: argparse.Namespace) -> int:
     (before, old_modules), (after, new_modules) = _read(arguments.old), _read(arguments.new)
     old, new = dict(_figures(before)), dict(_figures(after))
-    breaches = list(_breaches(arguments.budget, before, after))
+    violations = list(_violations(arguments.budget, before, after))
     figures = {name: (old[name], new[name]) for name in old if name in new and old[name] != new[name]}
     times = {name: (old_modules.get(name, 0), new_modules.get(name, 0)) for name in old_modules | new_modules}
     moved = [each for each in times.items() if each[1][0] != each[1][1] and old_modules and new_modules]
     modules = dict(sorted(moved, key=lambda each: -abs(each[1][1] - each[1][0])))
     if arguments.format == "json":
         console.print_json(
-            {"old": before, "new": after, "module_time_s": modules, "broken_budgets": breaches}
+            {"old": before, "new": after, "module_time_s": modules, "broken_budgets": violations}
         )
     else:
         facts = {key: (before.get(key), after.get(key)) for key in ("target", "fits", "bound_by")}
         if host_ops := {**before.get("host_ops", {}), **after.get("host_ops", {})}:
-            print(console.uncounted(host_ops), end="\n\n")
+            print(console.host_ops_notice(host_ops), end="\n\n")
         print(_as_text(facts, figures, modules))
         if arguments.budget:
             print(
                 "",
-                *(f"Over budget: {text}" for text in breaches) if breaches else ["Within budget."],
+                *(f"Over budget: {text}" for text in violations) if violations else ["Within budget."],
                 sep="\n",
             )
-    return 1 if breaches else 0
+    return 1 if violations else 0
 
 
-def _breaches(budgets: list[_Budget], before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+def _violations(budgets: list[_Budget], before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
     old, new = dict(_figures(before)), dict(_figures(after))
     on_host = Counter[str](after.get("host_ops"))
     added = on_host - Counter(before.get("host_ops"))
     is_accepted = any(each.figure == "host_ops" for each in budgets)
     for each in budgets:
         # A percentage compares like with like if both leave out the same work. A limit needs all of it.
-        if text := each.breach(old, new, added if each.unit == "%" else () if is_accepted else on_host):
+        if text := each.violation(old, new, added if each.unit == "%" else () if is_accepted else on_host):
             yield text
     if budgets and before.get("kernels") and after.get("kernels") == 0:
         yield "Nothing runs on the device any more."
@@ -149,7 +150,7 @@ def _figures(summary: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{name}", value
 
 
-def _shown(name: str, value: float) -> str:
+def _format(name: str, value: float) -> str:
     return figure(name.partition(".")[0], value)[1]
 
 
@@ -159,7 +160,7 @@ def _change(old: float, new: float) -> str:
 
 def _as_text(facts: Mapping[str, Any], figures: Mapping[str, Any], modules: Mapping[str, Any]) -> str:
     rows: list[tuple[Any, ...]] = [(name, old, new, "") for name, (old, new) in facts.items() if old != new]
-    rows += [(name, *(_shown(name, x) for x in pair), _change(*pair)) for name, pair in figures.items()]
+    rows += [(name, *(_format(name, x) for x in pair), _change(*pair)) for name, pair in figures.items()]
     tables = [table(("figure", "old", "new", "change"), rows, left=("figure",))] if rows else []
     if rows := [(name, *map(duration, pair), _change(*pair)) for name, pair in modules.items()]:
         tables.append(table(("module", "old", "new", "change"), rows[:_MODULES_SHOWN], left=("module",)))

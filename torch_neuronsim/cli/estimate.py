@@ -8,14 +8,14 @@ from . import console, flags, outputs
 
 
 class Prediction(NamedTuple):
-    """`settings` are as given, or else as the model has them."""
+    """A profile, with a title for it and the settings that were given or that the model has."""
 
     subject: str
     settings: dict[str, Any]
     profile: Profile
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     summary = "say whether a model fits, its latency, what bounds it and its costliest modules"
     parser = flags.add_command(subcommands, "estimate", summary, _estimate)
     add_flags(parser)
@@ -85,12 +85,12 @@ def _generation(arguments: argparse.Namespace, options: dict[str, Any]) -> Predi
 
 def _estimate(arguments: argparse.Namespace) -> None:
     check_flags(arguments)
-    with console.working(arguments.model) as begin:
+    with console.progress(arguments.model) as begin:
         begin("compiling")
         subject, _, profile = predict(arguments)
         begin("timing")
         summary = profile.summary()
-        outputs.write(profile, outputs.asked_for(arguments))
+        outputs.write(profile, outputs.requested_paths(arguments))
     if arguments.format == "json":
         console.print_json(summary)
     else:
@@ -99,7 +99,7 @@ def _estimate(arguments: argparse.Namespace) -> None:
 
 def _explain(arguments: argparse.Namespace) -> None:
     options = flags.options_of(arguments) | {"fallback": "allow"}
-    with console.working(arguments.model):
+    with console.progress(arguments.model):
         from ..reports.explanation import Explanation
         from . import workloads
 

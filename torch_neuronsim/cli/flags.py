@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin, get_type_hints
 
 from ..errors import suggest
 from ..options import Options
@@ -14,7 +14,8 @@ from ..target_files import load_target
 if TYPE_CHECKING:
     from ..compiler.toolchain import Toolchain
 
-Act = Callable[[argparse.Namespace], int | None]
+Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Handler = Callable[[argparse.Namespace], int | None]
 
 _OPTIONS = get_type_hints(Options)
 _JSON_WORDS = {"True": "true", "False": "false"}
@@ -22,11 +23,11 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def add_command(
-    subcommands: Any, name: str, summary: str, act: Act, **keywords: Any
+    subcommands: Subcommands, name: str, summary: str, handler: Handler, **keywords: Any
 ) -> argparse.ArgumentParser:
     parser = subcommands.add_parser(name, help=summary, description=summary, **keywords)
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
-    parser.set_defaults(act=act)
+    parser.set_defaults(handler=handler)
     return parser
 
 
@@ -38,7 +39,8 @@ def positive(text: str) -> int:
 
 def _one_of(*choices: str, **short: str) -> Callable[[str], str]:
     def chosen(text: str) -> str:
-        if (name := short.get(text.lower(), text.lower())) not in choices:
+        name = short.get(text.lower(), text.lower())
+        if name not in choices:
             raise argparse.ArgumentTypeError(f"it cannot be {text!r}. {suggest(text, [*choices, *short])}")
         return name
 
@@ -71,11 +73,13 @@ SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
 }
 
 
-def add_settings(group: Any, *names: str, many: bool = False) -> None:
+def add_settings(group: argparse._ActionsContainer, *names: str, many: bool = False) -> None:
     for name in names:
-        parse, metavar, meaning = SETTINGS[name]
-        how = {"type": _listed(parse), "nargs": "+", "action": _Flatten} if many else {"type": parse}
-        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning, **how)
+        parse, metavar, help_text = SETTINGS[name]
+        how: dict[str, Any] = (
+            {"type": _listed(parse), "nargs": "+", "action": _Flatten} if many else {"type": parse}
+        )
+        group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=help_text, **how)
 
 
 def _listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -91,8 +95,8 @@ class _Flatten(argparse.Action):
 def add_formats(parser: argparse.ArgumentParser, *formats: str) -> None:
     group = parser.add_mutually_exclusive_group()
     for name in formats:
-        meaning = f"print the answer alone, as {name.upper()}"
-        group.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=meaning)
+        help_text = f"print the answer alone, as {name.upper()}"
+        group.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=help_text)
 
 
 def add_model_flags(
@@ -101,8 +105,8 @@ def add_model_flags(
     settings: Sequence[str] = ("dtype", "batch", "seq"),
     many: bool = False,
 ) -> None:
-    meaning = "a Hugging Face name or folder, FILE.py:FACTORY, or an archive from torch.export.save"
-    parser.add_argument(name, metavar="MODEL", help=meaning)
+    help_text = "a Hugging Face name or folder, FILE.py:FACTORY, or an archive from torch.export.save"
+    parser.add_argument(name, metavar="MODEL", help=help_text)
     group = parser.add_argument_group("the model and its inputs")
     group.add_argument(
         "--architecture", metavar="CLASS", help="a class of transformers (default: the config's)"
@@ -152,7 +156,8 @@ def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
             options[name] = earlier + value
         elif earlier != value:
             raise ValueError(f"{name} is given twice, as {earlier!r} and as {value!r}. Give it once.")
-    if (target := options.get("target", "")).lower().endswith(".toml") or "/" in target:
+    target = options.get("target", "")
+    if target.lower().endswith(".toml") or "/" in target:
         options["target"] = load_target(target)
     if Options.parse(options).auto_cast == "none" and "auto_cast_type" in options:
         options.setdefault("auto_cast", "matmult")

@@ -14,7 +14,7 @@ _NEW_TOKENS = 64
 _BUCKET = 128
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     summary = "stream a language model's answer from the simulated chip, and predict its rate"
     parser = flags.add_command(subcommands, "generate", summary, _generate)
     parser.add_argument(
@@ -24,10 +24,10 @@ def add_to(subcommands: Any) -> None:
     parser.add_argument(
         "--chat", action="store_true", help="send the prompt through the model's chat template"
     )
-    most = f"the most tokens to generate (default: {_NEW_TOKENS})"
-    parser.add_argument("--new-tokens", type=flags.positive, default=_NEW_TOKENS, metavar="N", help=most)
-    heat = "sample at this temperature (default: 0, which is greedy)"
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help=heat)
+    help_text = f"the most tokens to generate (default: {_NEW_TOKENS})"
+    parser.add_argument("--new-tokens", type=flags.positive, default=_NEW_TOKENS, metavar="N", help=help_text)
+    help_text = "sample at this temperature (default: 0, which is greedy)"
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help=help_text)
     flags.add_settings(parser.add_argument_group("the chip and the model"), "target", "lnc", "tp", "dtype")
 
 
@@ -69,7 +69,7 @@ def _answer(arguments: argparse.Namespace, config: Any, dtype: Any, target: str)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     prompt = _tokenized(tokenizer, arguments.prompt, arguments.chat)
     model = model_for(prompt.input_ids.shape[1])
-    with console.working(f"Compiling {arguments.model}"), tempfile.TemporaryDirectory() as folder:
+    with console.progress(f"Compiling {arguments.model}"), tempfile.TemporaryDirectory() as folder:
         model.compile(folder)
         model.load(folder)
     with generation.application.dispatcher_of(model).timed() as calls:

@@ -21,13 +21,14 @@ _UNLIKELY_NAME = re.compile(
 )
 _COUNT_NAME = re.compile(r"counts?|freq(uency)?", re.IGNORECASE)
 # A comment, a code fence or Excel's hint at the delimiter, but not an error such as #N/A.
-_REMARK = re.compile(r"^ *(#(?![A-Z/0]+[!?]?$)|//|```|sep=).*", re.MULTILINE)
+_COMMENT = re.compile(r"^ *(#(?![A-Z/0]+[!?]?$)|//|```|sep=).*", re.MULTILINE)
 _QUOTED = re.compile(r'(?<![^\n\t;|, ])"[^"]*+(?:""[^"]*+)*+"')
 # A quoted prompt may have lines that look like comments.
-_QUOTED_OR_REMARK = re.compile(f"({_QUOTED.pattern})|{_REMARK.pattern}", re.MULTILINE)
+_QUOTED_OR_COMMENT = re.compile(f"({_QUOTED.pattern})|{_COMMENT.pattern}", re.MULTILINE)
+_BETWEEN_RECORDS = re.compile(r"(?<=[]}])(?=[ \t]*\n\s*[\[{])")
 _NO_VALUE = re.compile(r"#.*|nan|inf(inity)?|n/?a|null|none|-?", re.IGNORECASE)
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
-_FIGURE = re.compile(r"['+-]?[\d.][\d.,' ]*(e[-+]?\d+| ?[a-z%]*)", re.IGNORECASE)
+_NUMBER = re.compile(r"['+-]?[\d.][\d.,' ]*(e[-+]?\d+| ?[a-z%]*)", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,'\u2019 \u202f]\d{3})+(\.0+)?")
 
 # Where something is in the file, and what it is.
@@ -38,12 +39,13 @@ _Cell = tuple[str, Any]
 def read_lengths(path: str, column: str | None = None) -> list[int]:
     """Numbers alone, a column of a table, a JSON list, or a field of JSON records."""
     text = read_text(path, _LARGEST_FILE)
-    if (plain := _REMARK.sub("", text)).lstrip().startswith(("[", "{")):
-        cells = _in_json(plain, column)
+    uncommented = _COMMENT.sub("", text)
+    if uncommented.lstrip().startswith(("[", "{")):
+        cells = _json_cells(uncommented, column)
     else:
-        cells = _in_table(_QUOTED_OR_REMARK.sub(r"\1", text), column)
+        cells = _table_cells(_QUOTED_OR_COMMENT.sub(r"\1", text), column)
     try:
-        lengths = [_length(*cell) for cell in cells]
+        lengths = [_parse_length(*cell) for cell in cells]
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     if not lengths:
@@ -51,7 +53,7 @@ def read_lengths(path: str, column: str | None = None) -> list[int]:
     return lengths
 
 
-def _length(where: str, cell: Any) -> int:
+def _parse_length(where: str, cell: Any) -> int:
     text = str(cell).strip().removeprefix("'")
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
         raise ValueError(f"{where} has {text}, whose dot may mark decimals or thousands. Write digits alone.")
@@ -64,7 +66,7 @@ def _length(where: str, cell: Any) -> int:
     return int(number)
 
 
-def _chosen(names: list[str], column: str | None) -> int:
+def _column_index(names: list[str], column: str | None) -> int:
     folded = [name.strip().casefold() for name in names]
     if column:
         if folded.count(column.casefold()) == 1:
@@ -85,27 +87,24 @@ def _chosen(names: list[str], column: str | None) -> int:
     return likely[0]
 
 
-def _in_json(text: str, column: str | None) -> Iterator[_Cell]:
-    decoder, blank, items, at = json.JSONDecoder(), re.compile(r"\s*"), [], len(text) - len(text.lstrip())
-    while at < len(text):
-        try:
-            item, at = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"this is not valid JSON: {error}.") from None
-        items.append(item)
-        at = blank.match(text, at).end()  # type: ignore[union-attr]
+def _json_cells(text: str, column: str | None) -> Iterator[_Cell]:
+    """The items of a list, or the records of JSON Lines, which are read as one."""
+    try:
+        items = json.loads(f"[{_BETWEEN_RECORDS.sub(',', text)}]")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"this is not valid JSON: {error}.") from None
 
     def field(item: Any) -> Any:
-        return list(item.values())[_chosen(list(item), column)] if isinstance(item, dict) else item
+        return list(item.values())[_column_index(list(item), column)] if isinstance(item, dict) else item
 
-    if len(items) == 1 and isinstance(whole := field(items[0]), list):
-        items = whole
+    if len(items) == 1 and isinstance(field(items[0]), list):
+        items = field(items[0])
     yield from ((f"item {number}", field(item)) for number, item in enumerate(items, 1))
 
 
-def _in_table(text: str, column: str | None) -> Iterator[_Cell]:
+def _table_cells(text: str, column: str | None) -> Iterator[_Cell]:
     rows = _rows(text)
-    start = _first_sample(rows, column)
+    start = _first_data_row(rows, column)
     header = rows[start - 1][1] if start else []
     if not header and len(rows) == 1 and not column:
         where, cells = rows[0]
@@ -115,7 +114,7 @@ def _in_table(text: str, column: str | None) -> Iterator[_Cell]:
         return
     widest = max((len(cells) for _, cells in rows[start:]), default=1)
     names = header or [str(n + 1) for n in range(widest if column else 1)]
-    position = _chosen(names, column) if start < len(rows) else 0
+    position = _column_index(names, column) if start < len(rows) else 0
     for where, cells in rows[start:]:
         if len(cells) > len(names):
             raise ValueError(
@@ -128,9 +127,9 @@ def _in_table(text: str, column: str | None) -> Iterator[_Cell]:
             yield where, cells[position] if position < len(cells) else ""
 
 
-def _first_sample(rows: list[_Row], column: str | None) -> int:
-    """The number of the row after the header. Titles may come before that, and a spoilt sample after it."""
-    lead = [cells for _, cells in takewhile(lambda row: not any(map(_FIGURE.fullmatch, row[1])), rows)]
+def _first_data_row(rows: list[_Row], column: str | None) -> int:
+    """The number of the row after the header. Titles may come before that, and an invalid value after it."""
+    lead = [cells for _, cells in takewhile(lambda row: not any(map(_NUMBER.fullmatch, row[1])), rows)]
 
     def likeness(number: int) -> tuple[int, bool, int]:
         cells = lead[number]
@@ -140,11 +139,24 @@ def _first_sample(rows: list[_Row], column: str | None) -> int:
     return max(headers, key=likeness, default=-1) + 1
 
 
+def _delimiter(text: str) -> str:
+    """Sniffed from the later rows, since titles and quoted text do not follow the table's pattern."""
+    rows = [line.strip(" ") for line in _QUOTED.sub("0", text).split("\n") if re.search(r"\d", line)]
+    sample = "\n".join(rows[len(rows) // 3 :][-100:])
+    # The sniffer would take an apostrophe for a quote, and each space of an alignment for a delimiter.
+    sample = re.sub(" +", " ", re.sub("['\"]", "", sample))
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    try:
+        return sniffer.sniff(sample, _DELIMITERS).delimiter
+    except csv.Error:
+        # A single column has none.
+        return ","
+
+
 def _rows(text: str) -> list[_Row]:
     """The cells of each line that has any, without the empty columns at either side."""
-    unquoted = _QUOTED.sub(lambda cell: re.sub(r"\D", "", cell[0]), text).split("\n")
-    sample = [line.strip(" ") for line in unquoted if re.search(r"\d", line)][-100:]
-    delimiter = next((mark for mark in _DELIMITERS if 2 * sum(mark in x for x in sample) > len(sample)), ",")
+    delimiter = _delimiter(text)
     csv.field_size_limit(_LARGEST_FILE)
     reader = csv.reader(
         (f"{line.strip(' ')}\n" for line in text.split("\n")), delimiter=delimiter, skipinitialspace=True
@@ -153,7 +165,8 @@ def _rows(text: str) -> list[_Row]:
     for raw in reader:
         cells = [cell.strip() for cell in raw]
         # In a table of one column, "" is how a missing value differs from a blank line.
-        if filled := [n for n, cell in enumerate(cells) if cell or raw == [""]]:
+        filled = [n for n, cell in enumerate(cells) if cell or raw == [""]]
+        if filled:
             rows.append((f"line {reader.line_num}", cells[: filled[-1] + 1], filled[0]))
     margin = min((first for _, _, first in rows), default=0)
     return [(where, cells[margin:]) for where, cells, _ in rows]

@@ -9,7 +9,7 @@ from ..reports.tables import table
 from . import console, flags
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     parser = flags.add_command(subcommands, "ls", "list a simulated instance's devices, and the targets", _ls)
     flags.add_settings(parser, "target", "lnc")
     flags.add_formats(parser, "json")

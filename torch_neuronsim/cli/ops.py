@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..compiler.toolchain import Toolchain
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     summary = "list the ops that run on the device, or look some up"
     parser = flags.add_command(subcommands, "ops", summary, _ops)
     parser.add_argument("names", nargs="*", metavar="OP", help="such as gelu or aten::sort")
@@ -22,13 +22,13 @@ def add_to(subcommands: Any) -> None:
 
 def _ops(arguments: argparse.Namespace) -> None:
     toolchain = flags.toolchain_of({})
-    tabled = {op.overloadpacket for op in (*toolchain.lowerings, *toolchain.decompositions)}
-    packets = list(map(_packet, arguments.names)) or sorted(tabled, key=str)
-    ways = {str(packet): _ways(packet, toolchain) for packet in packets}
+    registered = {op.overloadpacket for op in (*toolchain.lowerings, *toolchain.decompositions)}
+    packets = list(map(_packet, arguments.names)) or sorted(registered, key=str)
+    support = {str(packet): _support(packet, toolchain) for packet in packets}
     if arguments.format == "json":
-        console.print_json(ways)
+        console.print_json(support)
     else:
-        print(table(("op", "runs as"), ways.items(), left=("op", "runs as")))
+        print(table(("op", "runs as"), support.items(), left=("op", "runs as")))
 
 
 def _packet(name: str) -> Any:
@@ -41,18 +41,18 @@ def _packet(name: str) -> Any:
     return found
 
 
-def _ways(packet: Any, toolchain: Toolchain) -> str:
+def _support(packet: Any, toolchain: Toolchain) -> str:
     """What becomes of the overloads that have a rule, or else of them all."""
     from .._torch import is_composite, schema
     from .._torch.operators import tensor_overloads
 
     ops = tensor_overloads(packet)
-    ways = {
+    support = {
         f"{toolchain.lowerings[op].kind.name.lower()} lowering" for op in ops if op in toolchain.lowerings
     }
-    ways |= {"decomposition" for op in ops if op in toolchain.tracing_decompositions}
-    ways |= {"a view" for op in ops if op.is_view and not is_composite(op)}
-    if ways:
-        return " or ".join(sorted(ways))
+    support |= {"decomposition" for op in ops if op in toolchain.tracing_decompositions}
+    support |= {"a view" for op in ops if op.is_view and not is_composite(op)}
+    if support:
+        return " or ".join(sorted(support))
     is_rewritten = all(schema(op).is_mutable for op in ops) or any(map(is_composite, ops))
     return "other ops, which PyTorch chooses; `neuronsim explain` shows them" if is_rewritten else "a host op"

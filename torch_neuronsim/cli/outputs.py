@@ -16,8 +16,8 @@ _WRITERS = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("files to write")
-    for name, (_, meaning) in _WRITERS.items():
-        group.add_argument(f"--{name}", type=_writable, metavar="FILE", help=meaning)
+    for name, (_, help_text) in _WRITERS.items():
+        group.add_argument(f"--{name}", type=_writable, metavar="FILE", help=help_text)
 
 
 def _writable(text: str) -> str:
@@ -30,7 +30,7 @@ def _writable(text: str) -> str:
     return str(path)
 
 
-def asked_for(arguments: argparse.Namespace) -> dict[str, str]:
+def requested_paths(arguments: argparse.Namespace) -> dict[str, str]:
     return {name: path for name in _WRITERS if (path := getattr(arguments, name))}
 
 

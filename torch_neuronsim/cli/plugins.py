@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import PluginError
 from ..reports.tables import table
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..extensions.contributions import Contributions
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     parser = flags.add_command(subcommands, "plugins", "list the plugins, and what each supplies", _plugins)
     flags.add_formats(parser, "json")
 
@@ -22,24 +22,24 @@ def _plugins(arguments: argparse.Namespace) -> None:
     from ..extensions import discovery
     from ..extensions.contributions import collect_contributions, new_manager
 
-    ambient, rows = discovery.from_environment(), []
+    environment, rows = discovery.from_environment(), []
     entries = {entry.name: entry for entry in discovery.installed()}
     # Every plugin is loaded by itself, so that a broken one is listed and hides no other.
-    builtin, idle = discovery.select(discovery.Request(disable=tuple(entries)), discovery.Request())
+    builtin, external = discovery.select(discovery.Request(disable=tuple(entries)), discovery.Request())
     for plugin in builtin:
         rows.append(
             {
                 "name": plugin.name,
                 "state": "built in",
-                "supplies": _supplied(collect_contributions(plugin, new_manager())),
+                "supplies": _describe(collect_contributions(plugin, new_manager())),
             }
         )
-    for name, load in idle.items():
+    for name, load in external.items():
         try:
-            answers = collect_contributions(load(), new_manager())
-            waits = answers.plugin.is_opt_in and name not in ambient.plugins
-            state = "disabled" if name in ambient.disable else "opt-in" if waits else "on"
-            rows.append({"name": name, "state": state, "supplies": _supplied(answers)})
+            contributions = collect_contributions(load(), new_manager())
+            is_unrequested = contributions.plugin.is_opt_in and name not in environment.plugins
+            state = "disabled" if name in environment.disable else "opt-in" if is_unrequested else "on"
+            rows.append({"name": name, "state": state, "supplies": _describe(contributions)})
         except PluginError as error:
             rows.append({"name": name, "state": "broken", "supplies": str(error).splitlines()[0]})
     if arguments.format == "json":
@@ -49,8 +49,8 @@ def _plugins(arguments: argparse.Namespace) -> None:
         print(table(header, (list(row.values()) for row in rows), left=header))
 
 
-def _supplied(answers: Contributions) -> str:
-    named = {"targets": list(answers.targets), "passes": [each.name for each in answers.passes]}
-    counted = {"lowerings": answers.lowerings, "decompositions": answers.decompositions}
+def _describe(contributions: Contributions) -> str:
+    named = {"targets": list(contributions.targets), "passes": [each.name for each in contributions.passes]}
+    counted = {"lowerings": contributions.lowerings, "decompositions": contributions.decompositions}
     parts = [f"{noun}: {', '.join(names)}" for noun, names in named.items() if names]
     return "; ".join(parts + [f"{noun}: {len(items)}" for noun, items in counted.items() if items])

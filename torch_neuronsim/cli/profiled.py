@@ -29,4 +29,4 @@ def start(request: str) -> None:
         try:
             outputs.write(recorded, paths if has_run else {})
         except (OSError, ValueError) as error:
-            print(f"neuronsim: error: {console.message(error)}", file=sys.stderr)
+            print(f"neuronsim: error: {console.error_message(error)}", file=sys.stderr)

@@ -6,12 +6,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-from . import outputs
+from . import flags, outputs
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     summary = "run a script, which may import torch_neuronx and its kin, and profile it if asked"
     parser = subcommands.add_parser(
         "run",
@@ -25,14 +24,15 @@ def add_to(subcommands: Any) -> None:
     )
     outputs.add_flags(parser)
     parser.add_argument("words", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments")
-    parser.set_defaults(act=_run)
+    parser.set_defaults(handler=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     command = [sys.executable, *(["-m"] if arguments.is_module else []), *arguments.words]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    if (files := outputs.asked_for(arguments)) or arguments.profile:
+    files = outputs.requested_paths(arguments)
+    if files or arguments.profile:
         environment["_NEURONSIM_PROFILE"] = json.dumps([files, os.getpid()])
     if os.name == "posix":
         os.execve(sys.executable, command, environment)

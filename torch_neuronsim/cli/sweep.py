@@ -28,7 +28,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     summary = "estimate every combination of settings, and name the one with the best throughput"
     parser = flags.add_command(subcommands, "sweep", summary, _sweep)
     parser.epilog = "Each setting takes a list, as in --batch 1,2,4,8 --target inf2,trn2."
@@ -39,13 +39,14 @@ def add_to(subcommands: Any) -> None:
 def _sweep(arguments: argparse.Namespace) -> None:
     estimate.check_flags(arguments)
     lists = {name: list(dict.fromkeys(getattr(arguments, name) or [None])) for name in flags.SETTINGS}
-    if (count := math.prod(map(len, lists.values()))) > _MOST_POINTS:
+    count = math.prod(map(len, lists.values()))
+    if count > _MOST_POINTS:
         raise ValueError(
             f"These lists make {count:,} combinations, and a sweep takes {_MOST_POINTS:,}. Cut them."
         )
     varied = [name for name, values in lists.items() if len(values) > 1]
     rows = []
-    with console.working(arguments.model, count) as begin:
+    with console.progress(arguments.model, count) as begin:
         for target in lists["target"]:
             _check_target(_at(arguments, dict.fromkeys(lists) | {"target": target}))
         for values in itertools.product(*lists.values()):
@@ -67,7 +68,7 @@ def _at(arguments: argparse.Namespace, point: Row) -> argparse.Namespace:
 
 
 def _check_target(arguments: argparse.Namespace) -> None:
-    """A slip in a name stops the sweep before its long work."""
+    """A misspelt target stops the sweep before its long work."""
     flags.toolchain_of(flags.options_of(arguments) | {"logical_nc_config": 1})
 
 
@@ -80,7 +81,7 @@ def _row(arguments: argparse.Namespace) -> Row:
     except Exception as error:
         if arguments.traceback:
             raise
-        return asked | {"error": console.message(error)}
+        return asked | {"error": console.error_message(error)}
     known = asked | {name: value for name, value in settings.items() if value} | {"target": summary["target"]}
     known["lnc"] = flags.toolchain_of(flags.options_of(arguments)).target.cores
     row = {name: known[name] for name in flags.SETTINGS if name in known}
@@ -112,7 +113,7 @@ def _as_text(model: str, rows: list[Row], varied: list[str]) -> str:
     notes = [f"No estimate for {_described(row, varied)}: {row['error']}" for row in rows if "error" in row]
     host_ops = dict.fromkeys(op for row in answered for op in row["host_ops"])
     paragraphs = (
-        *([console.uncounted(host_ops)] if host_ops else []),
+        *([console.host_ops_notice(host_ops)] if host_ops else []),
         f"{model}: {_described(answered[0], fixed)}",
         table(header, cells, left=("target", "dtype", "bound by")),
         "\n".join([_best(answered, varied), *notes]),

@@ -9,7 +9,7 @@ from ..reports.tables import table
 from . import console, flags, outputs
 
 
-def add_to(subcommands: Any) -> None:
+def register(subcommands: flags.Subcommands) -> None:
     summary = "print a saved profile, or make a trace or an HTML report of it"
     parser = flags.add_command(subcommands, "view", summary, _view)
     parser.add_argument("profile", metavar="PROFILE", help="a file from --save or from Profile.save")
@@ -26,8 +26,8 @@ def _view(arguments: argparse.Namespace) -> None:
     profile = Profile.load(arguments.profile)
     key = arguments.by or ("module" if arguments.depth or arguments.format == "csv" else None)
     rows = profile.by(key, arguments.depth) if key else []
-    with console.working(arguments.profile):
-        outputs.write(profile, outputs.asked_for(arguments))
+    with console.progress(arguments.profile):
+        outputs.write(profile, outputs.requested_paths(arguments))
     if arguments.format == "json":
         console.print_json(rows if key else profile.summary())
     elif arguments.format == "csv":

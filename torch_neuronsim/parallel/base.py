@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from . import mappings
 from .core import host_device
@@ -24,7 +25,10 @@ UNSHARDED = Groups((), 1)
 
 @dataclass(frozen=True)
 class Split:
-    """Along `dim` lie fused matrices of `sizes`. Each grows with `fill` to `padded`, and is shared out evenly."""
+    """How a tensor is sharded along `dim`.
+
+    It holds fused matrices of `sizes`. Each is padded with `fill` to its size in `padded`, and divided evenly.
+    """
 
     dim: int
     groups: Groups
@@ -92,23 +96,23 @@ def sequence_axis(enabled: bool, dimension: int | None) -> int:
     return dimension or 0
 
 
-class Marking(nn.Module):
-    """Puts back the attributes of its parameters, which a deep copy or `to_empty` drops, and norms depend on."""
+class TaggedModule(nn.Module):
+    """Restores its parameters' parallel attributes after a deep copy or `to_empty`, which drop them."""
 
-    def _mark_parameters(self) -> None:
+    def _tag_parameters(self) -> None:
         raise NotImplementedError
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._mark_parameters()
+        self._tag_parameters()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)._mark_parameters()
+        super()._apply(*args, **kwargs)._tag_parameters()
         return self
 
 
-class ParallelLayer(Marking):
-    """Remembers its groups and its rank, so it still works after the parallel state has gone."""
+class ParallelLayer(TaggedModule):
+    """A layer with sharded parameters. It keeps its groups and rank, so it outlives the parallel state."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -117,7 +121,7 @@ class ParallelLayer(Marking):
     def __init__(
         self,
         dtype: torch.dtype,
-        device: Any,
+        device: Device,
         init_method: Initializer | None = None,
         keep_master_weight: bool = False,
         process_group: Any = None,
@@ -139,11 +143,12 @@ class ParallelLayer(Marking):
     def _set_shard(self, name: str, values: Tensor, split: Split) -> None:
         self._splits[name] = split
         self.register_parameter(name, nn.Parameter(values, requires_grad=values.is_floating_point()))
-        self._mark_parameters()
+        self._tag_parameters()
 
-    def _mark_parameters(self) -> None:
+    def _tag_parameters(self) -> None:
         for name, split in self._splits.items():
-            if split.groups != UNSHARDED and (shard := getattr(self, name)) is not None:
+            shard = getattr(self, name)
+            if split.groups != UNSHARDED and shard is not None:
                 stride = len(split.sizes) if len(set(split.sizes)) == 1 else 1
                 set_tensor_model_parallel_attributes(shard, True, split.dim, stride, split.groups.size)
 
@@ -160,14 +165,16 @@ class ParallelLayer(Marking):
     def init_weight_cpu(self) -> None:
         """Draw the whole weight and bias and keep this rank's shards, so that no value depends on the degree."""
         split = self._splits["weight"]
-        weight, bias = self._draw(split.shape(self.weight.shape, sum(split.sizes)), self.bias is not None)
+        weight, bias = self._init_unsharded(
+            split.shape(self.weight.shape, sum(split.sizes)), self.bias is not None
+        )
         self.master_weight = weight if self.keep_master_weight else None
         self._fill("weight", weight)
         if bias is not None:
             self._fill("bias", bias)
 
     @torch.no_grad()
-    def _draw(self, shape: tuple[int, ...], with_bias: bool) -> tuple[Tensor, Tensor | None]:
+    def _init_unsharded(self, shape: tuple[int, ...], with_bias: bool) -> tuple[Tensor, Tensor | None]:
         """A whole weight and bias, by the scheme and in the order of nn.Linear."""
         weight = torch.empty(shape, dtype=torch.promote_types(self.dtype, torch.float32), device="cpu")
         if self.arg_init_method is None:

@@ -13,8 +13,8 @@ from .._torch import training, tree_map_only
 from ..aws_flags import bf16_variable
 
 # By `id`, because tensors compare by their elements.
-_declared: dict[int, torch.dtype] = {}
-_is_inside = ContextVar("is_inside", default=False)
+_original_dtypes: dict[int, torch.dtype] = {}
+_is_on_core = ContextVar("is_inside", default=False)
 
 
 def stored_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -27,20 +27,21 @@ def stored_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def narrow(model: nn.Module) -> None:
     for tensor in _tensors(model):
-        if id(tensor) not in _declared and (dtype := stored_dtype(tensor.dtype)) != tensor.dtype:
-            _declared[id(tensor)] = tensor.dtype
-            weakref.finalize(tensor, _declared.pop, id(tensor), None)
+        dtype = stored_dtype(tensor.dtype)
+        if id(tensor) not in _original_dtypes and dtype != tensor.dtype:
+            _original_dtypes[id(tensor)] = tensor.dtype
+            weakref.finalize(tensor, _original_dtypes.pop, id(tensor), None)
             _convert(tensor, dtype)
 
 
 def restore(model: nn.Module) -> None:
     for tensor in _tensors(model):
-        if dtype := _declared.pop(id(tensor), None):
+        if dtype := _original_dtypes.pop(id(tensor), None):
             _convert(tensor, dtype)
 
 
 def is_narrowed(model: nn.Module) -> bool:
-    return bool(_declared) and any(id(tensor) in _declared for tensor in _tensors(model))
+    return bool(_original_dtypes) and any(id(tensor) in _original_dtypes for tensor in _tensors(model))
 
 
 def autocast() -> AbstractContextManager[Any]:
@@ -51,19 +52,19 @@ def autocast() -> AbstractContextManager[Any]:
 
 def call_from_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Narrow the tensors among the arguments and widen the results, as a transfer to and from the core does."""
-    if training.is_being_traced() or _is_inside.get() or not bf16_variable():
+    if training.is_being_traced() or _is_on_core.get() or not bf16_variable():
         return function(*args, **kwargs)
     given = [x for x in (*args, *kwargs.values()) if type(x) is Tensor and stored_dtype(x.dtype) != x.dtype]
     # An inference tensor would not count the writes to it.
     with torch.inference_mode(False):
         sent = {id(x): x.to(stored_dtype(x.dtype)) for x in given}
-    token = _is_inside.set(True)
+    token = _is_on_core.set(True)
     try:
         result = function(
             *(sent.get(id(x), x) for x in args), **{name: sent.get(id(x), x) for name, x in kwargs.items()}
         )
     finally:
-        _is_inside.reset(token)
+        _is_on_core.reset(token)
     for x in given:
         if training.write_count(sent[id(x)]):
             x.copy_(sent[id(x)])

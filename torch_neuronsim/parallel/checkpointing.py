@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from .._torch import tree_map_only
 from ..errors import suggest
 from . import checkpoint_files
+from .checkpoint_utils import load_state_dict_or_restore, local_path, run_on_all_ranks
 from .grid import grid
-from .saving import load_into, local_path, together
-from .sharding import rewritten, shards_of
-from .utils import also_named
+from .sharding import preprocess_checkpoint, shard_for_ranks
+from .utils import keyword_aliases
 
 
-def _own_file(folder: str | os.PathLike[str], master_dp_only: bool) -> Path:
+def _rank_file(folder: str | os.PathLike[str], master_dp_only: bool) -> Path:
     tensor, pipeline, data = map(grid().place, ("tensor", "pipeline", "data"))
     replica = "" if master_dp_only else f"_dp_rank_{data:02d}"
     return Path(local_path(folder), f"tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}{replica}", "checkpoint.pt")
 
 
-@also_named(state_dict="checkpoint", save_dir="output_dir")
+@keyword_aliases(state_dict="checkpoint", save_dir="output_dir")
 def save(
     checkpoint: Mapping[str, Any],
     output_dir: str | os.PathLike[str],
@@ -41,11 +41,11 @@ def save(
         if not master_dp_only or grid().place("data") == 0:
             checkpoint_files.write(path, tree_map_only(Tensor, stored, checkpoint), save_xser)
 
-    path = _own_file(output_dir, master_dp_only)
-    together("writing a checkpoint", write)
+    path = _rank_file(output_dir, master_dp_only)
+    run_on_all_ranks("writing a checkpoint", write)
 
 
-@also_named(load_dir="chkpt_path")
+@keyword_aliases(load_dir="chkpt_path")
 def load(
     chkpt_path: str | os.PathLike[str],
     model: nn.Module | None = None,
@@ -66,7 +66,7 @@ def load(
         raise AssertionError(
             "With sharded=False, pass the model for whose layers the checkpoint is to be cut"
         )
-    path = _own_file(chkpt_path, master_dp_only) if sharded else local_path(chkpt_path)
+    path = _rank_file(chkpt_path, master_dp_only) if sharded else local_path(chkpt_path)
     checkpoint = checkpoint_files.read(path, load_xser)
     if target is None:
         return checkpoint
@@ -79,6 +79,6 @@ def load(
     if not sharded:
         # A pipeline picks its own stages' names out of the whole model's.
         whole = getattr(target, "original_torch_module", target)
-        [state] = shards_of(rewritten(state, whole), whole, [grid().rank], strict)
-    load_into(target, state, strict)
+        [state] = shard_for_ranks(preprocess_checkpoint(state, whole), whole, [grid().rank], strict)
+    load_state_dict_or_restore(target, state, strict)
     return rest

@@ -1,4 +1,4 @@
-"""One ordinary process posing as a rank of a larger world, to build and trace a model. No socket is opened."""
+"""A fake process group, in which one process builds and traces a model as one rank of many. No socket is opened."""
 
 import sys
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from .._torch.distributed import pose_as
 from .grid import Grid, swap_grid
 
-_posing: list[Grid] = []
+_fake_worlds: list[Grid] = []
 
 
 class NxDParallelState:
@@ -40,7 +40,7 @@ class NxDParallelState:
             self.context_parallel_size,
             self.expert_model_parallel_size,
         )
-        block = _posing_in(replace(Grid.of(self.world_size, self.rank, *sizes), initializes_weights=False))
+        block = _fake_world(replace(Grid.of(self.world_size, self.rank, *sizes), initializes_weights=False))
         block.__enter__()
         self._entered.append(block)
         return self
@@ -53,33 +53,33 @@ def as_rank(
     world_size: int, rank: int, tensor_parallel_size: int = 1, pipeline_parallel_size: int = 1
 ) -> AbstractContextManager[None]:
     """As NxDParallelState, with layers that are initialised."""
-    return _posing_in(Grid.of(world_size, rank, tensor_parallel_size, pipeline_parallel_size))
+    return _fake_world(Grid.of(world_size, rank, tensor_parallel_size, pipeline_parallel_size))
 
 
 @contextmanager
-def _posing_in(grid: Grid) -> Iterator[None]:
-    if dist.is_initialized() and not _posing:
+def _fake_world(grid: Grid) -> Iterator[None]:
+    if dist.is_initialized() and not _fake_worlds:
         raise RuntimeError(
             "torch.distributed is already initialized, and NxDParallelState, as_rank and estimate_step are for "
             "a process without a group. Call initialize_model_parallel() instead, or destroy_process_group() first."
         )
     outer = swap_grid(grid)
-    _posing.append(grid)
+    _fake_worlds.append(grid)
     try:
-        _pose()
+        _set_up_fake_group()
         yield
     finally:
-        _posing.pop()
+        _fake_worlds.pop()
         swap_grid(outer)
-        _pose()
+        _set_up_fake_group()
 
 
-def _pose() -> None:
+def _set_up_fake_group() -> None:
     """Make torch.distributed report the innermost block's world, or none."""
     if dist.is_initialized():
         dist.destroy_process_group()
-    if _posing:
-        grid, hook = _posing[-1], sys.excepthook
+    if _fake_worlds:
+        grid, hook = _fake_worlds[-1], sys.excepthook
         pose_as(grid.rank, grid.world_size)
         # PyTorch would prefix every later traceback with this rank.
         sys.excepthook = hook

@@ -1,11 +1,11 @@
-"""Convolutions whose weight is shared out by output channels or by input channels."""
+"""Convolutions whose weight is sharded by output channels or by input channels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.types import Device
 
 from ..errors import suggest
 from . import mappings
@@ -63,7 +63,7 @@ class _ParallelConv2d(ParallelLayer):
             F.pad(x, self._margins, self.padding_mode), self.weight, bias, self.stride, 0, self.dilation
         )
 
-    def _biased(self, output: Tensor) -> Tensor:
+    def _with_bias(self, output: Tensor) -> Tensor:
         return output if self.bias is None else plus_bias(output, self.bias[:, None, None])
 
 
@@ -81,7 +81,7 @@ class OutputChannelParallelConv2d(_ParallelConv2d):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         gather_output: bool = True,
         init_method: Initializer | None = None,
@@ -103,7 +103,7 @@ class OutputChannelParallelConv2d(_ParallelConv2d):
         output = mappings.gather(self._convolve(x), _CHANNELS, self._rank_groups)
         if self.partition_pad_size:
             output = output.narrow(_CHANNELS, 0, self.out_channels).contiguous()
-        return self._biased(output)
+        return self._with_bias(output)
 
 
 class InputChannelParallelConv2d(_ParallelConv2d):
@@ -120,7 +120,7 @@ class InputChannelParallelConv2d(_ParallelConv2d):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         input_is_parallel: bool = False,
         init_method: Initializer | None = None,
@@ -145,4 +145,4 @@ class InputChannelParallelConv2d(_ParallelConv2d):
             if self.partition_pad_size and x.shape[_CHANNELS] == self.in_channels:
                 x = padded_to(x, _CHANNELS, self.in_channels + self.partition_pad_size)
             x = mappings.scatter(x, _CHANNELS, self._rank_groups)
-        return self._biased(mappings.reduce(self._convolve(x), self._rank_groups))
+        return self._with_bias(mappings.reduce(self._convolve(x), self._rank_groups))

@@ -1,4 +1,4 @@
-"""An embedding table shared out by vocabulary or by features, and a rank's number as a weight."""
+"""An embedding table sharded by vocabulary or by features, and a rank's number as a weight."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from . import mappings
 from .base import Initializer, ParallelLayer, Split, padded_to
@@ -51,7 +52,7 @@ class ParallelEmbedding(ParallelLayer):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
         init_method: Initializer = nn.init.normal_,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype = torch.float32,
         shard_across_embedding: bool = False,
         pad: bool = False,
@@ -89,7 +90,7 @@ class ParallelEmbedding(ParallelLayer):
         self._initialize()
 
     def init_weight_cpu(self) -> None:
-        weight, _ = self._draw((self.num_embeddings, self.embedding_dim), with_bias=False)
+        weight, _ = self._init_unsharded((self.num_embeddings, self.embedding_dim), with_bias=False)
         if self.padding_idx is not None:
             weight[self.padding_idx] = 0
         self._fill("weight", weight)

@@ -20,39 +20,39 @@ __all__ = [
 ]
 
 
-class Share(NamedTuple):
+class NormWeight(NamedTuple):
     """The weight of a gradient's elements in the model's norm: one over the number of ranks that hold them.
 
-    Rows from `later_row` on have a weight of their own, as the repeated K and V rows of a fused weight do.
+    Rows from `repeated_from` on have a weight of their own, as the repeated K and V rows of a fused weight do.
     """
 
     weight: float
-    later_row: int = 0
-    later_weight: float | None = None
+    repeated_from: int = 0
+    repeated_weight: float | None = None
 
     @staticmethod
-    def of(parameter: Tensor) -> "Share":
+    def of(parameter: Tensor) -> "NormWeight":
         if getattr(parameter, "shared", False):
-            return Share(0.0)
+            return NormWeight(0.0)
         ranks = grid().axes["tensor"].size
         is_cut = getattr(parameter, "tensor_model_parallel", False)
         weight = min(getattr(parameter, "num_partitions", ranks) / ranks, 1.0) if is_cut else 1 / ranks
         row, repeats = getattr(parameter, "repeated_rows", (0, 1))
-        return Share(weight, row, weight / repeats if repeats > 1 else None)
+        return NormWeight(weight, row, weight / repeats if repeats > 1 else None)
 
     def pieces(self, grad: Tensor) -> list[tuple[Tensor, float]]:
-        if self.later_weight is None:
+        if self.repeated_weight is None:
             return [(grad, self.weight)]
-        return [(grad[: self.later_row], self.weight), (grad[self.later_row :], self.later_weight)]
+        return [(grad[: self.repeated_from], self.weight), (grad[self.repeated_from :], self.repeated_weight)]
 
 
-def norm_over(
-    grads: Sequence[Tensor], shares: Sequence[Share], axes: Sequence[Groups], order: float
+def global_norm(
+    grads: Sequence[Tensor], norm_weights: Sequence[NormWeight], axes: Sequence[Groups], order: float
 ) -> Tensor:
     """The norm of the gradients of all ranks along the axes. A rank with none still takes part."""
     terms = [torch.zeros((), dtype=torch.float32)]
-    for grad, share in zip(grads, shares, strict=True):
-        for piece, weight in share.pieces(grad.float()):
+    for grad, norm_weight in zip(grads, norm_weights, strict=True):
+        for piece, weight in norm_weight.pieces(grad.float()):
             if piece.numel() and weight:
                 terms.append(
                     piece.abs().amax() if order == math.inf else piece.abs().pow(order).sum() * weight
@@ -135,7 +135,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def refuse_experts(parameters: Iterable[Tensor]) -> None:
+def reject_expert_parameters(parameters: Iterable[Tensor]) -> None:
     """Their gradients would be averaged with those of other experts."""
     if any(getattr(x, "expert_model_parallel", False) for x in parameters) and grid().axes["expert"].size > 1:
         raise NotImplementedError(
@@ -145,13 +145,14 @@ def refuse_experts(parameters: Iterable[Tensor]) -> None:
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor]:
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    refuse_experts(listed)
+    reject_expert_parameters(listed)
     return {parameter: parameter.grad for parameter in listed if parameter.grad is not None}
 
 
 @torch.no_grad()
 def _reduce_all(grads: Iterable[Tensor], groups: Groups, divisor: int = 1) -> None:
-    if max(groups.size, divisor) > 1 and (grads := list(grads)):
+    grads = list(grads)
+    if grads and max(groups.size, divisor) > 1:
         _reduce(grads, groups, divisor)
 
 
@@ -169,14 +170,18 @@ def _clip_all(
     if not float(order) > 0:
         raise ValueError(f"norm_type must be positive or inf, not {order}")
     grads = _gradients(parameters)
-    return _clip(list(grads.values()), [Share.of(each) for each in grads], axes, float(order), max_norm)
+    return _clip(list(grads.values()), [NormWeight.of(each) for each in grads], axes, float(order), max_norm)
 
 
 @on_core
 def _clip(
-    grads: list[Tensor], shares: list[Share], axes: list[Groups], order: float, max_norm: float | None
+    grads: list[Tensor],
+    norm_weights: list[NormWeight],
+    axes: list[Groups],
+    order: float,
+    max_norm: float | None,
 ) -> Tensor:
-    norm = norm_over(grads, shares, axes, order)
+    norm = global_norm(grads, norm_weights, axes, order)
     if max_norm is not None:
         factor = clipping_factor(norm, max_norm)
         for grad in grads:

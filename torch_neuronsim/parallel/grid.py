@@ -60,17 +60,17 @@ class Grid:
         opened = {}
         for groups in dict.fromkeys(self.axes.values()):
             own, _ = dist.new_subgroups_by_enumeration(groups.as_lists(), timeout=processes.timeout())
-            opened[groups], _groups_behind[id(own)] = own, groups
-            weakref.finalize(own, _groups_behind.pop, id(own), None)
+            opened[groups], _groups_by_process_group[id(own)] = own, groups
+            weakref.finalize(own, _groups_by_process_group.pop, id(own), None)
         self.process_groups = {name: opened[groups] for name, groups in self.axes.items()}
 
 
 _grid: Grid | None = None
 # By `id`, because that is the one use of a process group for which Dynamo adds a guard.
-_groups_behind: dict[int, Groups] = {}
+_groups_by_process_group: dict[int, Groups] = {}
 
 
-def grid_if_any() -> Grid | None:
+def optional_grid() -> Grid | None:
     return _grid
 
 
@@ -106,8 +106,8 @@ def groups_of(process_group: Any) -> Groups:
         return grid().axes["tensor"]
     if isinstance(process_group, Groups):
         return process_group
-    if id(process_group) in _groups_behind:
-        return _groups_behind[id(process_group)]
+    if id(process_group) in _groups_by_process_group:
+        return _groups_by_process_group[id(process_group)]
     if process_group.size() == 1:
         return Groups.strided(grid().world_size, 1)
     members, world_size = dist.get_process_group_ranks(process_group), dist.get_world_size()

@@ -28,7 +28,7 @@ class Groups:
         return [list(self.ranks[start : start + self.size]) for start in range(0, len(self.ranks), self.size)]
 
     def place(self, rank: int) -> int:
-        """Where a rank stands in its group."""
+        """A rank's index within its group."""
         return 0 if self.size == 1 else self.ranks.index(rank % len(self.ranks)) % self.size
 
     def members(self, rank: int) -> list[int]:
@@ -44,6 +44,6 @@ class Groups:
         return replace(self, ranks=tuple(group[member] for group in self.as_lists() for member in order))
 
     def subdivided(self, size: int) -> "Groups":
-        """Each group dealt out, like cards, into groups of `size`."""
+        """Each group split round-robin into groups of `size`."""
         order = Groups.strided(self.size, size, self.size // size).ranks
         return Groups(tuple(group[member] for group in self.as_lists() for member in order), size)

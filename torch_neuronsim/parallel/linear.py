@@ -1,4 +1,4 @@
-"""Linear layers whose weight is shared out by output features (columns) or by input features (rows)."""
+"""Linear layers whose weight is sharded by output features (columns) or by input features (rows)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.types import Device
 
 from . import mappings
 from .base import UNSHARDED, Initializer, ParallelLayer, Split, padded_to, plus_bias, sequence_axis
@@ -24,7 +25,7 @@ class ColumnParallelLinear(ParallelLayer):
         bias: bool = True,
         gather_output: bool = True,
         dtype: torch.dtype = torch.float32,
-        device: Any = None,
+        device: Device = None,
         stride: int = 1,
         init_method: Initializer | None = None,
         sequence_parallel_enabled: bool = False,
@@ -59,7 +60,7 @@ class ColumnParallelLinear(ParallelLayer):
 
     def forward(self, input: Tensor, slice_indices: Tensor | None = None) -> Any:
         """`slice_indices` picks output features from each rank's share."""
-        x = enter_columns(self, input)
+        x = column_parallel_input(self, input)
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
         if slice_indices is not None:
@@ -69,15 +70,15 @@ class ColumnParallelLinear(ParallelLayer):
             if bias is not None:
                 bias = bias.view(-1, self.output_size_per_partition)[:, slice_indices].flatten()
         if not self.gather_output and not self.skip_bias_add:
-            return self._frozen_padding(F.linear(x, weight, bias), slice_indices)
-        output = self._frozen_padding(F.linear(x, weight), slice_indices)
+            return self._detach_padding(F.linear(x, weight, bias), slice_indices)
+        output = self._detach_padding(F.linear(x, weight), slice_indices)
         if self.gather_output:
             output = mappings.gather(output, -1, self._splits["weight"].groups)
             if self.pad_size and not self.keep_padded_output:
                 output = output[..., : self.output_size - self.pad_size].contiguous()
-        return _biased(output, bias, self.skip_bias_add)
+        return _with_bias(output, bias, self.skip_bias_add)
 
-    def _frozen_padding(self, output: Tensor, slice_indices: Tensor | None) -> Tensor:
+    def _detach_padding(self, output: Tensor, slice_indices: Tensor | None) -> Tensor:
         """The gradient of an activation may be NaN at the lowest float, and must not reach the input."""
         if not (self.pad and self.pad_size and output.requires_grad):
             return output
@@ -94,7 +95,7 @@ class RowParallelLinear(ParallelLayer):
         bias: bool = True,
         input_is_parallel: bool = False,
         dtype: torch.dtype = torch.float32,
-        device: Any = None,
+        device: Device = None,
         stride: int = 1,
         init_method: Initializer | None = None,
         sequence_parallel_enabled: bool = False,
@@ -127,10 +128,10 @@ class RowParallelLinear(ParallelLayer):
         self._add_bias(bias, Split.of(0, UNSHARDED, output_size))
         self._initialize()
 
-    def _mark_parameters(self) -> None:
-        super()._mark_parameters()
-        if (bias := getattr(self, "bias", None)) is not None:
-            vars(bias).update(sequence_parallel_enabled=self.sequence_parallel_enabled)
+    def _tag_parameters(self) -> None:
+        super()._tag_parameters()
+        if getattr(self, "bias", None) is not None:
+            vars(self.bias).update(sequence_parallel_enabled=self.sequence_parallel_enabled)
 
     def forward(self, input_: Tensor, slice_indices: Tensor | None = None) -> Any:
         """`slice_indices` picks input features from each rank's share, and the input has only those."""
@@ -152,11 +153,11 @@ class RowParallelLinear(ParallelLayer):
             )
         elif self.reduce_output:
             output = mappings.reduce(output, self._rank_groups, self.reduce_dtype)
-        return _biased(output, self.bias, self.skip_bias_add)
+        return _with_bias(output, self.bias, self.skip_bias_add)
 
 
-def enter_columns(layer: Any, x: Tensor) -> Tensor:
-    """The whole input of a layer that is shared out by columns. Its gradient is summed over the ranks."""
+def column_parallel_input(layer: Any, x: Tensor) -> Tensor:
+    """The whole input of a layer that is sharded by columns. Its gradient is summed over the ranks."""
     if not layer.sequence_parallel_enabled:
         return mappings.copy(x, layer._rank_groups, layer.reduce_dtype)
     if layer.gather_output:
@@ -171,7 +172,7 @@ def _unpadded(layer: ParallelLayer, slice_indices: Tensor | None) -> Tensor:
     return mask if slice_indices is None else mask[slice_indices]
 
 
-def _biased(output: Tensor, bias: Tensor | None, apart: bool) -> Any:
-    if apart:
+def _with_bias(output: Tensor, bias: Tensor | None, skip_add: bool) -> Tensor | tuple[Tensor, Tensor | None]:
+    if skip_add:
         return output, bias
     return output if bias is None else plus_bias(output, bias)

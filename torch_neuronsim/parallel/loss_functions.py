@@ -1,4 +1,4 @@
-"""Cross entropy on logits that are shared out by vocabulary, without gathering them."""
+"""Cross entropy on logits that are sharded by vocabulary, without gathering them."""
 
 import sys
 
@@ -9,10 +9,10 @@ from . import mappings
 from .core import compiled
 from .grid import groups_of
 from .groups import Groups
-from .utils import also_named
+from .utils import keyword_aliases
 
 
-@also_named(parallel_logits="vocab_parallel_logits", labels="target")
+@keyword_aliases(parallel_logits="vocab_parallel_logits", labels="target")
 def parallel_cross_entropy(
     vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0
 ) -> Tensor:

@@ -1,6 +1,6 @@
-"""Moves into and out of a parallel region: each is one step forward, and another step for the gradient.
+"""Megatron's mappings into and out of a parallel region: a collective forward, and its dual backward.
 
-No step holds a Python rank, so one graph serves all.
+None holds a Python rank, so one graph serves all.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ def combine(x: Tensor, groups: Groups, op: str = "add") -> Tensor:
     return x if groups.size == 1 else collectives.all_reduce(x, op, list(groups.ranks), groups.size)
 
 
-def _step(kind: str, x: Tensor, dim: int, groups: Groups, sum_dtype: torch.dtype | None) -> Tensor:
+def _collective(kind: str, x: Tensor, dim: int, groups: Groups, sum_dtype: torch.dtype | None) -> Tensor:
     ranks, size = list(groups.ranks), groups.size
     if kind == "identity":
         return x
@@ -47,14 +47,14 @@ def _step(kind: str, x: Tensor, dim: int, groups: Groups, sum_dtype: torch.dtype
             dim, own_place(groups) * share + torch.arange(share, dtype=torch.int32, device=x.device)
         )
     if sum_dtype is not None and sum_dtype != x.dtype:
-        return _step(kind, x.to(sum_dtype), dim, groups, None).to(x.dtype)
+        return _collective(kind, x.to(sum_dtype), dim, groups, None).to(x.dtype)
     if kind == "all_reduce":
         return collectives.all_reduce(x, "add", ranks, size)
     parts = x.unflatten(dim, (size, x.shape[dim] // size)).movedim(dim, 0)
     return collectives.reduce_scatter(parts, "add", ranks, size).squeeze(0)
 
 
-class _Paired(torch.autograd.Function):
+class _Mapping(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -63,22 +63,22 @@ class _Paired(torch.autograd.Function):
         backward: str,
         dim: int,
         groups: Groups,
-        dtype: Any,
+        dtype: torch.dtype | None,
         gradient_dtype: torch.dtype,
     ) -> Tensor:
-        ctx.backward_step, ctx.dim, ctx.groups, ctx.dtype = backward, dim, groups, dtype
+        ctx.backward_op, ctx.dim, ctx.groups, ctx.dtype = backward, dim, groups, dtype
         ctx.gradient_dtype = gradient_dtype
-        out = _step(forward, x, dim, groups, dtype)
+        out = _collective(forward, x, dim, groups, dtype)
         # Autograd forbids writing in place to a view that a Function made.
         return out.clone() if forward in ("all_gather", "reduce_scatter") else out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        moved = _step(ctx.backward_step, grad.to(ctx.gradient_dtype), ctx.dim, ctx.groups, ctx.dtype)
+        moved = _collective(ctx.backward_op, grad.to(ctx.gradient_dtype), ctx.dim, ctx.groups, ctx.dtype)
         return moved.to(grad.dtype), None, None, None, None, None, None
 
 
-def _paired(
+def _mapping(
     x: Tensor,
     forward: str,
     backward: str,
@@ -90,23 +90,23 @@ def _paired(
     if groups.size == 1:
         return x
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Paired.apply(x, forward, backward, dim, groups, dtype, gradient_dtype or x.dtype)
-    return _step(forward, x, dim, groups, dtype)
+        return _Mapping.apply(x, forward, backward, dim, groups, dtype, gradient_dtype or x.dtype)
+    return _collective(forward, x, dim, groups, dtype)
 
 
 def copy(x: Tensor, groups: Groups, sum_dtype: torch.dtype | None = None) -> Tensor:
-    return _paired(x, "identity", "all_reduce", 0, groups, sum_dtype)
+    return _mapping(x, "identity", "all_reduce", 0, groups, sum_dtype)
 
 
 def reduce(x: Tensor, groups: Groups, sum_dtype: torch.dtype | None = None) -> Tensor:
-    return _paired(x, "all_reduce", "identity", 0, groups, sum_dtype)
+    return _mapping(x, "all_reduce", "identity", 0, groups, sum_dtype)
 
 
 def gather(
     x: Tensor, dim: int, groups: Groups, sums_gradient: bool = False, sum_dtype: torch.dtype | None = None
 ) -> Tensor:
     backward = "reduce_scatter" if sums_gradient else "own_slice"
-    return _paired(x, "all_gather", backward, _axis(x, dim), groups, sum_dtype)
+    return _mapping(x, "all_gather", backward, _axis(x, dim), groups, sum_dtype)
 
 
 def scatter(
@@ -122,7 +122,7 @@ def scatter(
         raise (RuntimeError if sums else AssertionError)(
             f"Dimension {dim} has size {x.shape[dim]}, which is not divisible by {groups.size} ranks; pad it"
         )
-    return _paired(
+    return _mapping(
         x, "reduce_scatter" if sums else "own_slice", "all_gather", dim, groups, sum_dtype, gradient_dtype
     )
 

@@ -1,10 +1,11 @@
 """AWS's functions for setting up the grid of ranks, and for asking about it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from .grid import Grid, grid, grid_if_any, swap_grid
+from .grid import Grid, grid, optional_grid, swap_grid
 
 
 def initialize_model_parallel(
@@ -37,14 +38,18 @@ def initialize_model_parallel(
 
 
 def model_parallel_is_initialized() -> bool:
-    return grid_if_any() is not None
+    return optional_grid() is not None
 
 
 def destroy_model_parallel() -> None:
     swap_grid(None)
 
 
-def _getters(axis: str) -> tuple[Any, Any, Any, Any]:
+def _getters(
+    axis: str,
+) -> tuple[Callable[[], int], Callable[[], int], Callable[..., Any], Callable[[], list[list[int]]]]:
+    """AWS's four getters for one axis of the grid."""
+
     def size() -> int:
         return grid().axes[axis].size
 
@@ -95,30 +100,31 @@ def _getters(axis: str) -> tuple[Any, Any, Any, Any]:
 ) = _getters("expert")
 
 
-def _neighbour(axis: str, steps: int) -> int:
+def _rank_at_offset(axis: str, steps: int) -> int:
     groups, rank = grid().axes[axis], grid().rank
     return groups.members(rank)[(groups.place(rank) + steps) % groups.size]
 
 
 def get_tensor_model_parallel_src_rank() -> int:
-    return _neighbour("tensor", -get_tensor_model_parallel_rank())
+    return _rank_at_offset("tensor", -get_tensor_model_parallel_rank())
 
 
 def get_data_parallel_src_rank() -> int:
-    return _neighbour("data", -get_data_parallel_rank())
+    return _rank_at_offset("data", -get_data_parallel_rank())
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
-    return _neighbour("pipeline", 1)
+    return _rank_at_offset("pipeline", 1)
 
 
 def get_pipeline_model_parallel_prev_rank() -> int:
-    return _neighbour("pipeline", -1)
+    return _rank_at_offset("pipeline", -1)
 
 
 def rmsg(msg: object) -> str:
     """The message, after this process's ranks."""
-    if (own := grid_if_any()) is None:
+    own = optional_grid()
+    if own is None:
         return f"[rank_{dist.get_rank() if dist.is_initialized() else 0}] {msg}"
     pp, tp, dp = (own.place(axis) for axis in ("pipeline", "tensor", "data"))
     return f"[rank_{own.rank}_pp{pp}_tp{tp}_dp{dp}] {msg}"

@@ -1,4 +1,4 @@
-"""The query, key and value projections of grouped-query attention, shared out by heads."""
+"""The query, key and value projections of grouped-query attention, sharded by heads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.types import Device
 
 from . import mappings
 from .base import Initializer, ParallelLayer, Split, sequence_axis
-from .linear import enter_columns
+from .linear import column_parallel_input
 from .utils import divide
 
 
@@ -29,7 +30,7 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
         bias: bool = True,
         gather_output: bool = True,
         dtype: torch.dtype = torch.float32,
-        device: Any = None,
+        device: Device = None,
         init_method: Initializer | None = None,
         sequence_parallel_enabled: bool = False,
         keep_master_weight: bool = False,
@@ -60,8 +61,8 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
             self._add_bias(bias, split, f"bias_{name}")
         self._initialize()
 
-    def _mark_parameters(self) -> None:
-        super()._mark_parameters()
+    def _tag_parameters(self) -> None:
+        super()._tag_parameters()
         for name in self._splits:
             if not name.endswith("_q"):
                 first = self.q_output_size_per_partition if self.fuse_qkv else 0
@@ -72,7 +73,7 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
         has_bias = any(name.startswith("bias") for name in self._splits)
         whole: dict[str, Tensor] = {}
         for name, size in zip("qkv", self._source_sizes, strict=True):
-            weight, bias = self._draw((size, self.input_size), has_bias)
+            weight, bias = self._init_unsharded((size, self.input_size), has_bias)
             whole |= {f"weight_{name}": weight} | ({} if bias is None else {f"bias_{name}": bias})
             setattr(self, f"master_weight_{name}", weight if self.keep_master_weight else None)
         self._adapt_checkpoint(whole, "")
@@ -108,21 +109,30 @@ class GQAQKVColumnParallelLinear(ParallelLayer):
         return self.output_sizes[0], self.output_sizes[1], self.output_sizes[1]
 
     def forward(self, input: Tensor) -> tuple[Tensor, ...]:
-        x = enter_columns(self, input)
+        x = column_parallel_input(self, input)
         if self.fuse_qkv:
             q, kv = self.q_output_size_per_partition, self.kv_output_size_per_partition
-            fused = F.linear(x, self._shared("weight_qkv", q), self._shared("bias_qkv", q))
+            fused = F.linear(
+                x,
+                self._with_summed_kv_gradient("weight_qkv", q),
+                self._with_summed_kv_gradient("bias_qkv", q),
+            )
             outputs = [part.contiguous() for part in fused.split([q, kv, kv], dim=-1)]
         else:
             outputs = [F.linear(x, self.weight_q, self.bias_q)]
             outputs += [
-                F.linear(x, self._shared(f"weight_{name}"), self._shared(f"bias_{name}")) for name in "kv"
+                F.linear(
+                    x,
+                    self._with_summed_kv_gradient(f"weight_{name}"),
+                    self._with_summed_kv_gradient(f"bias_{name}"),
+                )
+                for name in "kv"
             ]
         if self.gather_output:
             outputs = [mappings.gather(part, -1, self._rank_groups) for part in outputs]
         return tuple(outputs)
 
-    def _shared(self, name: str, start: int = 0) -> Any:
+    def _with_summed_kv_gradient(self, name: str, start: int = 0) -> Any:
         """A parameter whose rows from `start` are repeated on other ranks. Summing their gradients keeps them equal."""
         shard = getattr(self, name)
         if shard is None or self.kv_size_multiplier == 1 or not torch.is_grad_enabled():

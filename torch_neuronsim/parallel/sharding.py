@@ -35,12 +35,13 @@ def shard_checkpoint(
         raise AssertionError(
             f"Need 0 <= start_rank ({first}) <= end_rank ({last}) < tensor-parallel size ({size})"
         )
-    whole = rewritten(checkpoint, model)
+    whole = preprocess_checkpoint(checkpoint, model)
     known = model.state_dict().keys()
-    if unknown := [key for key in whole if key not in known]:
+    unknown = [key for key in whole if key not in known]
+    if unknown:
         warnings.warn(f"Dropping checkpoint keys that the model lacks: {', '.join(unknown)}", stacklevel=2)
     ranks = range(first, last + 1)
-    shards = shards_of({key: value for key, value in whole.items() if key in known}, model, ranks)
+    shards = shard_for_ranks({key: value for key, value in whole.items() if key in known}, model, ranks)
     if serialize_path is not None:
         folder = Path(serialize_path)
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +54,7 @@ def shard_checkpoint(
     return shards
 
 
-def rewritten(checkpoint: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+def preprocess_checkpoint(checkpoint: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """A copy of the checkpoint after the model's hooks, with a tied weight under each of its names."""
     whole = dict(checkpoint)
     _run_hooks(model, whole, "")
@@ -67,20 +68,20 @@ def rewritten(checkpoint: Mapping[str, Any], model: nn.Module) -> dict[str, Any]
     }
 
 
-def shards_of(
+def shard_for_ranks(
     whole: Mapping[str, Any], model: nn.Module, ranks: Iterable[int], strict: bool = True
 ) -> list[dict[str, Any]]:
     """Each rank's share. Tensors that go whole to every rank are not copied."""
     held = {key: x for key, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     splits = _splits(model, held)
-    faults = [
-        f"\n  {key}: {fault}"
+    mismatches = [
+        f"\n  {key}: {mismatch}"
         for key, local in held.items()
         if (isinstance(local, nn.Parameter) or key in splits) and (strict or key in whole)
-        if (fault := _fault(whole.get(key), local, splits.get(key)))
+        if (mismatch := _mismatch(whole.get(key), local, splits.get(key)))
     ]
-    if faults:
-        raise RuntimeError(f"The checkpoint does not fit the model:{''.join(faults)}")
+    if mismatches:
+        raise RuntimeError(f"The checkpoint does not fit the model:{''.join(mismatches)}")
     whole = {key: x.detach() if isinstance(x, Tensor) else x for key, x in whole.items()}
     return [
         {key: splits[key].shard(x, rank) if key in splits else x for key, x in whole.items()}
@@ -122,7 +123,7 @@ def _splits(model: nn.Module, held: Mapping[str, Tensor]) -> dict[str, Split]:
     return {key: split for key, split in splits.items() if split.groups != UNSHARDED or split.padding}
 
 
-def _fault(given: object, local: Tensor, split: Split | None) -> str | None:
+def _mismatch(given: object, local: Tensor, split: Split | None) -> str | None:
     if not isinstance(given, Tensor):
         return "missing" if given is None else f"expected a tensor, found {type(given).__name__}"
     shapes = [tuple(local.shape)]

@@ -31,7 +31,7 @@ def step_on_core(optimizer: Optimizer) -> None:
             update = None
         if update:
             try:
-                with torch.no_grad(), _rates_as_operands(self):
+                with torch.no_grad(), _learning_rates_as_tensors(self):
                     return update(self)
             except training.CANNOT_COMPILE as error:
                 _report_host(self, f"it cannot be one graph ({str(error).splitlines()[0]})")
@@ -44,14 +44,15 @@ def step_on_core(optimizer: Optimizer) -> None:
 
 def _report_host(optimizer: Optimizer, reason: str) -> None:
     message = f"{type(optimizer).__name__}.step runs on the host, where no profile sees it, because {reason}."
-    if (policy := current_options().fallback) == "error":
+    policy = current_options().fallback
+    if policy == "error":
         raise FallbackError(message)
     if policy == "warn":
         warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
 @contextmanager
-def _rates_as_operands(optimizer: Optimizer) -> Iterator[None]:
+def _learning_rates_as_tensors(optimizer: Optimizer) -> Iterator[None]:
     """A learning rate that is a Python number would be part of the graph, and each new one a compile."""
     rates = [
         (group, group["lr"]) for group in optimizer.param_groups if isinstance(group.get("lr"), int | float)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from .core import host_device, is_core, place
 from .grid import groups_of
 
 
-def also_named(**aliases: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """AWS's documentation and its library name some arguments differently."""
+def keyword_aliases(**aliases: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Accept other names for keyword arguments, where AWS's documentation and its library differ."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -71,7 +72,7 @@ def _moved(parameter: nn.Parameter, device: torch.device | None) -> Tensor:
     return in_place_of(parameter, data)
 
 
-def move_model_to_device(model: nn.Module, device: Any) -> None:
+def move_model_to_device(model: nn.Module, device: Device) -> None:
     """`model.to(device)`, keeping ties and sharding attributes."""
     before = dict(model.named_parameters(remove_duplicate=False))
     model.to(host_device(device))
@@ -86,7 +87,7 @@ def move_model_to_device(model: nn.Module, device: Any) -> None:
 
 @contextmanager
 def init_on_device(
-    device: Any, include_buffers: bool = False, force_custom_init_on_device: bool = False
+    device: Device, include_buffers: bool = False, force_custom_init_on_device: bool = False
 ) -> Iterator[None]:
     """Parameters registered inside land on `device`, usually "meta". Buffers do so only if asked."""
     target, hooks = host_device(device), torch.nn.modules.module

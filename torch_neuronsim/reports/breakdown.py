@@ -28,7 +28,7 @@ _BY_INSTRUCTION: dict[str, Callable[[Instruction], str]] = {
 }
 
 
-class _Share(NamedTuple):
+class _Cost(NamedTuple):
     time_ps: float = 0
     work: Work = Work()
     kernels: int = 0
@@ -75,21 +75,21 @@ def rows(
         raise ValueError(
             f"depth={depth!r} cannot cut {key!r}: it counts the parts of a module's path, from 1."
         )
-    shares: dict[str, list[_Share]] = defaultdict(list)
+    costs: dict[str, list[_Cost]] = defaultdict(list)
     if key in _BY_ORIGIN:
         found = _by_origin(ledger, _BY_ORIGIN[key], depth)
     else:
         found = _by_instruction(ledger, timeline(), _BY_INSTRUCTION[key])
-    for name, share in found:
-        shares[name].append(share)
+    for name, cost in found:
+        costs[name].append(cost)
     for program, times in ledger.repeats().items():
-        shares[START_UP].append(_Share(times * ledger.programs[program].start_up_ps))
-    listed = [_row(name, parts, ledger.cores, key in _BY_ORIGIN) for name, parts in shares.items()]
+        costs[START_UP].append(_Cost(times * ledger.programs[program].start_up_ps))
+    listed = [_row(name, parts, ledger.cores, key in _BY_ORIGIN) for name, parts in costs.items()]
     return sorted(listed, key=lambda row: -row["device_time_s"])
 
 
-def _row(name: str, shares: list[_Share], cores: int, of_whole_kernels: bool) -> dict[str, Any]:
-    times_ps, works, kernels, held_bytes = zip(*shares, strict=True)
+def _row(name: str, costs: list[_Cost], cores: int, of_whole_kernels: bool) -> dict[str, Any]:
+    times_ps, works, kernels, held_bytes = zip(*costs, strict=True)
     work, time_ps = Work.total(works), sum(times_ps)
     row = {"name": name, "bound_by": bound_by(work, time_ps, cores), **figures(work, time_ps, cores)}
     return row | {"kernels": sum(kernels), "peak_hbm_bytes": sum(held_bytes)} if of_whole_kernels else row
@@ -97,37 +97,37 @@ def _row(name: str, shares: list[_Share], cores: int, of_whole_kernels: bool) ->
 
 def _by_origin(
     ledger: Ledger, naming: Callable[[str, str, str], str], depth: int | None
-) -> Iterator[tuple[str, _Share]]:
+) -> Iterator[tuple[str, _Cost]]:
     @functools.cache
     def name(kernel: str, module: str, line: str) -> str:
         return naming(kernel, ".".join(module.split(".")[:depth]), line)
 
     for launch, times in ledger.launches():
-        share = _Share(times * launch.time_ps, launch.work.times(times), times)
-        yield name(ledger.kernels[launch.kernel].name, launch.module, launch.line), share
+        cost = _Cost(times * launch.time_ps, launch.work.times(times), times)
+        yield name(ledger.kernels[launch.kernel].name, launch.module, launch.line), cost
     for tensor in ledger.tensors_at_peak:
-        yield name(tensor.kernel, tensor.module, tensor.line), _Share(held_bytes=tensor.nbytes)
+        yield name(tensor.kernel, tensor.module, tensor.line), _Cost(held_bytes=tensor.nbytes)
 
 
 def _by_instruction(
     ledger: Ledger, timeline: Timeline, name: Callable[[Instruction], str]
-) -> Iterator[tuple[str, _Share]]:
+) -> Iterator[tuple[str, _Cost]]:
     """A launch's time is shared among its instructions in proportion to their busy time."""
     counts: Counter[int] = Counter()
-    stretches: dict[int, float] = defaultdict(float)
+    time_scales: dict[int, float] = defaultdict(float)
     for program, times in ledger.repeats().items():
         for call in timeline.calls[program]:
             launch = ledger.programs[program].launches[call.launch]
             counts[call.take] += times
-            stretches[call.take] += times * launch.time_ps / (sum(launch.work.active_ps.values()) or 1)
+            time_scales[call.take] += times * launch.time_ps / (sum(launch.work.active_ps.values()) or 1)
     kinds = len(timeline.instructions)
     executed, busy_ps, time_ps = [0] * kinds, [0] * kinds, [0.0] * kinds
-    for take, times in counts.items():
-        block, _, busy_times = timeline.takes[take]
+    for timing, times in counts.items():
+        block, _, busy_times = timeline.takes[timing]
         for number, busy in zip(timeline.blocks[block], busy_times, strict=True):
             executed[number] += times
             busy_ps[number] += times * busy
-            time_ps[number] += stretches[take] * busy
+            time_ps[number] += time_scales[timing] * busy
     for each, times, busy, time in zip(timeline.instructions, executed, busy_ps, time_ps, strict=True):
         work = Work(1, each.matmul_flops, each.hbm_read_bytes, each.hbm_write_bytes).times(times)
-        yield name(each), _Share(time, work._replace(**{f"{each.engine}_ps": busy}))
+        yield name(each), _Cost(time, work._replace(**{f"{each.engine}_ps": busy}))

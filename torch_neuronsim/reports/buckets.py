@@ -35,6 +35,7 @@ def suggest_buckets(
     for _ in range(min(budget, len(sizes)) - 1):
         for last in range(len(sizes) - 1, 0, -1):
             extended = totals[:last] + (held[last] - held[:last]) * costs[last]
-            if extended[best := extended.argmin()] < totals[last]:
+            best = extended.argmin()
+            if extended[best] < totals[last]:
                 totals[last], choices[last] = extended[best], [*choices[best], int(sizes[last])]
     return choices[np.where(held == len(ordered), totals, np.inf).argmin()]

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import ProfileError
-from .outline import outlined
+from .outline import coarsen
 from .record import QUEUES, Ledger, Record, Timeline
 
 MOST_SLICES = 2_000_000
 
 
 class _Track:
-    """Takes slices in order of time.
+    """One thread of the trace, whose slices are added in order of time.
 
     Perfetto rounds a start and a length to nanoseconds apart, and drops slices that then overlap. So both are
     whole here, and what a length loses in rounding goes to the next, which keeps the track's total.
@@ -52,8 +52,9 @@ class _Tracks(dict[tuple[str, str], _Track]):
 def to_bytes(record: Record) -> bytes:
     summary, ledger, timeline = record
     if _slice_count(ledger, timeline) > MOST_SLICES:
-        timeline = outlined(timeline, 0)
-    if (count := _slice_count(ledger, timeline)) > MOST_SLICES:
+        timeline = coarsen(timeline, 0)
+    count = _slice_count(ledger, timeline)
+    if count > MOST_SLICES:
         raise ProfileError(
             f"Even with one slice for each block and engine, the trace has {count:,} slices, and the limit is "
             f"{MOST_SLICES:,}. Profile fewer calls, or use `save_report`."
@@ -119,6 +120,6 @@ def _instructions(ledger: Ledger, timeline: Timeline, tracks: _Tracks) -> Iterat
     cores = [[tracks[f"core {core}", queue] for queue in QUEUES] for core in range(ledger.cores)]
     fields = {each: _fields(each.name, each.engine) for each in timeline.instructions}
     for run, now in ledger.starts():
-        for _, core, at_ps, take in timeline.calls[run.program]:
-            for instruction, start, busy in timeline.played(timeline.takes[take]):
+        for _, core, at_ps, timing in timeline.calls[run.program]:
+            for instruction, start, busy in timeline.played(timeline.takes[timing]):
                 yield cores[core][instruction.queue].slice(fields[instruction], now + at_ps + start, busy)

@@ -1,6 +1,6 @@
 """What a profile knows, as plain data: every view is drawn from it, and it is what a saved profile holds.
 
-It comes in three parts, each dearer to work out than the last: totals, a ledger of kernel launches, and a
+It comes in three parts, each costlier to compute than the last: totals, a ledger of kernel launches, and a
 timeline of instructions. Times are whole picoseconds, and one list refers to another by position.
 """
 
@@ -56,7 +56,7 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """`time_ps` runs from the end of the launch before, so that what overlaps is counted once."""
+    """A kernel launch. `time_ps` runs from the end of the one before, so that overlap is counted once."""
 
     kernel: int
     module: str
@@ -168,7 +168,7 @@ class Ledger(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """What is alike in many instructions. `site` is the line of the kernel, or of a routine that it calls."""
+    """A kind of instruction. `site` is the line of the kernel, or of a routine that it calls."""
 
     name: str
     queue: int
@@ -184,7 +184,7 @@ class Instruction(NamedTuple):
 
 
 class BlockTiming(NamedTuple):
-    """One way in which a block played: when each instruction began, and how long it kept its engine busy."""
+    """One simulated run of a block: when each instruction began, and how long it kept its engine busy."""
 
     block: int
     starts_ps: list[int]
@@ -192,7 +192,7 @@ class BlockTiming(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The times of the take count from `at_ps`, and that from the end of the program's start-up."""
+    """A block's run on one core, `at_ps` after the program's start-up. `take` indexes `Timeline.takes`."""
 
     launch: int
     core: int
@@ -201,17 +201,21 @@ class Call(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """A block is a list of `instructions`, and each program of the ledger has a list of `calls`."""
+    """When each instruction ran. The fields' names are keys of the saved format.
+
+    A block is a list of `instructions`, `takes` are the distinct timings of blocks, and each program of the
+    ledger has a list of `calls`.
+    """
 
     instructions: list[Instruction]
     blocks: list[list[int]]
     takes: list[BlockTiming]
     calls: list[list[Call]]
 
-    def played(self, take: BlockTiming) -> Iterator[tuple[Instruction, int, int]]:
-        """Each instruction of the take, with its start and its busy time."""
-        instructions = map(self.instructions.__getitem__, self.blocks[take.block])
-        return zip(instructions, take.starts_ps, take.busy_ps, strict=True)
+    def played(self, timing: BlockTiming) -> Iterator[tuple[Instruction, int, int]]:
+        """Each instruction of the timing, with its start and its busy time."""
+        instructions = map(self.instructions.__getitem__, self.blocks[timing.block])
+        return zip(instructions, timing.starts_ps, timing.busy_ps, strict=True)
 
 
 class Record(NamedTuple):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sized
 from pathlib import Path
 from typing import Any
 
+from .. import envelope
 from ..errors import ProfileError
 from .formats import size
 from .record import QUEUES, Record, Totals
@@ -44,21 +45,19 @@ def read(path: Path) -> Record:
     if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
         raise ProfileError(f"{path} is not a saved profile. Make one with `profile.save(path)`.")
     version = document.pop("version", None)
-    if type(version) is int and version > VERSION:
-        raise ProfileError(
-            f"{path} is a profile of version {version}, and this torch-neuronsim reads up to {VERSION}. Upgrade it."
-        )
+    if type(version) is int:
+        envelope.check_version(path, version, VERSION, ProfileError)
     try:
         _require(version == VERSION, "its version is not valid")
-        record: Record = _decoded(document, Record, "the profile")
-        _decoded(
+        record: Record = _decode(document, Record, "the profile")
+        _decode(
             {key: record.summary.get(key) for key in record.summary.keys() & Totals._fields},
             Totals,
             "summary",
         )
         _check_references(record)
-    except (ValueError, RecursionError) as fault:
-        raise ProfileError(f"{path} is damaged: {fault}. Save the profile again.") from None
+    except (ValueError, RecursionError) as problem:
+        raise ProfileError(f"{path} is damaged: {problem}. Save the profile again.") from None
     return record
 
 
@@ -66,24 +65,23 @@ def _document(path: Path) -> Any:
     with path.open("rb") as file:
         try:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            if (
-                path.stat().st_size <= MOST_BYTES
-                and len(content := stream.read(MOST_BYTES + 1)) <= MOST_BYTES
-            ):
-                return json.loads(content)
-        except (ValueError, RecursionError, EOFError, zlib.error, gzip.BadGzipFile) as fault:
+            if path.stat().st_size <= MOST_BYTES:
+                content = stream.read(MOST_BYTES + 1)
+                if len(content) <= MOST_BYTES:
+                    return json.loads(content)
+        except (ValueError, RecursionError, EOFError, zlib.error, gzip.BadGzipFile) as problem:
             raise ProfileError(
-                f"{path} is damaged, or is not a saved profile: {fault}. Make one with `profile.save(path)`."
+                f"{path} is damaged, or is not a saved profile: {problem}. Make one with `profile.save(path)`."
             ) from None
     raise ProfileError(f"{path} holds more than {size(MOST_BYTES)}, which no saved profile does.")
 
 
-def _require(holds: bool, fault: str) -> None:
+def _require(holds: bool, problem: str) -> None:
     if not holds:
-        raise ValueError(fault)
+        raise ValueError(problem)
 
 
-def _decoded(value: Any, kind: Any, name: str) -> Any:
+def _decode(value: Any, kind: Any, name: str) -> Any:
     """The JSON value as the annotation `kind`. A named tuple may be written with its names or without."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
@@ -95,18 +93,19 @@ def _decoded(value: Any, kind: Any, name: str) -> Any:
     elif not isinstance(value, origin or list | dict):
         valid = False
     elif origin is dict:
-        return {key: _decoded(item, arguments[1], key) for key, item in dict(value).items()}
+        return {key: _decode(item, arguments[1], key) for key, item in dict(value).items()}
     elif origin is list and arguments[0] is int:
         valid = (
             set(map(type, value)) <= {int} and 0 <= min(value, default=0) <= max(value, default=0) < _GREATEST
         )
     elif origin is list:
-        return [_decoded(item, arguments[0], name) for item in value]
+        return [_decode(item, arguments[0], name) for item in value]
     else:
         fields = _fields(kind)
         named = value if isinstance(value, dict) else dict(zip(fields, value, strict=False))
-        if valid := len(value) == len(fields) and named.keys() == fields.keys():
-            return kind(*(_decoded(named[field], each, field) for field, each in fields.items()))
+        valid = len(value) == len(fields) and named.keys() == fields.keys()
+        if valid:
+            return kind(*(_decode(named[field], each, field) for field, each in fields.items()))
     _require(valid, f"{name} is not valid")
     return value
 
@@ -126,13 +125,13 @@ def _check_references(record: Record) -> None:
     _require(len(timeline.calls) == len(ledger.programs), "its timeline is of other programs")
     within((run.program for run in ledger.runs), ledger.programs, "a program")
     within((each.queue for each in timeline.instructions), QUEUES, "a queue")
-    within((take.block for take in timeline.takes), timeline.blocks, "a block")
+    within((timing.block for timing in timeline.takes), timeline.blocks, "a block")
     for block in timeline.blocks:
         within(block, timeline.instructions, "an instruction")
     for block_number, starts, busy in timeline.takes:
-        _require(len(starts) == len(busy) == len(timeline.blocks[block_number]), "a take lacks some times")
+        _require(len(starts) == len(busy) == len(timeline.blocks[block_number]), "a timing lacks some times")
     for program, calls in zip(ledger.programs, timeline.calls, strict=True):
         within((launch.kernel for launch in program.launches), ledger.kernels, "a kernel")
         within((call.launch for call in calls), program.launches, "a launch")
         within((call.core for call in calls), range(ledger.cores), "a core")
-        within((call.take for call in calls), timeline.takes, "a take")
+        within((call.take for call in calls), timeline.takes, "a timing")

@@ -25,7 +25,7 @@ def to_csv(rows: Iterable[Mapping[str, Any]]) -> str:
     columns = list(dict.fromkeys(column for row in flat for column in row))
     text = io.StringIO()
     table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in flat)]
-    csv.writer(text).writerows(map(_defused, line) for line in table)
+    csv.writer(text).writerows(map(_escape_formula, line) for line in table)
     return text.getvalue()
 
 
@@ -37,5 +37,5 @@ def _cells(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield f"{prefix}{name}", value
 
 
-def _defused(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_MARKS) else cell

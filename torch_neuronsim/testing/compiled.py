@@ -49,14 +49,14 @@ class Compiled:
     ) -> Any:
         """Call the model, and compare what it returns and what it changes in place with an eager copy's."""
         __tracebackhide__ = True
-        twin, twin_args, twin_kwargs = _copied((self._model, args, kwargs))
+        reference, reference_args, reference_kwargs = _deepcopy((self._model, args, kwargs))
         with torch.random.fork_rng(devices=()):
-            expected = twin(*twin_args, **twin_kwargs)
+            expected = reference(*reference_args, **reference_kwargs)
         result = self(*args, **kwargs)
         for what, ours, theirs in (
             ("result", result, expected),
-            ("arguments", (args, kwargs), (twin_args, twin_kwargs)),
-            ("buffers", _buffers(self._model), _buffers(twin)),
+            ("arguments", (args, kwargs), (reference_args, reference_kwargs)),
+            ("buffers", _buffers(self._model), _buffers(reference)),
         ):
             try:
                 torch.testing.assert_close(
@@ -106,15 +106,15 @@ class Compiled:
         return summaries
 
 
-def _copied(held: Any) -> Any:
+def _deepcopy(tree: Any) -> Any:
     # deepcopy refuses a tensor that autograd made.
-    made = [x for x in tree_leaves(held) if isinstance(x, torch.Tensor) and not x.is_leaf]
-    return copy.deepcopy(held, {id(x): x.clone() for x in made})
+    made = [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and not x.is_leaf]
+    return copy.deepcopy(tree, {id(x): x.clone() for x in made})
 
 
 def _buffers(model: object) -> list[torch.Tensor]:
     return list(model.buffers()) if isinstance(model, torch.nn.Module) else []
 
 
-def _values(held: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(held) if isinstance(leaf, torch.Tensor | int | float | complex)]
+def _values(tree: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor | int | float | complex)]

@@ -62,10 +62,10 @@ def _layer(compiled: _Compile, tolerances: dict[str, float]) -> None:
 
 def _training(compiled: _Compile, tolerances: dict[str, float]) -> None:
     network, x = _network(), torch.randn(7, _WIDTH)
-    twin = copy.deepcopy(network)
+    reference = copy.deepcopy(network)
     compiled(network).assert_equals_eager(x, **tolerances).square().sum().backward()
-    twin(x).square().sum().backward()
-    ours, theirs = ({name: w.grad for name, w in each.named_parameters()} for each in (network, twin))
+    reference(x).square().sum().backward()
+    ours, theirs = ({name: w.grad for name, w in each.named_parameters()} for each in (network, reference))
     torch.testing.assert_close(ours, theirs, rtol=tolerances["rtol"], atol=tolerances["atol"])
 
 

@@ -16,9 +16,14 @@ from .._torch import tree_map_only
 from ..distributed import processes
 from ..machine.errors import RankError
 from ..parallel import checkpoint_files
-from ..parallel.grid import Grid, grid_if_any
-from ..parallel.saving import load_into, local_path, state_of, together
-from ..parallel.utils import also_named
+from ..parallel.checkpoint_utils import (
+    load_state_dict_or_restore,
+    local_path,
+    local_state_dict,
+    run_on_all_ranks,
+)
+from ..parallel.grid import Grid, optional_grid
+from ..parallel.utils import keyword_aliases
 from . import tags
 from .zero import NeuronZero1Optimizer, file_number
 
@@ -29,7 +34,7 @@ _writer = ThreadPoolExecutor(1, "checkpoint")
 _pending: list[Future[None]] = []
 
 
-@also_named(checkpoint_dir_str="path")
+@keyword_aliases(checkpoint_dir_str="path")
 def save_checkpoint(
     path: str | os.PathLike[str],
     tag: str = "",
@@ -48,7 +53,7 @@ def save_checkpoint(
     """All ranks call this together. With `async_save`, it returns once it has a copy of the state."""
     grid, root = _grid(), local_path(path)
     folder = tags.folder_of(root, tag)
-    slices = _slices_of(optimizer)
+    slices = _zero1_shard_count(optimizer)
     is_sharded = zero1_optimizer or slices > 0
     subjects = {"model": model, "optim": optimizer, "scheduler": scheduler, "user_content": user_content}
     # Ranks that would write the same file leave it to the first of them.
@@ -61,18 +66,18 @@ def save_checkpoint(
     seconds = processes.timeout().total_seconds()
 
     def take_state() -> None:
-        _drain()
+        _wait_for_pending()
         for file, (rank, part) in writers.items():
             if rank == grid.rank:
                 is_plain = part == "user_content" or isinstance(subjects[part], dict)
-                state = subjects[part] if is_plain else state_of(subjects[part])
+                state = subjects[part] if is_plain else local_state_dict(subjects[part])
                 own[file] = (
                     copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state)) if async_save else state
                 )
 
     def write() -> None:
         for file, state in own.items():
-            checkpoint_files.write(file, state, tensors_apart=use_xser and file.parent != folder)
+            checkpoint_files.write(file, state, separate_tensors=use_xser and file.parent != folder)
 
     def finish() -> None:
         if grid.rank == 0:
@@ -85,22 +90,22 @@ def save_checkpoint(
         write()
         finish()
 
-    together(f"the checkpoint {folder.name!r}", take_state)
-    together("beginning a checkpoint", lambda: tags.begin(folder) if grid.rank == 0 else None)
+    run_on_all_ranks(f"the checkpoint {folder.name!r}", take_state)
+    run_on_all_ranks("beginning a checkpoint", lambda: tags.begin(folder) if grid.rank == 0 else None)
     if async_save:
         _pending.append(_writer.submit(write_and_finish))
     else:
-        together("writing a checkpoint", write)
-        together("finishing a checkpoint", finish)
+        run_on_all_ranks("writing a checkpoint", write)
+        run_on_all_ranks("finishing a checkpoint", finish)
 
 
 def finalize_checkpoint() -> None:
     """Wait, on all ranks, until an asynchronous save is finished, and raise what it raised."""
     if _pending:
-        together("finishing a checkpoint", _drain)
+        run_on_all_ranks("finishing a checkpoint", _wait_for_pending)
 
 
-@also_named(checkpoint_dir_str="path")
+@keyword_aliases(checkpoint_dir_str="path")
 def has_checkpoint(path: str | os.PathLike[str]) -> bool:
     return bool(tags.all_finished(local_path(path)))
 
@@ -136,14 +141,14 @@ def load_checkpoint(
             raise RuntimeError(
                 f"{saved.tag} has no {file.relative_to(saved.files)}; load only what was saved"
             )
-        return checkpoint_files.read(file, tensors_apart=True) if file.exists() else None
+        return checkpoint_files.read(file, separate_tensors=True) if file.exists() else None
 
     def read_optimizer() -> Any:
-        if zero := _zero_in(optimizer):
-            return zero._own_state(lambda replica: read("optim", replica))
+        if zero := _zero1_optimizer(optimizer):
+            return zero._read_local_state(lambda replica: read("optim", replica))
         # A script may have saved the states of its replicas as plain dicts.
         state = read("optim")
-        replica = file_number(grid, grid.rank, _slices_of(state))
+        replica = file_number(grid, grid.rank, _zero1_shard_count(state))
         if replica and (saved.files / _file("optim", grid, grid.rank, replica)).exists():
             state = read("optim", replica)
         if "slice" in state and not isinstance(optimizer, dict):
@@ -157,7 +162,7 @@ def load_checkpoint(
         if isinstance(subjects[part], dict):
             subjects[part].update(state)
         else:
-            load_into(subjects[part], state, strict)
+            load_state_dict_or_restore(subjects[part], state, strict)
     return user_content
 
 
@@ -165,17 +170,17 @@ def _grid() -> Grid:
     """With no parallel state, the ranks are all replicas."""
     if not dist.is_initialized():
         raise AssertionError("torch.distributed is not initialized. Call init_process_group first.")
-    return grid_if_any() or Grid.of(dist.get_world_size(), dist.get_rank())
+    return optional_grid() or Grid.of(dist.get_world_size(), dist.get_rank())
 
 
-def _zero_in(optimizer: Any) -> NeuronZero1Optimizer | None:
+def _zero1_optimizer(optimizer: Any) -> NeuronZero1Optimizer | None:
     inner = getattr(optimizer, "optimizer", optimizer)
     return inner if isinstance(inner, NeuronZero1Optimizer) else None
 
 
-def _slices_of(optimizer: Any) -> int:
+def _zero1_shard_count(optimizer: Any) -> int:
     """Into how many slices ZeRO-1 has cut an optimizer or its state dict, or 0."""
-    if zero := _zero_in(optimizer):
+    if zero := _zero1_optimizer(optimizer):
         return zero._replicas.size
     return optimizer["slice"][1] if isinstance(optimizer, dict) and "slice" in optimizer else 0
 
@@ -187,7 +192,7 @@ def _file(part: str, grid: Grid, rank: int, replica: int) -> str:
     return f"{part}/dp_rank_{replica:02d}_tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}.pt"
 
 
-def _find(path: Path, tag: str | None) -> tags.Finished:
+def _find(path: Path, tag: str | None) -> tags.Checkpoint:
     finished = tags.all_finished(path)
     matching = [each for each in finished if tag is None or each.tag == tags.folder_of(path, tag)]
     if not matching:
@@ -208,6 +213,6 @@ def _await_files(files: list[Path], seconds: float) -> None:
 
 
 @atexit.register
-def _drain() -> None:
+def _wait_for_pending() -> None:
     while _pending:
         _pending.pop().result()

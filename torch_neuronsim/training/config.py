@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..parallel.grid import Grid, grid_if_any
+from ..parallel.grid import Grid, optional_grid
 from ..parallel.parallel_state import initialize_model_parallel
 
 Config = dict[str, Any]
@@ -30,17 +30,17 @@ def neuronx_distributed_config(
     """Fills in the defaults and, if there is a process group and no parallel state yet, sets that up."""
     if lora_config is not None:
         raise NotImplementedError("LoRA is not provided; leave out lora_config")
-    optimizer = _filled(
+    optimizer = _with_defaults(
         "optimizer", optimizer_config, zero_one_enabled=False, grad_clipping=True, max_grad_norm=1.0
     )
-    precision = _filled(
+    precision = _with_defaults(
         "mixed_precision",
         mixed_precision_config,
         use_master_weights=optimizer["zero_one_enabled"],
         use_fp32_grad_acc=optimizer["zero_one_enabled"],
         use_master_weights_in_ckpt=False,
     )
-    model_init = _filled(
+    model_init = _with_defaults(
         "model_init",
         model_init_config,
         meta_device_init=False,
@@ -56,7 +56,7 @@ def neuronx_distributed_config(
         "pipeline_parallel_size": pipeline_parallel_size,
         "expert_parallel_size": expert_parallel_size,
         "context_parallel_size": context_parallel_size,
-        "pipeline_config": None if pipeline_config is None else _filled("pipeline", pipeline_config),
+        "pipeline_config": None if pipeline_config is None else _with_defaults("pipeline", pipeline_config),
         "optimizer_config": optimizer,
         "activation_checkpoint_config": activation_checkpoint_config,
         "pad_model": pad_model,
@@ -74,7 +74,8 @@ def set_up_ranks(config: Config) -> None:
     if not dist.is_initialized():
         return
     sizes = {axis: config[f"{axis}_parallel_size"] for axis in ("tensor", "pipeline", "context", "expert")}
-    if (present := grid_if_any()) is None:
+    present = optional_grid()
+    if present is None:
         initialize_model_parallel(*sizes.values())
         return
     # A size of 1 may be the default, in a script that has set up its own state.
@@ -88,7 +89,7 @@ def set_up_ranks(config: Config) -> None:
         )
 
 
-def _filled(name: str, given: Config | None, **defaults: Any) -> Config:
+def _with_defaults(name: str, given: Config | None, **defaults: Any) -> Config:
     if given is not None and not isinstance(given, dict):
         raise AssertionError(f"{name}_config must be a dict, not a {type(given).__name__}")
     for key in (given or {}).keys() - defaults.keys():

@@ -12,12 +12,12 @@ from ..parallel import init_on_device, pad_model
 from ..parallel.core import place
 from ..pipeline import NxDPPModel
 from ..pipeline.storage import materialize
+from .activation_checkpoint import apply_activation_checkpointing, repeated_layers
 from .config import Config, set_up_ranks
-from .recomputation import apply_activation_checkpointing, repeated_layers
 
 
 class NxDModel(nn.Module):
-    """Its iterators and its state dict cover this rank's part of `module`, under the original names."""
+    """The trainer's wrapper. Its iterators and state dict cover this rank's part, under the original names."""
 
     def __init__(self, module: nn.Module, nxd_config: Config) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class NxDModel(nn.Module):
         """Forward and backward. With no pipeline, the output is the loss, or has it as `loss` or as its first item."""
         if self.pp_enabled:
             return self.module.run_train(*args, **kwargs)
-        loss = _loss_in(self(*args, **kwargs))
+        loss = _extract_loss(self(*args, **kwargs))
         loss.backward()
         return loss.detach()
 
@@ -98,7 +98,9 @@ def initialize_parallel_model(
         model = model_fn(*model_args, **model_kwargs)
     if nxd_config["pad_model"]:
         model = pad_model(model, nxd_config["tensor_parallel_size"], model.config.num_attention_heads)  # type: ignore[union-attr, arg-type]
-    recomputes = _choice_of_modules(nxd_config["activation_checkpoint_config"], model, nxd_config)
+    should_checkpoint = _checkpointing_predicate(
+        nxd_config["activation_checkpoint_config"], model, nxd_config
+    )
     if nxd_config["pipeline_parallel_size"] > 1:
         settings: dict[str, Any] = {
             "param_init_fn": init["param_init_fn"],
@@ -110,8 +112,8 @@ def initialize_parallel_model(
     else:
         materialize(model, model, init["param_init_fn"])
         place(model)
-    if recomputes:
-        apply_activation_checkpointing(model, check_fn=recomputes)
+    if should_checkpoint:
+        apply_activation_checkpointing(model, check_fn=should_checkpoint)
     return NxDModel(model, nxd_config)
 
 
@@ -124,7 +126,7 @@ def _begins_with_flag(model_fn: Callable[..., Any], count: int) -> bool:
     return len(required) >= count or any(isinstance(each.default, bool) for each in parameters[:1])
 
 
-def _choice_of_modules(
+def _checkpointing_predicate(
     choice: Any, model: nn.Module, nxd_config: Config
 ) -> Callable[[nn.Module], bool] | None:
     """Which modules `activation_checkpoint_config` asks to compute again."""
@@ -145,7 +147,7 @@ def _choice_of_modules(
     return layers.__contains__
 
 
-def _loss_in(output: Any) -> Tensor:
+def _extract_loss(output: Any) -> Tensor:
     if isinstance(output, Mapping):
         output = output.get("loss")
     loss = output[0] if isinstance(output, tuple | list) else getattr(output, "loss", output)

@@ -17,7 +17,7 @@ from .zero import NeuronZero1Optimizer
 
 
 class NxDOptimizer(Optimizer):
-    """Has no state of its own: all of that, like the hooks, is the wrapped optimizer's."""
+    """Reduces and clips gradients, then steps the wrapped optimizer, which holds all state and hooks."""
 
     _steps_on_core = True
 

@@ -10,17 +10,18 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .. import envelope
 from ..files import read_text, write_atomically
 
 VERSION = 1
 
-_BEGUN, _DONE, _PREVIOUS, _DRAFT = "checkpoint", "done", ".previous", ".previous.partial"
+_BEGUN, _DONE, _PREVIOUS, _PARTIAL = "checkpoint", "done", ".previous", ".previous.partial"
 # In the order of their removal.
 _ENTRIES = (_DONE, "model", "optim", "scheduler.pt", "user_content.pt")
 
 
-class Finished(NamedTuple):
-    """`files` is where the tag's files are now. A folder that another program made has no `sizes`."""
+class Checkpoint(NamedTuple):
+    """A finished checkpoint, whose files are in `files`. One that another program made has no `sizes`."""
 
     number: int
     time_ns: int
@@ -35,32 +36,34 @@ def folder_of(root: Path, tag: object) -> Path:
     return root / str(tag)
 
 
-def finished(tag: Path) -> Finished | None:
+def finished(tag: Path) -> Checkpoint | None:
     for files in (tag, tag / _PREVIOUS):
-        if (marker := files / _DONE).is_file():
-            notes = _notes_in(marker)
-            return Finished(
-                notes.get("number", 0), marker.stat().st_mtime_ns, tag, files, notes.get("sizes", {})
+        marker = files / _DONE
+        if marker.is_file():
+            metadata = _read_metadata(marker)
+            return Checkpoint(
+                metadata.get("number", 0), marker.stat().st_mtime_ns, tag, files, metadata.get("sizes", {})
             )
     return None
 
 
-def all_finished(root: Path) -> list[Finished]:
+def all_finished(root: Path) -> list[Checkpoint]:
     """From the oldest to the newest."""
-    return sorted(each for tag in _tags_in(root) if (each := finished(tag)))
+    return sorted(filter(None, map(finished, _tags_in(root))))
 
 
 def begin(tag: Path) -> None:
-    if not (tag / _BEGUN).is_file() and (found := [name for name in _ENTRIES if (tag / name).exists()]):
+    found = [name for name in _ENTRIES if (tag / name).exists()]
+    if found and not (tag / _BEGUN).is_file():
         raise FileExistsError(
             f"{tag} is no checkpoint, and a save would replace its {found[0]}; choose another tag"
         )
     tag.mkdir(parents=True, exist_ok=True)
     if (tag / _DONE).exists():
-        _remove(tag / _PREVIOUS, tag / _DRAFT)
+        _remove(tag / _PREVIOUS, tag / _PARTIAL)
         others = {each.name for each in tag.iterdir()} - set(_ENTRIES)
-        shutil.copytree(tag, tag / _DRAFT, ignore=lambda *_: others, copy_function=_link)
-        (tag / _DRAFT).rename(tag / _PREVIOUS)
+        shutil.copytree(tag, tag / _PARTIAL, ignore=lambda *_: others, copy_function=_link)
+        (tag / _PARTIAL).rename(tag / _PREVIOUS)
     _remove(*(tag / name for name in _ENTRIES))
     write_atomically(tag / _BEGUN, b"")
 
@@ -77,7 +80,9 @@ def prune(root: Path, count: int) -> None:
     kept = {each.tag for each in all_finished(root)[-count:]}
     for tag in set(_tags_in(root)) - kept:
         if (tag / _BEGUN).is_file():
-            _remove(tag / _PREVIOUS / _DONE, *(tag / name for name in (*_ENTRIES, _PREVIOUS, _DRAFT, _BEGUN)))
+            _remove(
+                tag / _PREVIOUS / _DONE, *(tag / name for name in (*_ENTRIES, _PREVIOUS, _PARTIAL, _BEGUN))
+            )
             if not any(tag.iterdir()):
                 tag.rmdir()
 
@@ -87,18 +92,15 @@ def _tags_in(root: Path) -> list[Path]:
     return [root, *(each for each in root.glob("[!.]*") if each.is_dir())]
 
 
-def _notes_in(marker: Path) -> dict[str, Any]:
+def _read_metadata(marker: Path) -> dict[str, Any]:
     try:
-        notes = json.loads(read_text(marker))
+        metadata = json.loads(read_text(marker))
     except ValueError:
         return {}
-    if not isinstance(notes, dict):
+    if not isinstance(metadata, dict):
         return {}
-    if notes.get("version", 0) > VERSION:
-        raise RuntimeError(
-            f"{marker.parent} has format {notes['version']}, newer than {VERSION}; upgrade torch-neuronsim"
-        )
-    return notes
+    envelope.check_version(marker.parent, metadata.get("version", 0), VERSION, RuntimeError)
+    return metadata
 
 
 def _link(source: str, target: str) -> None:

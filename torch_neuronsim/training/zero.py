@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 from .._torch.training import write_count
 from ..aws_flags import bf16_variable
 from ..parallel import bf16, checkpoint_files, grads, mappings
+from ..parallel.checkpoint_utils import local_path, run_on_all_ranks
 from ..parallel.core import on_core
 from ..parallel.grid import Grid, grid
 from ..parallel.groups import Groups
-from ..parallel.saving import local_path, together
 from ..parallel.stepping import step_on_core
-from .slices import padded, resliced, slice_of
+from .zero_shards import padded, reshard, shard_of
 
 
 class NeuronZero1Optimizer(Optimizer):
-    """`base_optimizer` is the `optimizer_class` over this rank's slices, which are the master weights."""
+    """A ZeRO-1 optimizer. `base_optimizer` updates this rank's slices, which are the master weights."""
 
     _steps_on_core = True
 
@@ -49,7 +49,7 @@ class NeuronZero1Optimizer(Optimizer):
         if not callable(optimizer_class):
             raise TypeError("optimizer_class takes a class, such as torch.optim.AdamW, and not an optimizer")
         self._replicas = Groups.listed(sharding_groups) if sharding_groups else ranks.axes["data"]
-        self._place = self._replicas.place(ranks.rank)
+        self._shard_index = self._replicas.place(ranks.rank)
         self.optimizer_class = optimizer_class
         self.optimizer_dtype = bf16.stored_dtype(optimizer_dtype or torch.float32)
         self.grad_clipping, self.max_norm = grad_clipping, 1.0 if max_norm is None else max_norm
@@ -57,9 +57,11 @@ class NeuronZero1Optimizer(Optimizer):
         self.grad_norm: Tensor | None = None
         self._masters: dict[Tensor, Tensor] = {}
         # Each parameter's count of writes, when its master last agreed with it.
-        self._synced: dict[Tensor, int] = {}
+        self._synced_versions: dict[Tensor, int] = {}
         super().__init__(params, defaults)
-        self.base_optimizer = optimizer_class([self._sliced(each) for each in self.param_groups], **defaults)
+        self.base_optimizer = optimizer_class(
+            [self._sharded_group(each) for each in self.param_groups], **defaults
+        )
         step_on_core(self.base_optimizer)
         self.defaults = self.base_optimizer.defaults
         _copy_settings(self.base_optimizer, self)
@@ -67,44 +69,44 @@ class NeuronZero1Optimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if hasattr(self, "base_optimizer"):
-            self.base_optimizer.add_param_group(self._sliced(param_group))
+            self.base_optimizer.add_param_group(self._sharded_group(param_group))
 
     def init_zero(self) -> None:
         """For `lazy_init`. The slices are made at once here, and catch up with the weights at the next step."""
-        self._synced.clear()
+        self._synced_versions.clear()
 
     @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._catch_up()
-        learning = {each: master for each, master in self._masters.items() if each.grad is not None}
+        self._sync_master_weights()
+        updated = {each: master for each, master in self._masters.items() if each.grad is not None}
         # A stage with no gradients still has its part in the norm.
-        if learning or self.grad_clipping:
-            self._give_gradients(learning)
+        if updated or self.grad_clipping:
+            self._scatter_gradients(updated)
         _copy_settings(self, self.base_optimizer)
-        if learning:
+        if updated:
             self.base_optimizer.step()
             # As plain tensors, or the compiler would take work on them for load time.
-            _gather([x.detach() for x in learning], [x.detach() for x in learning.values()], self._replicas)
-            self._synced |= {each: write_count(each) for each in learning}
+            _gather([x.detach() for x in updated], [x.detach() for x in updated.values()], self._replicas)
+            self._synced_versions |= {each: write_count(each) for each in updated}
         self.base_optimizer.zero_grad()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's. It has the master weights wherever the model's own would not restore them."""
-        self._catch_up()
+        self._sync_master_weights()
         numbered = list(enumerate(self._masters.items()))
         return super().state_dict() | {
             "base_state": self.base_optimizer.state_dict()["state"],
             "shape_info": {n: list(each.shape) for n, (each, _) in numbered},
             "sharded_master_weights": {n: x.detach() for n, (each, x) in numbered if x.dtype != each.dtype},
-            "slice": [self._place, self._replicas.size],
+            "slice": [self._shard_index, self._replicas.size],
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._check_fit(state_dict)
+        self._check_compatible(state_dict)
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         self.base_optimizer.load_state_dict(
             {"state": state_dict["base_state"], "param_groups": state_dict["param_groups"]}
@@ -112,90 +114,93 @@ class NeuronZero1Optimizer(Optimizer):
         masters = list(self._masters.values())
         for number, values in state_dict["sharded_master_weights"].items():
             masters[number].detach().copy_(values)
-        self._synced.clear()
+        self._synced_versions.clear()
 
     def save_sharded_state_dict(
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
     ) -> None:
         path = _file(output_dir, file_number(grid(), grid().rank, self._replicas.size))
-        together(
+        run_on_all_ranks(
             "writing a checkpoint",
-            lambda: checkpoint_files.write(path, self.state_dict(), tensors_apart=False),
+            lambda: checkpoint_files.write(path, self.state_dict(), separate_tensors=False),
         )
 
     def load_sharded_state_dict(
         self, output_dir: str | os.PathLike[str], num_workers_per_step: int = 8, save_serially: bool = True
     ) -> None:
         self.load_state_dict(
-            self._own_state(lambda n: checkpoint_files.read(_file(output_dir, n), tensors_apart=False))
+            self._read_local_state(
+                lambda n: checkpoint_files.read(_file(output_dir, n), separate_tensors=False)
+            )
         )
 
-    def _own_state(self, read: Callable[[int], Any]) -> Any:
+    def _read_local_state(self, read: Callable[[int], Any]) -> Any:
         """This rank's state dict, given a way to read what each replica of an earlier job saved."""
         state = read(0)
         if "slice" in state and (count := state["slice"][1]) != self._replicas.size:
-            state = resliced([state, *map(read, range(1, count))], self._place, self._replicas.size)
+            state = reshard([state, *map(read, range(1, count))], self._shard_index, self._replicas.size)
         elif "slice" in state and (own := file_number(grid(), grid().rank, self._replicas.size)):
             state = read(own)
-        self._check_fit(state)
+        self._check_compatible(state)
         return state
 
-    def _give_gradients(self, learning: Mapping[Any, Tensor]) -> None:
-        whole, shares = [each.grad for each in learning], [self._share(each) for each in learning]
+    def _scatter_gradients(self, updated: Mapping[Any, Tensor]) -> None:
+        whole, norm_weights = [each.grad for each in updated], [self._norm_weight(each) for each in updated]
         max_norm = float(self.max_norm) if self.grad_clipping else None
         slices, self.grad_norm = _scatter(
             whole,
-            shares,
+            norm_weights,
             self._replicas,
             grads.model_axes(),
             self.optimizer_dtype,
             self.higher_cc_precision,
             max_norm,
         )
-        for master, grad in zip(learning.values(), slices, strict=True):
+        for master, grad in zip(updated.values(), slices, strict=True):
             master.grad = grad
 
-    def _sliced(self, group: dict[str, Any]) -> dict[str, Any]:
+    def _sharded_group(self, group: dict[str, Any]) -> dict[str, Any]:
         devices = {each.device for each in (*self._masters, *group["params"])}
         if devices - {torch.device("cpu")}:
             raise RuntimeError(
                 f"The parameters are on {sorted(map(str, devices))}, and all must be on the core. Move the model "
                 "there first; with a pipeline, pass model.local_parameters()."
             )
-        grads.refuse_experts(group["params"])
+        grads.reject_expert_parameters(group["params"])
         for each in group["params"]:
             if self.use_grad_acc_hook and each.requires_grad and each.dtype.itemsize < 4:
                 each.grad_dtype = self.optimizer_dtype if bf16_variable() else torch.float32
-            self._masters[each] = nn.Parameter(self._own_slice(each).to(self.optimizer_dtype, copy=True))
+            self._masters[each] = nn.Parameter(self._local_shard(each).to(self.optimizer_dtype, copy=True))
         return group | {"params": [self._masters[each] for each in group["params"]]}
 
-    def _own_slice(self, parameter: Tensor) -> Tensor:
-        return slice_of(parameter.detach(), self._place, self._replicas.size)
+    def _local_shard(self, parameter: Tensor) -> Tensor:
+        return shard_of(parameter.detach(), self._shard_index, self._replicas.size)
 
-    def _share(self, parameter: Tensor) -> grads.Share:
-        share, first_row = grads.Share.of(parameter), self._place * len(self._masters[parameter])
-        return share._replace(later_row=max(share.later_row - first_row, 0))
+    def _norm_weight(self, parameter: Tensor) -> grads.NormWeight:
+        norm_weight = grads.NormWeight.of(parameter)
+        first_row = self._shard_index * len(self._masters[parameter])
+        return norm_weight._replace(repeated_from=max(norm_weight.repeated_from - first_row, 0))
 
     @torch.no_grad()
-    def _catch_up(self) -> None:
+    def _sync_master_weights(self) -> None:
         """Weights are often loaded after the optimizer is made. A master that still rounds to its weight stays."""
         for parameter, master in self._masters.items():
-            if self._synced.get(parameter) != write_count(parameter):
-                own = self._own_slice(parameter)
+            if self._synced_versions.get(parameter) != write_count(parameter):
+                own = self._local_shard(parameter)
                 # Stochastic rounding picks either neighbour.
                 below, above = (own.nextafter(torch.full_like(own, end)) for end in (-math.inf, math.inf))
                 master.copy_(torch.where((below < master) & (master < above), master, own.to(master.dtype)))
-                self._synced[parameter] = write_count(parameter)
+                self._synced_versions[parameter] = write_count(parameter)
 
-    def _check_fit(self, state: Mapping[str, Any]) -> None:
+    def _check_compatible(self, state: Mapping[str, Any]) -> None:
         if "slice" not in state:
             raise ValueError(
                 "The state is not that of a NeuronZero1Optimizer; load it into a plain optimizer"
             )
         place, size = state["slice"]
-        if (place, size) != (self._place, self._replicas.size):
+        if (place, size) != (self._shard_index, self._replicas.size):
             raise ValueError(
-                f"The state is that of replica {place} of {size}, and this is replica {self._place} of "
+                f"The state is that of replica {place} of {size}, and this is replica {self._shard_index} of "
                 f"{self._replicas.size}. load_checkpoint and load_sharded_state_dict cut a state anew."
             )
         if list(state["shape_info"].values()) != [list(each.shape) for each in self._masters]:
@@ -225,7 +230,7 @@ def _copy_settings(source: Optimizer, target: Optimizer) -> None:
 @on_core
 def _scatter(
     whole: list[Tensor],
-    shares: list[grads.Share],
+    norm_weights: list[grads.NormWeight],
     replicas: Groups,
     model_axes: list[Groups],
     dtype: torch.dtype,
@@ -237,7 +242,7 @@ def _scatter(
     slices = [mappings.scatter(x, 0, replicas, sums=True).to(dtype) / replicas.size for x in whole]
     if max_norm is None:
         return slices, None
-    norm = grads.norm_over(slices, shares, [replicas, *model_axes], 2)
+    norm = grads.global_norm(slices, norm_weights, [replicas, *model_axes], 2)
     factor = grads.clipping_factor(norm, max_norm)
     return [x * factor for x in slices], norm
 

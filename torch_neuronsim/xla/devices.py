@@ -1,8 +1,7 @@
 """The one device that a process has."""
 
-from typing import Any
-
 import torch
+from torch.types import Device
 
 from ..parallel.core import CORE
 
@@ -19,7 +18,7 @@ def device_type() -> str:
     return "NEURON"
 
 
-def xla_device_hw(device: Any) -> str:
+def xla_device_hw(device: Device) -> str:
     return device_type()
 
 
@@ -28,21 +27,21 @@ def get_xla_supported_devices(devkind: str | None = None, max_devices: int | Non
 
 
 def autocast(
-    device: Any, enabled: bool = True, dtype: torch.dtype | None = None, cache_enabled: bool = True
+    device: Device, enabled: bool = True, dtype: torch.dtype | None = None, cache_enabled: bool = True
 ) -> torch.autocast:
     return torch.autocast("cpu", dtype or torch.bfloat16, enabled, cache_enabled)
 
 
-def manual_seed(seed: int, device: Any = None) -> None:
+def manual_seed(seed: int, device: Device = None) -> None:
     """The core takes its seeds from PyTorch's default generator."""
     torch.manual_seed(seed)
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+def get_rng_state(device: Device = None) -> torch.Tensor:
     return torch.get_rng_state()
 
 
-def set_rng_state(seed: int | torch.Tensor, device: Any = None) -> None:
+def set_rng_state(seed: int | torch.Tensor, device: Device = None) -> None:
     """Takes a seed, or what `get_rng_state` gave."""
     if isinstance(seed, torch.Tensor) and seed.dim():
         torch.set_rng_state(seed)

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch.types import Device
+
 from .steps import mark_step
 
 
 class MpDeviceLoader:
-    def __init__(self, loader: Any, device: Any, **prefetching: Any) -> None:
+    def __init__(self, loader: Any, device: Device, **prefetching: Any) -> None:
         self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
@@ -37,9 +39,9 @@ class ParallelLoader:
     def __init__(self, loader: Any, devices: Sequence[Any], **prefetching: Any) -> None:
         self._loader = loader
 
-    def per_device_loader(self, device: Any) -> Iterator[Any]:
+    def per_device_loader(self, device: Device) -> Iterator[Any]:
         return _OnePass(self._loader)
 
 
-def send_cpu_data_to_device(datas: Any, device: Any, input_sharding: Any = None) -> Any:
+def send_cpu_data_to_device(datas: Any, device: Device, input_sharding: Any = None) -> Any:
     return datas

@@ -1,4 +1,4 @@
-"""Teaches PyTorch the word "xla": as a device, a process group and a way for processes to meet."""
+"""Registers "xla" with PyTorch: as a device, a process group backend and a rendezvous scheme."""
 
 import functools
 import os
@@ -65,7 +65,8 @@ def _tensor_to(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> T
 
 def _module_to(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     _on_host(functools.partial(original, module), *args, **kwargs)
-    if isinstance(device := args[0] if args else kwargs.get("device"), str | torch.device):
+    device = args[0] if args else kwargs.get("device")
+    if isinstance(device, str | torch.device):
         place(module, is_core(device))
     return module
 

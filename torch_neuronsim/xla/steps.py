@@ -82,7 +82,8 @@ def save(data: Any, file_or_path: Any, master_only: bool = True, global_master: 
     if master_only and not world.is_master_ordinal(local=not global_master):
         return
     if isinstance(file_or_path, str | os.PathLike):
-        torch.save(data, content := io.BytesIO())
+        content = io.BytesIO()
+        torch.save(data, content)
         write_atomically(Path(file_or_path), content.getvalue())
     else:
         torch.save(data, file_or_path)

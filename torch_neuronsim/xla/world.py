@@ -1,4 +1,4 @@
-"""The processes of a job, one for each core: their numbers, their meetings and their collectives."""
+"""The processes of a job, one for each core: their ordinals, rendezvous and collectives."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -74,8 +74,9 @@ def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> A
     if not processes.join():
         return reduce_fn([data])
     processes.gather_from_all(f"the rendezvous {tag!r}", torch.empty(0))
-    dist.all_gather_object(everyone := [None] * world_size(), data)
-    return reduce_fn(everyone)
+    gathered = [None] * world_size()
+    dist.all_gather_object(gathered, data)
+    return reduce_fn(gathered)
 
 
 def broadcast_master_param(model: torch.nn.Module) -> None:
@@ -115,7 +116,7 @@ def all_gather(
     output: Tensor | None = None,
     pin_layout: bool = True,
 ) -> Tensor:
-    return _into(output, _all_gather(torch.atleast_1d(_one(value)), dim, groups_for(groups)))
+    return _into(output, _all_gather(torch.atleast_1d(_single_tensor(value)), dim, groups_for(groups)))
 
 
 def reduce_scatter(
@@ -128,13 +129,13 @@ def reduce_scatter(
     output: Tensor | None = None,
     pin_layout: bool = True,
 ) -> Tensor:
-    among, input = groups_for(groups), _one(input)
-    if shard_count != among.size or input.shape[scatter_dim] % shard_count:
+    replica_groups, input = groups_for(groups), _single_tensor(input)
+    if shard_count != replica_groups.size or input.shape[scatter_dim] % shard_count:
         raise ValueError(
-            f"shard_count ({shard_count}) must be the size of a group ({among.size}), "
+            f"shard_count ({shard_count}) must be the size of a group ({replica_groups.size}), "
             f"and divide that of the dimension ({input.shape[scatter_dim]})"
         )
-    return _into(output, _reduce_scatter(input, _op(reduce_type), scale, scatter_dim, among))
+    return _into(output, _reduce_scatter(input, _op(reduce_type), scale, scatter_dim, replica_groups))
 
 
 def _op(reduce_type: str) -> str:
@@ -143,7 +144,7 @@ def _op(reduce_type: str) -> str:
     return _OPS[reduce_type]
 
 
-def _one(value: Any) -> Tensor:
+def _single_tensor(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(
             f"Only all_reduce takes several tensors here. Pass one, not a {type(value).__name__}."

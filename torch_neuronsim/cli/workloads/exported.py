@@ -42,9 +42,9 @@ def load(path: Path, request: Request) -> Workload:
     try:
         program = _program(path)
         module = program["graph_module"]
-        sizes = _Sizes(module, program["range_constraints"], request)
+        sizes = _InputShapes(module, program["range_constraints"], request)
         held, inputs = sizes.specs(user_inputs=False), sizes.specs(user_inputs=True)
-        rows = _Listing().of(module["graph"], module["signature"])
+        rows = _ListingBuilder().of(module["graph"], module["signature"])
         captured = Captured(rows, held, (), inputs, {}, (), ("value", None), ("value", None), ())
     except (zipfile.BadZipFile, json.JSONDecodeError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or is not from torch.export.save: {error!r}.") from error
@@ -80,19 +80,21 @@ def _variant(union: Mapping[str, Any]) -> tuple[str, Any]:
     return pair
 
 
-class _Sizes:
+class _InputShapes:
     """The shapes of the graph's tensors. `--batch` sets the first axis of the inputs, `--seq` the next dynamic one."""
 
     def __init__(self, module: Mapping[str, Any], ranges: Mapping[str, Any], request: Request) -> None:
         self._metas, self._chosen = module["graph"]["tensor_values"], dict[str, int]()
-        self._is_users = {
+        self._is_user_input = {
             argument["as_tensor"]["name"]: "user_input" in spec
             for argument, spec in zip(
                 module["graph"]["inputs"], module["signature"]["input_specs"], strict=True
             )
             if "as_tensor" in argument
         }
-        shapes = [self._metas[name]["sizes"] for name, is_users in self._is_users.items() if is_users]
+        shapes = [
+            self._metas[name]["sizes"] for name, is_user_input in self._is_user_input.items() if is_user_input
+        ]
         first = next(filter(None, shapes), [{"as_int": 1}])
         later = [size for size in first[1:] if "as_expr" in size] or first[1:] or [{"as_int": 1}]
         for flag, size, wanted in (("batch", first[0], request.batch), ("seq", later[0], request.seq)):
@@ -127,7 +129,9 @@ class _Sizes:
 
     def specs(self, user_inputs: bool) -> tuple[Spec, ...]:
         metas = {
-            name: self._metas[name] for name, is_users in self._is_users.items() if is_users == user_inputs
+            name: self._metas[name]
+            for name, is_user_input in self._is_user_input.items()
+            if is_user_input == user_inputs
         }
         return tuple(
             Spec(name, tuple(map(self._size, meta["sizes"])), DTYPES[meta["dtype"]])
@@ -135,7 +139,7 @@ class _Sizes:
         )
 
 
-class _Listing:
+class _ListingBuilder:
     """The rows of one graph. A block that only switches autograd or autocast is written in line."""
 
     def __init__(self) -> None:
@@ -148,7 +152,7 @@ class _Listing:
         ]
         results, names = self._inlined(graph, given)
         if signature:
-            results = self._written_back(results, names, signature)
+            results = self._write_back_mutations(results, names, signature)
         return [*self._rows, ["output", results]]
 
     @staticmethod
@@ -210,7 +214,7 @@ class _Listing:
             case "as_device":
                 return torch.device("cpu")
             case "as_graph":
-                return self._add("graph", _Listing().of(content["graph"]))
+                return self._add("graph", _ListingBuilder().of(content["graph"]))
             case "as_int" | "as_bool" | "as_string" | "as_ints" | "as_bools" | "as_strings" if _is_plain(
                 content
             ):
@@ -227,7 +231,7 @@ class _Listing:
             f"The exported graph has an argument {kind!r}, which cannot be read from an archive."
         )
 
-    def _written_back(
+    def _write_back_mutations(
         self, results: list[Any], names: Mapping[Any, Any], signature: Mapping[str, Any]
     ) -> list[Any]:
         """The user's outputs. A decomposed program also returns the new values of what the model writes to."""

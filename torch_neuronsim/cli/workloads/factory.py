@@ -22,7 +22,7 @@ CONTRACT = "It returns (model, args) or (model, args, kwargs), and may take batc
 
 def load(name: str, request: Request) -> Workload:
     source, _, function = name.rpartition(":")
-    members = vars(_imported(source))
+    members = vars(_import(source))
     if not callable(make := members.get(function)):
         functions = [key for key, member in members.items() if inspect.isfunction(member)]
         raise ValueError(f"{source} has no function {function!r}. {suggest(function, functions)}")
@@ -32,7 +32,7 @@ def load(name: str, request: Request) -> Workload:
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model, args, kwargs = _unpacked(name, make(**keywords))
+        model, args, kwargs = _parse_result(name, make(**keywords))
     if dtype and "dtype" not in keywords:
         if not isinstance(model, torch.nn.Module):
             raise ValueError(f"--dtype cannot convert the function that {name} returns; let it take `dtype`.")
@@ -45,7 +45,7 @@ def load(name: str, request: Request) -> Workload:
 
 
 @functools.cache
-def _imported(source: str) -> ModuleType:
+def _import(source: str) -> ModuleType:
     """As for a script, its own folder is searched first and AWS's import names resolve."""
     compat.install()
     path = Path(source).expanduser()
@@ -82,7 +82,7 @@ def _keywords(name: str, signature: inspect.Signature, settings: Mapping[str, An
     return keywords
 
 
-def _unpacked(name: str, made: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def _parse_result(name: str, made: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     match made:
         case [model, torch.Tensor() as x] if callable(model):
             return model, (x,), {}

@@ -1,4 +1,4 @@
-"""What a command asks of a model's source, and what it gets."""
+"""A model with its inputs, and the settings with which a command asks for one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -43,6 +43,6 @@ class Workload:
 
 
 def main_dtype(tensors: Iterable[torch.Tensor]) -> str | None:
-    """That of the largest tensor of floats."""
+    """The dtype of the largest floating-point tensor."""
     largest = max((x for x in tensors if x.is_floating_point()), key=torch.numel, default=None)
     return None if largest is None else str(largest.dtype).removeprefix("torch.")

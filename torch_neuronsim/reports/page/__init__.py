@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 
 from .. import breakdown, formats, summary_text
-from ..outline import outlined
+from ..outline import coarsen
 from ..record import QUEUES, Chip, Ledger, Record, Timeline
 from . import charts
 
@@ -70,7 +70,7 @@ def report(record: Record) -> str:
 
 
 def _packed(ledger: Ledger, timeline: Timeline) -> bytes:
-    """What timeline.js draws, with as many takes whole as there is room for."""
+    """What timeline.js draws, with as many timings whole as there is room for."""
     programs = [
         (start_up, [(x.kernel, x.module, x.line, x.time_ps, charts.bound(x, ledger)) for x in launches])
         for start_up, launches in ledger.programs
@@ -83,9 +83,9 @@ def _packed(ledger: Ledger, timeline: Timeline) -> bytes:
         "runs": ledger.runs,
         "spans": ledger.spans,
     }
-    budget = min(_MOST_TIMED_INSTRUCTIONS, sum(len(take.starts_ps) for take in timeline.takes))
+    budget = min(_MOST_TIMED_INSTRUCTIONS, sum(len(timing.starts_ps) for timing in timeline.takes))
     while True:
-        shown = outlined(timeline, budget)
+        shown = coarsen(timeline, budget)
         content = json.dumps(fixed | shown._asdict() | {"takes": _gaps(shown)}, separators=(",", ":"))
         packed = gzip.compress(content.encode(), 6, mtime=0)
         if len(packed) <= MOST_TIMELINE_BYTES or not budget:
@@ -94,12 +94,12 @@ def _packed(ledger: Ledger, timeline: Timeline) -> bytes:
 
 
 def _gaps(timeline: Timeline) -> list[tuple[int, list[int], list[int]]]:
-    """The takes, with each start counted from the last end in its queue. Those repeat, so they compress."""
-    takes = []
-    for take in timeline.takes:
+    """The timings, with each start counted from the last end in its queue. Those repeat, so they compress."""
+    timings = []
+    for timing in timeline.takes:
         free, gaps = [0] * len(QUEUES), []
-        for instruction, start, busy in timeline.played(take):
+        for instruction, start, busy in timeline.played(timing):
             gaps.append(start - free[instruction.queue])
             free[instruction.queue] = start + busy
-        takes.append((take.block, gaps, take.busy_ps))
-    return takes
+        timings.append((timing.block, gaps, timing.busy_ps))
+    return timings

@@ -1,4 +1,4 @@
-"""What every kind of checkpoint has in common: where it goes, which state it holds, and ranks that fail as one."""
+"""Helpers for every kind of checkpoint: paths, state dicts, and failures that all ranks see."""
 
 import copy
 import os
@@ -14,7 +14,7 @@ from ..machine.errors import RankError
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """AWS also takes `s3://`, of which Path would make a folder named "s3:"."""
+    """Rejects URLs. AWS also takes `s3://`, of which Path would make a folder named "s3:"."""
     if "://" in os.fspath(path):
         raise ValueError(
             f"Checkpoints are local files, and {path} is a URL. Pass a folder that all ranks share."
@@ -22,17 +22,17 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
-def state_of(subject: Any) -> Any:
+def local_state_dict(subject: Any) -> Any:
     """The state dict of a model, an optimizer or a scheduler. A pipeline's covers this rank's stages."""
     return (getattr(subject, "local_state_dict", None) or subject.state_dict)()
 
 
-def load_into(subject: Any, state: Mapping[str, Any], strict: bool) -> None:
-    """A model that the state does not fit is left as it was."""
+def load_state_dict_or_restore(subject: Any, state: Mapping[str, Any], strict: bool) -> None:
+    """Load the state. A model that it does not fit is left as it was."""
     if not isinstance(subject, nn.Module):
         subject.load_state_dict(state)
         return
-    before = copy.deepcopy(state_of(subject))
+    before = copy.deepcopy(local_state_dict(subject))
     try:
         subject.load_state_dict(state, strict=strict)
     except BaseException:
@@ -40,7 +40,7 @@ def load_into(subject: Any, state: Mapping[str, Any], strict: bool) -> None:
         raise
 
 
-def together(what: str, action: Callable[[], None]) -> None:
+def run_on_all_ranks(what: str, action: Callable[[], None]) -> None:
     """Every rank acts and then waits for the others. If one fails, all raise."""
     failed = torch.tensor(True)
     try:
@@ -48,5 +48,6 @@ def together(what: str, action: Callable[[], None]) -> None:
         failed = torch.tensor(False)
     finally:
         outcomes = processes.gather_from_all(what, failed) if processes.are_joined() else []
-    if culprits := [rank for rank, outcome in enumerate(outcomes) if outcome]:
-        raise RankError(f"Ranks {culprits} failed at {what}; their output has the cause.")
+    failed_ranks = [rank for rank, outcome in enumerate(outcomes) if outcome]
+    if failed_ranks:
+        raise RankError(f"Ranks {failed_ranks} failed at {what}; their output has the cause.")

@@ -15,15 +15,15 @@ def padded(x: Tensor, count: int) -> Tensor:
     return padded_to(x, 0, len(x) + -len(x) % count)
 
 
-def slice_of(x: Tensor, place: int, count: int) -> Tensor:
+def shard_of(x: Tensor, place: int, count: int) -> Tensor:
     return padded(x, count).tensor_split(count)[place]
 
 
-def resliced(states: Sequence[Mapping[str, Any]], place: int, count: int) -> dict[str, Any]:
+def reshard(states: Sequence[Mapping[str, Any]], place: int, count: int) -> dict[str, Any]:
     """The state dict of one of `count` replicas, from those of all of another number."""
     first = states[0]
 
-    def recut(number: int, pieces: list[Any]) -> Any:
+    def reshard_entry(number: int, pieces: list[Any]) -> Any:
         if not isinstance(pieces[0], Tensor) or pieces[0].dim() == 0:
             return pieces[0]
         whole, shape = torch.cat(pieces), first["shape_info"][number] or [1]
@@ -31,16 +31,16 @@ def resliced(states: Sequence[Mapping[str, Any]], place: int, count: int) -> dic
             raise ValueError(
                 f"This optimizer's state is not element by element, so it loads only on {len(states)} replicas"
             )
-        return slice_of(whole[: shape[0]], place, count).clone()
+        return shard_of(whole[: shape[0]], place, count).clone()
 
     return {
         **first,
         "base_state": {
-            n: {name: recut(n, [each["base_state"][n][name] for each in states]) for name in state}
+            n: {name: reshard_entry(n, [each["base_state"][n][name] for each in states]) for name in state}
             for n, state in first["base_state"].items()
         },
         "sharded_master_weights": {
-            n: recut(n, [each["sharded_master_weights"][n] for each in states])
+            n: reshard_entry(n, [each["sharded_master_weights"][n] for each in states])
             for n in first["sharded_master_weights"]
         },
         "slice": [place, count],

@@ -1,4 +1,4 @@
-"""Activation checkpointing: the backward pass computes a module's insides again instead of keeping them."""
+"""Activation checkpointing: the backward pass recomputes a module's activations instead of keeping them."""
 
 from collections.abc import Callable, Iterator
 
