@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+from torch._guards import CompileContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 _Context = AbstractContextManager[Any]
@@ -88,7 +89,8 @@ class Watcher(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch._C._current_autograd_node() is None:
+        # Under DistributedDataParallel, Dynamo leaves the mode on while it compiles.
+        if torch._C._current_autograd_node() is None and CompileContext.try_get() is None:
             caller: Any = sys._getframe(1)
             while caller.f_globals.get("__name__") in _DISPATCHING:
                 caller = caller.f_back

@@ -43,7 +43,8 @@ def leave_unwatched(graph: Callable[..., Any]) -> Callable[..., Any]:
 
 def _report(policy: str, op: Any, arguments: Any, caller: FrameType) -> None:
     name = "numpy" if op is torch.ops.aten.detach.default and _exports_array(caller) else _host_op_name(op)
-    if name:
+    # DDP's own exchanges are no part of the model, whether it is inside the compiled call or around it.
+    if name and caller.f_globals.get("__name__") != torch.nn.parallel.distributed.__name__:
         plan = _plan(op, name, _users_line(caller))
         apply_policy(policy, plan.fallbacks, "the code between graphs")
         hbm.read_on_host(tensors_in(arguments))
