@@ -58,10 +58,12 @@ def test_the_totals_are_the_summarys(tmp_path, monkeypatch, whole):
     monkeypatch.setattr(chrome_trace, "MOST_SLICES", summary["instructions"] - (not whole))
     tracks, samples = tracks_of(profile, tmp_path)
     assert total_s(tracks["run", "kernels"]) == pytest.approx(summary["device_time_s"], abs=1e-9)
-    on_host = summary["latency_s"] - summary["device_time_s"]
+    # The rank waits 50 ms in each of its two schedules.
+    working_s = summary["latency_s"] - 0.1
+    on_host = working_s - summary["device_time_s"]
     assert total_s(tracks["run", "host"]) == pytest.approx(on_host, abs=1e-9)
     last = tracks["run", "host"][-1]
-    assert (last["ts"] + last["dur"]) * 1e-6 == pytest.approx(summary["latency_s"], abs=2e-9)
+    assert (last["ts"] + last["dur"]) * 1e-6 == pytest.approx(working_s, abs=2e-9)
     on_cores = [event for (process, _), listed in tracks.items() if "core" in process for event in listed]
     for engine, busy_s in summary["engine_active_s"].items():
         assert total_s(x for x in on_cores if x["cat"] == engine) / 2 == pytest.approx(busy_s, abs=3e-9)
@@ -75,7 +77,7 @@ def test_each_core_engine_and_rank_has_a_track(tmp_path):
     assert {queue for process, queue in tracks if process == "core 0"} == set(QUEUES)
     assert {event["name"] for event in tracks["core 1", "tensor"]} >= {"nc_matmul"}
     assert set(NAMES) < {event["args"]["module"] for event in tracks["run", "kernels"] if "args" in event}
-    # The second note's spans follow the first's.
+    # The second schedule's spans follow the first's.
     starts_ms = [round(event["ts"] / 1000) for event in tracks["schedule", "rank 1"]]
     assert starts_ms == [50, 100, 150, 200, 300, 350, 400, 450]
 

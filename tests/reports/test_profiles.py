@@ -100,8 +100,8 @@ def test_a_summary_works_out_no_detail_and_detail_follows_later_runs(monkeypatch
         compiled(x)
     assert named(live.by("instruction"))["dma_copy"]["instructions"] == 2 * once
     monkeypatch.setattr("torch_neuronsim.runtime.latency.simulate", None)
-    monkeypatch.setattr(recording.Recording, "ledger", None)
-    monkeypatch.setattr(recording.Recording, "timeline", None)
+    monkeypatch.setattr(recording._Recording, "ledger", None)
+    monkeypatch.setattr(recording._Recording, "timeline", None)
     with torch_neuronsim.profile() as warm:
         compiled(x)
     assert warm.summary()["kernels"] == 1

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -69,7 +69,8 @@ class Rank:
         trains = passes[-1].is_backward
         is_profiled = self._agree(trains, len(worker.microbatches))
         transport = wire.Local() if len(self.peers) == 1 else wire.Processes(self.target)
-        with events.recording() if is_profiled else nullcontext([]) as log, hbm.on_device():
+        with ExitStack() as stack, hbm.on_device():
+            log = stack.enter_context(events.recording()) if is_profiled else []
             hbm.hold(self.stages)
             # The tied gradients of earlier steps are sums already.
             with accumulating(self.ties.groups if trains else ()):

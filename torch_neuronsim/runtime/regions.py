@@ -92,9 +92,9 @@ class RegionRunner:
         is_backward: bool,
     ) -> None:
         """Enter the run in the record of HBM, and tell the logs."""
-        specs, weights, new = self._region.tensors, {}, []
+        specs, weights = self._region.tensors, {}
         tensors = {buffer: hbm.written(x, program.buffers[buffer].nbytes) for buffer, x in outputs.items()}
-        new += tensors.values()
+        new = list(tensors.values())
         for buffer, value in inputs.items():
             if isinstance(value, _Prepared):
                 weights[buffer] = value.allocation
