@@ -9,8 +9,8 @@ from pipeline_models import Block, Stack
 from torch_neuronsim.distributed.timeline import Compute, Receive, Send
 from torch_neuronsim.machine.targets import TRN1
 from torch_neuronsim.pipeline import estimate_step, scheduler
+from torch_neuronsim.pipeline.p2p import Message, Route
 from torch_neuronsim.pipeline.schedule_figures import scheduled
-from torch_neuronsim.pipeline.wire import Parcel, Route
 from torch_neuronsim.simulator.timing.timeline import simulate
 from torch_neuronsim.training import NeuronZero1Optimizer
 
@@ -45,8 +45,8 @@ def test_equal_stages_give_the_published_bubble(ranks, rounds, chunks):
 
 
 def test_a_send_between_instances_gets_a_cores_share_of_the_network():
-    parcel = Parcel.of(torch.empty(1 << 26, dtype=torch.uint8, device="meta"))
-    near, far = (simulate(parcel.program(Route(0, peer, 0)), TRN1).device_ps * 1e-12 for peer in (31, 32))
+    message = Message.of(torch.empty(1 << 26, dtype=torch.uint8, device="meta"))
+    near, far = (simulate(message.program(Route(0, peer, 0)), TRN1).device_ps * 1e-12 for peer in (31, 32))
     assert far == pytest.approx((1 << 26) * 8 / (800e9 / 32), rel=0.01)
     assert near < far / 10
 

@@ -152,8 +152,8 @@ def test_kernels_of_one_name_keep_their_own_source_and_a_users_kernel_has_its_li
 
 
 def test_millions_of_instructions_take_no_more_drawing_than_there_are_pixels(show):
-    heard = dry_run(torch.mm, [meta(1024, 1024)] * 2, None, None, False)
-    profile = profile_of(heard * 10_000)
+    log = dry_run(torch.mm, [meta(1024, 1024)] * 2, None, None, False)
+    profile = profile_of(log * 10_000)
     assert profile.summary()["instructions"] > 1_000_000
     tab = show(profile)
     lanes = len(lane_use(tab))

@@ -1,4 +1,4 @@
-"""The code that Dynamo leaves to eager PyTorch between graphs: making less of it, and watching the rest."""
+"""The code that Dynamo leaves to eager PyTorch between graphs: making less of it, and observing the rest."""
 
 import contextlib
 import functools
@@ -75,7 +75,7 @@ def _in_float32(plain_step: Callable[..., None]) -> Callable[..., None]:
     return step
 
 
-class Watcher(TorchDispatchMode):
+class EagerOpObserver(TorchDispatchMode):
     """Tells a listener of each op that this thread is about to run outside autograd's engine, and of its caller."""
 
     supports_higher_order_operators = True

@@ -13,7 +13,7 @@ from ..machine.errors import ProgramError, RankError
 
 _TIMEOUT_VARIABLE = "NEURONSIM_RANK_TIMEOUT"
 _DEFAULT_TIMEOUT = timedelta(minutes=5)
-_AGENDA_BYTES = 512
+_SIGNATURE_BYTES = 512
 # Far above the tags of a script's own sends.
 _FIRST_TAG = 1 << 30
 _TAGS_A_RANK = 1 << 15
@@ -59,14 +59,14 @@ def reaching(peer: int, purpose: str) -> Iterator[None]:
 
 
 def gather(
-    agenda: str,
+    signature: str,
     own: Mapping[int, torch.Tensor],
     group: Sequence[int],
     hosts: Mapping[int, int] | None = None,
 ) -> list[torch.Tensor]:
     """The tensor of every rank in the group, given this process's. Without `hosts`, a rank is a process.
 
-    Agendas are compared before any tensor moves, since gloo aborts on a message of another size. Sends between
+    Signatures are compared before any tensor moves, since gloo aborts on a message of another size. Sends between
     pairs need no process group for each set of ranks, which a compiled graph would have no moment to make.
     """
     here, members = [rank for rank in group if rank in own], dict[int, list[int]]()
@@ -76,30 +76,30 @@ def gather(
         if rank not in own:
             members.setdefault(hosts[rank] if hosts else rank, []).append(rank)
     like = own[here[0]]
-    agenda = f"{agenda} of {like.dtype}{list(like.shape)} among ranks {list(group)}"
-    note = torch.frombuffer(
-        bytearray(agenda.encode()[:_AGENDA_BYTES].ljust(_AGENDA_BYTES)), dtype=torch.uint8
+    signature = f"{signature} of {like.dtype}{list(like.shape)} among ranks {list(group)}"
+    header = torch.frombuffer(
+        bytearray(signature.encode()[:_SIGNATURE_BYTES].ljust(_SIGNATURE_BYTES)), dtype=torch.uint8
     )
-    notes = {peer: torch.empty_like(note) for peer in members}
-    _swap(note, notes, here[0], members, agenda)
-    for peer, theirs in notes.items():
-        if not torch.equal(theirs, note):
+    headers = {peer: torch.empty_like(header) for peer in members}
+    _swap(header, headers, here[0], members, signature)
+    for peer, theirs in headers.items():
+        if not torch.equal(theirs, header):
             raise ProgramError(
-                f"rank {here[0]} is at {agenda}, and rank {members[peer][0]} at "
+                f"rank {here[0]} is at {signature}, and rank {members[peer][0]} at "
                 f"{bytes(theirs.tolist()).decode(errors='replace').strip()}; "
                 "every rank of a group must run the same collectives in the same order"
             )
     received = {peer: like.new_empty((len(ranks), *like.shape)) for peer, ranks in members.items()}
     if like.numel():
-        _swap(torch.stack([own[rank] for rank in here]).contiguous(), received, here[0], members, agenda)
+        _swap(torch.stack([own[rank] for rank in here]).contiguous(), received, here[0], members, signature)
     parts = {
         rank: x for peer, ranks in members.items() for rank, x in zip(ranks, received[peer], strict=True)
     }
     return [own[rank] if rank in own else parts[rank] for rank in group]
 
 
-def gather_from_all(agenda: str, own: torch.Tensor) -> list[torch.Tensor]:
-    return gather(agenda, {dist.get_rank(): own}, range(dist.get_world_size()))
+def gather_from_all(signature: str, own: torch.Tensor) -> list[torch.Tensor]:
+    return gather(signature, {dist.get_rank(): own}, range(dist.get_world_size()))
 
 
 def find_hosts(local: range, world_size: int) -> dict[int, int]:

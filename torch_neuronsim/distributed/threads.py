@@ -21,10 +21,10 @@ class _Abandoned(Exception):
 
 
 @dataclass
-class _Meeting:
+class _Rendezvous:
     """One collective of one group."""
 
-    agenda: Hashable
+    signature: Hashable
     parts: dict[int, torch.Tensor] = field(default_factory=dict)
     results: dict[int, torch.Tensor] = field(default_factory=dict)
 
@@ -35,7 +35,7 @@ class _World:
         self.changed = threading.Condition()
         self.running = set(ranks)
         self.failure: BaseException | None = None
-        self.meetings: dict[Hashable, _Meeting] = {}
+        self.open_collectives: dict[Hashable, _Rendezvous] = {}
         self.waiting: set[int] = set()
 
     def leave(self, rank: int, failure: BaseException | None) -> None:
@@ -45,40 +45,45 @@ class _World:
             self.changed.notify_all()
 
 
-class _Member:
+class _ThreadFabric:
     def __init__(self, world: _World, rank: int) -> None:
         self.rank, self._world = rank, world
-        self._attended: Counter[tuple[int, ...]] = Counter()
+        self._collective_counts: Counter[tuple[int, ...]] = Counter()
 
     def exchange(self, kind: str, op: str, values: torch.Tensor, groups: fabric.Groups) -> torch.Tensor:
         world, group = self._world, fabric.own_group(groups)
-        self._attended[group] += 1
-        key, agenda = (group, self._attended[group]), (kind, op, values.dtype, tuple(values.shape))
+        self._collective_counts[group] += 1
+        key, signature = (
+            (group, self._collective_counts[group]),
+            (kind, op, values.dtype, tuple(values.shape)),
+        )
         expected = {rank for rank in group if rank in world.ranks or rank not in world.hosts}
         with world.changed:
-            meeting = world.meetings.setdefault(key, _Meeting(agenda))
-            if meeting.agenda != agenda:
+            rendezvous = world.open_collectives.setdefault(key, _Rendezvous(signature))
+            if rendezvous.signature != signature:
                 raise ProgramError(
-                    f"rank {self.rank} is at {agenda} and others of its group at {meeting.agenda}"
+                    f"rank {self.rank} is at {signature} and others of its group at {rendezvous.signature}"
                 )
-            meeting.parts[self.rank] = values
+            rendezvous.parts[self.rank] = values
             world.waiting.add(self.rank)
-            if is_last := meeting.parts.keys() == expected:
-                del world.meetings[key]
+            if is_last := rendezvous.parts.keys() == expected:
+                del world.open_collectives[key]
                 world.waiting -= expected
         if is_last:
             # Without the lock, so that other groups go on while this one waits for other processes.
-            parts = processes.gather(f"{kind} ({op})", meeting.parts, group, world.hosts)
-            meeting.results = dict(zip(group, fabric.combined(kind, op, parts), strict=True))
+            parts = processes.gather(f"{kind} ({op})", rendezvous.parts, group, world.hosts)
+            rendezvous.results = dict(zip(group, fabric.combined(kind, op, parts), strict=True))
         with world.changed:
             if is_last:
                 world.changed.notify_all()
-            world.changed.wait_for(lambda: meeting.results or world.failure or world.waiting >= world.running)
-            if meeting.results:
-                return meeting.results[self.rank]
+            world.changed.wait_for(
+                lambda: rendezvous.results or world.failure or world.waiting >= world.running
+            )
+            if rendezvous.results:
+                return rendezvous.results[self.rank]
             if world.failure:
                 raise _Abandoned
-            absent = sorted(expected - meeting.parts.keys())
+            absent = sorted(expected - rendezvous.parts.keys())
             raise ProgramError(
                 f"rank {self.rank} waits at an {kind} that ranks {absent} never reach; "
                 "every rank of a group must run, and run the same collectives"
@@ -101,7 +106,7 @@ def run_on_threads(
     def serve(rank: int) -> None:
         failure = None
         try:
-            with fabric.joined(_Member(world, rank)), torch.set_grad_enabled(grad):
+            with fabric.joined(_ThreadFabric(world, rank)), torch.set_grad_enabled(grad):
                 results[rank] = work(rank)
         except BaseException as error:
             failure = error

@@ -18,9 +18,9 @@ from ..reports.recording import profile_of
 from ..runtime import events, hbm
 from ..runtime.latency import rank_steps
 from .model import NxDPPModel
+from .p2p import Local, TensorMeta
 from .schedule_figures import UPDATE, scheduled
 from .scheduler import Pass
-from .wire import Form, Local
 
 _Log = list[events.Event]
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
@@ -94,11 +94,11 @@ class _DryRank:
         if checkpointing:
             model.checkpoint_layers()
         batch = _torch.tree_map_only(Tensor, without_values, inputs)
-        self.model, self.share = model, model._partitioned()
-        self.number, self._passes = self.share.rank, model._passes(training=True)
-        self.worker = self.share.worker(batch, model.num_microbatches, training=True, only_loss=True)
+        self.model, self.local = model, model._partitioned()
+        self.number, self._passes = self.local.rank, model._passes(training=True)
+        self.worker = self.local.worker(batch, model.num_microbatches, training=True, only_loss=True)
         with events.recording(exclusive=True) as self._start:
-            hbm.hold(self.share.stages)
+            hbm.hold(self.local.stages)
 
     def passes_log(self, measured: Mapping[Pass, _Log]) -> _Log:
         log = list(self._start)
@@ -110,7 +110,7 @@ class _DryRank:
         return log
 
     def reduction_log(self) -> _Log:
-        return _logged(self.share.reduce_gradients)
+        return _logged(self.local.reduce_gradients)
 
     def update_log(self, make_optimizer: OptimizerFactory | None, known: dict[str, _Update]) -> _Log:
         """An optimizer takes long to compile, so `known` serves the ranks whose parameters are alike."""
@@ -120,7 +120,7 @@ class _DryRank:
             return []
         marks = ({name: x for name, x in vars(each).items() if name[0] != "_"} for each in parameters)
         likeness = repr(
-            [(Form.of(x), x.grad is None, mark) for x, mark in zip(parameters, marks, strict=True)]
+            [(TensorMeta.of(x), x.grad is None, mark) for x, mark in zip(parameters, marks, strict=True)]
         )
         own = list(map(hbm.weight, (*parameters, *gradients)))
         if likeness not in known:
@@ -130,12 +130,12 @@ class _DryRank:
 
 
 def _run_passes(ranks: list[_DryRank]) -> dict[Pass, _Log]:
-    stages, transport, logs = range(len(ranks[0].share.partition)), Local(), {}
+    stages, transport, logs = range(len(ranks[0].local.partition)), Local(), {}
     for mb in range(min(ranks[0].model.num_microbatches, _DISTINCT_MICROBATCHES)):
         for step in [*(Pass(False, s, mb) for s in stages), *(Pass(True, s, mb) for s in reversed(stages))]:
             rank = ranks[step.stage % len(ranks)]
             with core.carried_autocast():
-                logs[step] = _logged(functools.partial(rank.share.run_pass, step, rank.worker, transport))
+                logs[step] = _logged(functools.partial(rank.local.run_pass, step, rank.worker, transport))
     return logs
 
 

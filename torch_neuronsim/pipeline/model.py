@@ -11,7 +11,7 @@ from .._torch.training import checkpoint_wrapper
 from ..distributed import processes
 from ..parallel import bf16, core
 from ..parallel.grid import grid
-from . import batches, splitting, storage
+from . import materialization, microbatching, splitting
 from .local import LocalParts
 from .manual import Chain
 from .rank import Rank
@@ -167,7 +167,7 @@ class NxDPPModel(LocalParts):
 
     def cut_pipeline_stage(self, cut_point: str) -> None:
         """End a stage after the module of this name."""
-        if self._tracing is None or self._share is not None:
+        if self._tracing is None or self._rank is not None:
             raise AssertionError("Call cut_pipeline_stage() after trace() and before partition()")
         if cut_point in self.pipeline_cuts:
             raise AssertionError(f"The cut {cut_point!r} is given twice")
@@ -176,7 +176,7 @@ class NxDPPModel(LocalParts):
 
     def partition(self) -> None:
         """Keep this rank's stages, and give them storage if they have none."""
-        if self._tracing is None or self._share is not None:
+        if self._tracing is None or self._rank is not None:
             raise AssertionError("Call partition() once, after trace()")
         if len(self.pipeline_cuts) + 1 != self._num_stages:
             raise ValueError(
@@ -184,12 +184,12 @@ class NxDPPModel(LocalParts):
                 f"{self._num_stages - 1} cuts, and there are {len(self.pipeline_cuts)}"
             )
         partition = Partition(self._tracing, self.pipeline_cuts, self.output_loss_value_spec)
-        share = Rank(partition, self._averages)
-        storage.materialize(self.original_torch_module, share.stages, self.param_init_fn)
-        bf16.narrow(share.stages)
-        if share.ties.groups and processes.are_joined():
-            share.ties.equalize(share.rank)
-        self._share, self.local_stage_modules = share, share.stages
+        rank = Rank(partition, self._averages)
+        materialization.materialize(self.original_torch_module, rank.stages, self.param_init_fn)
+        bf16.narrow(rank.stages)
+        if rank.ties.groups and processes.are_joined():
+            rank.ties.equalize(rank.rank)
+        self._rank, self.local_stage_modules = rank, rank.stages
 
     def checkpoint_layers(self, wrapper_fn: Callable[[nn.Module], nn.Module] | None = None) -> None:
         """Recompute each local transformer layer in backward, so that forward keeps only its input."""
@@ -208,14 +208,14 @@ class NxDPPModel(LocalParts):
             results = self._run(kwargs, training=False, only_loss=only_loss)
         if only_loss:
             return self._loss(results)
-        leaves = list(map(batches.join, zip(*results, strict=True)))
+        leaves = list(map(microbatching.join, zip(*results, strict=True)))
         return self._partitioned().partition.whole_output(leaves) if results else None
 
     def _run(self, batch: Mapping[str, Any], training: bool, only_loss: bool = True) -> list[Any]:
-        share, passes = self._partitioned(), self._passes(training)
-        worker = share.worker(batch, self.num_microbatches, training, only_loss)
+        own, passes = self._partitioned(), self._passes(training)
+        worker = own.worker(batch, self.num_microbatches, training, only_loss)
         with core.using(self._options), core.carried_autocast():
-            share.run(passes, worker)
+            own.run(passes, worker)
         return worker.results
 
     def _loss(self, losses: list[Tensor]) -> Any:
@@ -224,11 +224,11 @@ class NxDPPModel(LocalParts):
         mean = torch.stack(losses).float().mean() if losses else None
         if not self.broadcast_and_average_loss:
             return mean
-        mean, share = torch.zeros(()) if mean is None else mean, self._partitioned()
+        mean, own = torch.zeros(()) if mean is None else mean, self._partitioned()
         if processes.are_joined():
-            replicas = grid().axes["data"].members(share.rank)
-            mean = processes.gather("the loss", {share.rank: mean}, share.peers)[-1]
-            mean = torch.stack(processes.gather("the loss", {share.rank: mean}, replicas)).mean()
+            replicas = grid().axes["data"].members(own.rank)
+            mean = processes.gather("the loss", {own.rank: mean}, own.peers)[-1]
+            mean = torch.stack(processes.gather("the loss", {own.rank: mean}, replicas)).mean()
         return mean
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""One rank's share of a pipeline, and its walk through a schedule."""
+"""One rank's part of a pipeline, and its walk through a schedule."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ from ..parallel import core, grads
 from ..parallel.grid import grid
 from ..runtime import events, hbm
 from ..runtime.latency import rank_steps
-from . import batches, wire
+from . import microbatching, p2p
+from .p2p import Message, Route
 from .schedule_figures import REDUCTION, scheduled
 from .scheduler import Pass
 from .stages import Partition, Stage
-from .ties import Ties
-from .wire import Parcel, Route
+from .tied_weights import TiedWeights
 from .worker import Worker, accumulating
 
 _FORWARD, _BACKWARD, _PROFILES = range(3)
@@ -38,9 +38,9 @@ class Rank:
         self.stages = nn.ModuleList(Stage(partition, index) for index in indices)
 
     @functools.cached_property
-    def ties(self) -> Ties:
+    def ties(self) -> TiedWeights:
         """Found when first asked for, once the weights have storage."""
-        return Ties(self.partition, self._pipelines, self.place)
+        return TiedWeights(self.partition, self._pipelines, self.place)
 
     @property
     def target(self) -> Target:
@@ -52,8 +52,8 @@ class Rank:
 
     def worker(self, batch: Mapping[str, Any], microbatches: int, training: bool, only_loss: bool) -> Worker:
         """Checks all that any rank could refuse, so that they all do."""
-        parts = batches.split(batch, self.partition.input_names, microbatches)
-        self.partition.piece(len(self.partition) - 1, training, only_loss)
+        parts = microbatching.split(batch, self.partition.input_names, microbatches)
+        self.partition.stage_code(len(self.partition) - 1, training, only_loss)
         self.stages.train(training)
         return Worker(self.stages, len(self.partition), parts, only_loss)  # type: ignore[arg-type]
 
@@ -68,7 +68,7 @@ class Rank:
         """If any rank of the pipeline has a profile open, all keep a log, and the profile gets their schedule."""
         trains = passes[-1].is_backward
         is_profiled = self._agree(trains, len(worker.microbatches))
-        transport = wire.Local() if len(self.peers) == 1 else wire.Processes(self.target)
+        transport = p2p.Local() if len(self.peers) == 1 else p2p.Processes(self.target)
         with ExitStack() as stack, hbm.on_device():
             log = stack.enter_context(events.recording()) if is_profiled else []
             hbm.hold(self.stages)
@@ -83,18 +83,20 @@ class Rank:
         if is_profiled:
             events.emit(*scheduled(self._gather(rank_steps(log, self.rank)), self.rank))
 
-    def run_pass(self, step: Pass, worker: Worker, transport: wire.Transport) -> None:
+    def run_pass(self, step: Pass, worker: Worker, transport: p2p.Transport) -> None:
         received, is_remote = None, len(self.peers) > 1
         if 0 <= step.preceding.stage < len(self.partition):
             route = self._route_of(step.preceding)
             received = transport.receive(step, route)
             if is_remote:
                 events.emit(events.Receive(route.sender, route.channel))
-        if parcel := worker.run(step, received):
+        if message := worker.run(step, received):
             route = self._route_of(step)
-            transport.send(parcel, step.following, route)
+            transport.send(message, step.following, route)
             if is_remote:
-                events.emit(events.SendRun(parcel.program(route), self.target, route.receiver, route.channel))
+                events.emit(
+                    events.SendRun(message.program(route), self.target, route.receiver, route.channel)
+                )
 
     def _agree(self, trains: bool, microbatches: int) -> bool:
         """Ranks that differ in what they are about to run all raise here. Says whether any has a profile open."""
@@ -105,19 +107,19 @@ class Rank:
                 f"A pipeline of {len(self.peers)} ranks needs as many processes. Start the script with torchrun, "
                 "or use estimate_step() for its time and memory."
             )
-        agenda = (
+        signature = (
             f"run_{'train' if trains else 'eval'} ({microbatches} microbatches, cut at {self.partition.cuts})"
         )
         return any(
-            processes.gather(agenda, {self.rank: torch.tensor(bool(events.subscribers()))}, self.peers)
+            processes.gather(signature, {self.rank: torch.tensor(bool(events.subscribers()))}, self.peers)
         )
 
     def _gather(self, own: list[Step]) -> dict[int, list[Step]]:
         steps = dict.fromkeys(self.peers, own)
         others = [peer for peer in self.peers if peer != self.rank]
         for peer in others:
-            wire.send(Parcel.of(own), Route(self.rank, peer, _PROFILES), self.target)
+            p2p.send(Message.of(own), Route(self.rank, peer, _PROFILES), self.target)
         for peer in others:
-            steps[peer] = wire.receive(Route(peer, self.rank, _PROFILES), "its profile").opened()
+            steps[peer] = p2p.receive(Route(peer, self.rank, _PROFILES), "its profile").unpacked()
         channels.settle()
         return steps

@@ -16,7 +16,7 @@ from .tracing import Trace, invoke
 _compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
 
-class Piece(NamedTuple):
+class StageCode(NamedTuple):
     """`code` takes what `held` names, then the model's inputs that `inputs` names, then what the stage receives."""
 
     code: Callable[..., Any]
@@ -53,7 +53,9 @@ def nodes_by_stage(trace: Trace, cuts: Sequence[str]) -> list[list[fx.Node]]:
     return stages
 
 
-def piece(stages: list[list[fx.Node]], index: int, results: list[Any], fetch: Callable[[str], Any]) -> Piece:
+def stage_code(
+    stages: list[list[fx.Node]], index: int, results: list[Any], fetch: Callable[[str], Any]
+) -> StageCode:
     """The code of one stage. The last returns `results`, and any other all that a later stage reads."""
     graph, made = fx.Graph(), dict[fx.Node, fx.Node]()
     outputs = results if index == len(stages) - 1 else _crossing(stages, index + 1, results)
@@ -76,7 +78,7 @@ def piece(stages: list[list[fx.Node]], index: int, results: list[Any], fetch: Ca
     if key not in _compiled:
         # A graph for each set of shapes, however many: past its usual limit, Dynamo would use the host.
         _compiled[key] = compiled(code.forward, dynamic=False, recompile_limit=sys.maxsize)
-    return Piece(_compiled[key], list(held), [str(node.target) for node in inputs])
+    return StageCode(_compiled[key], list(held), [str(node.target) for node in inputs])
 
 
 def _is_held(node: fx.Node, own: list[fx.Node]) -> bool:

@@ -24,7 +24,7 @@ class Partition:
         self.input_names = tracing.input_names
         # Code between the layers may ask whether the model is training.
         self._traces = {training: tracing.trace(cuts, training) for training in (True, False)}
-        self.piece = functools.cache(self._piece)
+        self.stage_code = functools.cache(self._stage_code)
         self.paths = self._paths_held()
 
     def __len__(self) -> int:
@@ -49,13 +49,13 @@ class Partition:
                 found.setdefault(parameter, []).append(index)
         return found
 
-    def _piece(self, index: int, training: bool, only_loss: bool) -> splitting.Piece:
+    def _stage_code(self, index: int, training: bool, only_loss: bool) -> splitting.StageCode:
         trace = self._traces[training]
         results = trace.graph.output_node().args[0]
         if only_loss:
             results = [self._loss(training)]
         nodes = splitting.nodes_by_stage(trace, self.cuts)
-        return splitting.piece(nodes, index, results, functools.partial(self.fetch, training=training))  # type: ignore[arg-type]
+        return splitting.stage_code(nodes, index, results, functools.partial(self.fetch, training=training))  # type: ignore[arg-type]
 
     def _loss(self, training: bool) -> fx.Node:
         with torch.enable_grad():
@@ -67,7 +67,7 @@ class Partition:
             [
                 name
                 for training, trace in self._traces.items()
-                for name in self.piece(index, training, False).held
+                for name in self.stage_code(index, training, False).held
                 if name not in trace.constants
             ]
             for index in range(len(self))
@@ -75,8 +75,8 @@ class Partition:
         held = [dict(self._tensors_in(each)) for each in paths]
         for name, tensor in named_tensors(self.model):
             if not any(name in each for each in held):
-                homes = [n for n, each in enumerate(held) if any(tensor is x for x in each.values())]
-                paths[homes[0] if homes else 0].append(name)
+                holding = [n for n, each in enumerate(held) if any(tensor is x for x in each.values())]
+                paths[holding[0] if holding else 0].append(name)
         return [list(dict.fromkeys(each)) for each in paths]
 
     def _tensors_in(self, paths: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
@@ -91,7 +91,7 @@ def named_tensors(module: nn.Module, prefix: str = "", recurse: bool = True) -> 
     return [each for listing in listings for each in listing(prefix, recurse, remove_duplicate=False)]
 
 
-class _InPython:
+class _UntracedCheckpoint:
     """Dynamo traces a checkpoint only if nothing in it has a side effect, which may depend on what is installed.
 
     So it is left to Python always. The layer inside is then a graph of its own, compiled once for all equal layers.
@@ -126,12 +126,12 @@ class Stage(nn.Module):
         self, inputs: Mapping[str, Tensor], received: Sequence[Any], only_loss: bool = True
     ) -> list[Any]:
         """What the next stage receives or, from the last, the loss or all the leaves of the output."""
-        code, held, taken = self._partition.piece(self.stage_index, self.training, only_loss)
+        code, held, taken = self._partition.stage_code(self.stage_index, self.training, only_loss)
         parts = [
             getattr(self, self._names[x]) if x in self._names else self._partition.fetch(x, self.training)
             for x in held
         ]
-        parts = [_InPython(x) if isinstance(x, CheckpointWrapper) else x for x in parts]
+        parts = [_UntracedCheckpoint(x) if isinstance(x, CheckpointWrapper) else x for x in parts]
         return code(*parts, *(inputs[name] for name in taken), *received)
 
     def wrap_layers(self, layer_class: Any, wrapper: Callable[[nn.Module], nn.Module]) -> None:
@@ -143,16 +143,16 @@ class Stage(nn.Module):
         """Each part's path in the model, and where to find it. `unwrapped` looks through mere wrappers."""
         for path, name in self._names.items():
             owner, _, leaf = path.rpartition(".")
-            home = self._partition.model.get_submodule(owner)
-            is_same = unwrapped and _tensors_of(getattr(self, name)) == _tensors_of(getattr(home, leaf))
-            yield path, (home, leaf) if is_same else (self, name)
+            original = self._partition.model.get_submodule(owner)
+            is_same = unwrapped and _tensors_of(getattr(self, name)) == _tensors_of(getattr(original, leaf))
+            yield path, (original, leaf) if is_same else (self, name)
 
 
 def _tensors_of(part: nn.Module | Tensor) -> set[int]:
     return {id(x) for _, x in named_tensors(part)} if isinstance(part, nn.Module) else {id(part)}
 
 
-def outline(stages: Iterable[Stage], unwrapped: bool) -> nn.Module:
+def local_tree(stages: Iterable[Stage], unwrapped: bool) -> nn.Module:
     """The parts of these stages, at the places that they have in the original model."""
     root = nn.Module()
     sources = dict(each for stage in stages for each in stage.sources(unwrapped))

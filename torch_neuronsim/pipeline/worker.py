@@ -13,9 +13,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from .._torch import training
 from ..parallel.core import compiled, on_core
 from .loss import checked
+from .p2p import Message
 from .scheduler import Pass
 from .stages import Stage
-from .wire import Parcel
 
 _call_on_core = compiled(training.plain_call, dynamic=False, recompile_limit=sys.maxsize)
 
@@ -27,7 +27,7 @@ class _Pending(NamedTuple):
     input_gradients: list[Tensor | None]
 
 
-class _Arrival(torch.autograd.Function):
+class _ReceivedInputs(torch.autograd.Function):
     """Starts a stage's autograd graph. Unlike leaves, its results may be written in place."""
 
     @staticmethod
@@ -43,7 +43,7 @@ class _Arrival(torch.autograd.Function):
 
 
 class Worker:
-    """Each pass takes the parcel that the one before it made, and makes one for the next."""
+    """Each pass takes the message that the one before it made, and makes one for the next."""
 
     def __init__(
         self,
@@ -58,14 +58,14 @@ class Worker:
         self.results: list[Any] = []
         self._pending: dict[tuple[int, int], _Pending] = {}
 
-    def run(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
+    def run(self, step: Pass, message: Message | None) -> Message | None:
         with _calls_on_core(self._stages[step.stage]):
-            return self._backward(step, parcel) if step.is_backward else self._forward(step, parcel)
+            return self._backward(step, message) if step.is_backward else self._forward(step, message)
 
-    def _forward(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
-        received, gradients = _attached(parcel) if parcel else ([], [])
+    def _forward(self, step: Pass, message: Message | None) -> Message | None:
+        received, gradients = _attached(message) if message else ([], [])
         outputs = self._stages[step.stage](self.microbatches[step.mb], received, self._only_loss)
-        sent = None if step.stage == self._last else Parcel.of(outputs)
+        sent = None if step.stage == self._last else Message.of(outputs)
         if not sent:
             self.results.append(checked(outputs[0]).detach() if self._only_loss else outputs)
         if torch.is_grad_enabled():
@@ -75,14 +75,16 @@ class Worker:
             self._pending[step.stage, step.mb] = _Pending(roots, gradients)
         return sent
 
-    def _backward(self, step: Pass, parcel: Parcel | None) -> Parcel | None:
+    def _backward(self, step: Pass, message: Message | None) -> Message | None:
         roots, input_gradients = self._pending.pop((step.stage, step.mb))
-        seeds = parcel.opened() if parcel else [torch.full_like(self.results[-1], 1 / len(self.microbatches))]
+        seeds = (
+            message.unpacked() if message else [torch.full_like(self.results[-1], 1 / len(self.microbatches))]
+        )
         live = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if seed is not None]
         with torch.autocast("cpu", enabled=False), accumulating(self._stages[step.stage].parameters()):
             if live:
                 torch.autograd.backward(*zip(*live, strict=True))
-        return Parcel.of(input_gradients) if step.stage else None
+        return Message.of(input_gradients) if step.stage else None
 
 
 @contextmanager
@@ -95,16 +97,18 @@ def _calls_on_core(stage: Stage) -> Iterator[None]:
         yield
 
 
-def _attached(parcel: Parcel) -> tuple[list[Any], list[Tensor | None]]:
-    """The values of a parcel, and a list that backward fills with the gradients of those that need one."""
-    places = [n for n, form in enumerate(parcel.forms) if form.requires_grad and torch.is_grad_enabled()]
-    tensors = [x.detach() for x in parcel.tensors]
+def _attached(message: Message) -> tuple[list[Any], list[Tensor | None]]:
+    """The values of a message, and a list that backward fills with the gradients of those that need one."""
+    places = [n for n, meta in enumerate(message.metas) if meta.requires_grad and torch.is_grad_enabled()]
+    tensors = [x.detach() for x in message.tensors]
     gradients: list[Tensor | None] = [None] * len(places)
     if places:
-        arrived = _Arrival.apply(torch.empty(0, requires_grad=True), [tensors[n] for n in places], gradients)
+        arrived = _ReceivedInputs.apply(
+            torch.empty(0, requires_grad=True), [tensors[n] for n in places], gradients
+        )
         for place, tensor in zip(places, arrived, strict=True):
             tensors[place] = tensor
-    return parcel._replace(tensors=tensors).opened(), gradients
+    return message._replace(tensors=tensors).unpacked(), gradients
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from .._torch import FakeTensor, after_backward, tree_leaves
-from .._torch.graph_breaks import Watcher
+from .._torch.graph_breaks import EagerOpObserver
 from ..cache.entries import GraphCache
 from ..compiler.dump import Dump
 from ..compiler.plan import HostStep, Plan, Slot, SymbolSource
@@ -35,7 +35,7 @@ class Runner:
     def __call__(self, args: list[Any]) -> list[Any]:
         apply_policy(self._toolchain.options.fallback, self._unreported, f"the {self._plan.phase} graph")
         self._unreported = []
-        with Watcher.paused(), self._toolchain.observed(self._plan.phase):
+        with EagerOpObserver.paused(), self._toolchain.observed(self._plan.phase):
             return hbm.call(self, lambda: self._run(args), returns_to_host=self._plan.phase != "backward")
 
     def _run(self, args: list[Any]) -> list[Any]:
@@ -76,7 +76,7 @@ def _run_on_host(step: HostStep, args: Any, kwargs: Any) -> Any:
 
 
 def is_dry(args: Sequence[Any]) -> bool:
-    """Whether the call is under a fake mode, where programs are bound and announced, and not executed."""
+    """Whether the call is under a fake mode, where programs are bound and logged, and not executed."""
     if isinstance(torch.empty(0), FakeTensor):
         return True
     if any(isinstance(arg, FakeTensor) for arg in args):

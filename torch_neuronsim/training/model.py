@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..parallel import init_on_device, pad_model
 from ..parallel.core import place
 from ..pipeline import NxDPPModel
-from ..pipeline.storage import materialize
+from ..pipeline.materialization import materialize
 from .activation_checkpoint import apply_activation_checkpointing, repeated_layers
 from .config import Config, set_up_ranks
 

@@ -58,7 +58,7 @@ def neuronsim(
     else:
         compiled = trace(module, example_inputs)
     recompiles.record_compile()
-    return graph_breaks.leave_unwatched(compiled)
+    return graph_breaks.unobserved(compiled)
 
 
 recompiles.watch(neuronsim)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._torch import HigherOrderOperator, OpOverload, schema
-from ..._torch.graph_breaks import Watcher
+from ..._torch.graph_breaks import EagerOpObserver
 from ...compiler.plan import Fallback, HostStep, Plan
 from ...pytree import tensors_in
 from ...runtime import events, hbm
@@ -26,16 +26,20 @@ class EagerOp(Plan):
     """It is emitted as a graph's plan would be, and has one host step."""
 
 
-def watching(policy: str) -> contextlib.AbstractContextManager[Any]:
+def observing(policy: str) -> contextlib.AbstractContextManager[Any]:
     """`policy` is the option `fallback`."""
-    return contextlib.nullcontext() if Watcher.is_on() else Watcher(functools.partial(_report, policy))
+    return (
+        contextlib.nullcontext()
+        if EagerOpObserver.is_on()
+        else EagerOpObserver(functools.partial(_report, policy))
+    )
 
 
-def leave_unwatched(graph: Callable[..., Any]) -> Callable[..., Any]:
+def unobserved(graph: Callable[..., Any]) -> Callable[..., Any]:
     """A graph reports its own host ops."""
 
     def run(*args: Any) -> Any:
-        with Watcher.paused():
+        with EagerOpObserver.paused():
             return graph(*args)
 
     return run

@@ -55,7 +55,7 @@ class CallScope:
             with (
                 environment.pinned(self._keywords["identity"][0]),
                 dynamo_config.patch(allow_rnn=True),
-                graph_breaks.watching(options.get("fallback", "warn")),
+                graph_breaks.observing(options.get("fallback", "warn")),
             ):
                 return hbm.call(self, call)
         finally:

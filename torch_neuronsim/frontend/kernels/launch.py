@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._torch import FakeTensor, tree_leaves
-from ..._torch.graph_breaks import Watcher
+from ..._torch.graph_breaks import EagerOpObserver
 from ...extensions.toolchain import load_toolchain
 from ...kernel.builder import is_building
 from ...machine.targets import Target
@@ -38,7 +38,7 @@ def _launch_now(
         return fn(*args, **kwargs)
     if torch.compiler.is_compiling() or any(isinstance(x, FakeTensor) for x in tree_leaves((args, kwargs))):
         return graph_op.call(fn, grid, args, kwargs, options)
-    with Watcher.paused():
+    with EagerOpObserver.paused():
         return standalone.run(
             fn, grid, (args, kwargs), Options.parse(options), strided=strided, prefers_arrays=prefers_arrays
         )

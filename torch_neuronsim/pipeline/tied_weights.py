@@ -10,7 +10,7 @@ from ..parallel.groups import Groups
 from .stages import Partition
 
 
-class Ties:
+class TiedWeights:
     """The tied weights of the rank at `place` in its pipeline, each with the groups of ranks that hold it."""
 
     def __init__(self, partition: Partition, pipelines: Groups, place: int) -> None:
