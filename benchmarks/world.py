@@ -7,6 +7,7 @@ from torch import nn
 
 from torch_neuronsim.pipeline import estimate_step
 
+# One rank alone has no reduction of gradients to compile.
 RANKS = (2, 32, 1024)
 
 
@@ -30,6 +31,6 @@ def seconds(ranks):
 
 
 seconds(RANKS[0])  # Imports, and binds the kernels that all sizes share.
-alone = seconds(1)
-for ranks in RANKS:
-    print(f"{ranks:5,} ranks: {seconds(ranks) / alone:.2f} times the CPU time of one")
+fewest = seconds(RANKS[0])
+for ranks in RANKS[1:]:
+    print(f"{ranks:5,} ranks: {seconds(ranks) / fewest:.2f} times the CPU time of {RANKS[0]}")

@@ -8,6 +8,7 @@ from support import on_device
 from torch_neuronsim import ProgramError
 from torch_neuronsim.compiler.collectives import all_reduce
 from torch_neuronsim.distributed.timeline import Collective, Compute, Receive, Send, simulate
+from torch_neuronsim.machine.fabric import abbreviated, groups_of
 from torch_neuronsim.runtime.ranks import run_ranks
 
 
@@ -45,3 +46,10 @@ def test_a_profile_waits_for_the_slowest_rank_and_has_the_fullest():
     assert mixed["device_time_s"] == small["device_time_s"]
     assert mixed["latency_s"] == pytest.approx(large["latency_s"], rel=0.02)
     assert mixed["peak_hbm_bytes"] == large["peak_hbm_bytes"] > small["peak_hbm_bytes"]
+
+
+@pytest.mark.parametrize(
+    "ranks", [[0], [3, 1, 2, 0], [*range(0, 64, 8), *range(1, 64, 8)], list(range(1024))]
+)
+def test_a_list_of_ranks_is_abbreviated_without_loss(ranks):
+    assert len(abbreviated(ranks)) <= 6 and groups_of(abbreviated(ranks), len(ranks)) == (tuple(ranks),)

@@ -1,6 +1,7 @@
 """Collectives as graph ops. Each names all the groups of its world, so one graph serves every rank.
 
-`ranks` lists the groups one after another, `size` ranks each. Gathers and scatters work on the first axis.
+`ranks` lists the groups one after another, `size` ranks each. It may be abbreviated, so that a graph does not grow
+with its world. Gathers and scatters work on the first axis.
 The CPU forms, for a graph that runs on the host, go through the same fabric as the instructions do.
 """
 
@@ -16,6 +17,11 @@ from .primitives import define
 
 def _exchange(kind: str, x: torch.Tensor, op: str, ranks: Sequence[int], size: int) -> torch.Tensor:
     return fabric.current().exchange(kind, op, x.contiguous(), fabric.groups_of(ranks, size))
+
+
+def _group_rank(ranks: Sequence[int], size: int) -> torch.Tensor:
+    group = fabric.own_group(fabric.groups_of(ranks, size))
+    return torch.tensor(group.index(fabric.current().rank), dtype=torch.int32)
 
 
 all_reduce = define(
@@ -42,7 +48,7 @@ all_to_all = define(
 # The calling rank's place in its group, as an int32 tensor with no axes.
 group_rank = define(
     "group_rank(int[] ranks, int size) -> Tensor",
-    lambda ranks, size: torch.tensor(list(ranks).index(fabric.current().rank) % size, dtype=torch.int32),
+    _group_rank,
     lambda ranks, size: torch.empty((), dtype=torch.int32),
 )
 

@@ -11,6 +11,8 @@ from .errors import ProgramError
 
 Groups = tuple[tuple[int, ...], ...]
 
+MOST_RANKS = 1 << 20
+
 COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "add": torch.add,
     "maximum": torch.maximum,
@@ -29,7 +31,30 @@ class Fabric(Protocol):
         """Deliver the bytes after all that were sent on the channel, without waiting for the peer."""
 
 
-def groups_of(ranks: Sequence[int], size: int) -> Groups:
+def abbreviated(ranks: Sequence[int]) -> list[int]:
+    """A negative entry stands for that many more ranks at the step of the two before: [0, 8, -2] is 0, 8, 16, 24."""
+    entries: list[int] = []
+    for n, rank in enumerate(ranks):
+        if n < 2 or rank - ranks[n - 1] != ranks[n - 1] - ranks[n - 2]:
+            entries.append(rank)
+        elif entries[-1] < 0:
+            entries[-1] -= 1
+        else:
+            entries.append(-1)
+    return entries
+
+
+def groups_of(entries: Sequence[int], size: int) -> Groups:
+    """`entries` lists the groups one after another, and may be abbreviated."""
+    ranks: list[int] = []
+    for entry in entries:
+        if entry >= 0:
+            ranks.append(entry)
+        elif len(ranks) < 2 or len(ranks) - entry > MOST_RANKS:
+            raise ProgramError(f"{list(entries)} is no list of at most {MOST_RANKS:,} ranks")
+        else:
+            last, step = ranks[-1], ranks[-1] - ranks[-2]
+            ranks += [last + step * n for n in range(1, 1 - entry)]
     return tuple(tuple(ranks[start : start + size]) for start in range(0, len(ranks), size))
 
 

@@ -1,15 +1,22 @@
 """A world cut into equal groups, as plain data: it outlives its process group, and can be copied and traced."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+from ..machine import fabric
 
 
 @dataclass(frozen=True)
 class Groups:
-    """`ranks` lists all the groups one after another, `size` ranks each, as the collective ops take them."""
+    """`ranks` lists all the groups one after another, `size` ranks each."""
 
     ranks: tuple[int, ...]
     size: int
+    # What graphs are given. Dynamo would look at each rank of a large world.
+    abbreviated: tuple[int, ...] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "abbreviated", tuple(fabric.abbreviated(self.ranks)))
 
     @staticmethod
     def strided(world_size: int, size: int, stride: int = 1) -> "Groups":

@@ -25,16 +25,16 @@ __all__ = [
 
 def own_place(groups: Groups) -> Tensor:
     """The place in its group of whichever rank runs the graph."""
-    return collectives.group_rank(list(groups.ranks), groups.size)
+    return collectives.group_rank(list(groups.abbreviated), groups.size)
 
 
 def combine(x: Tensor, groups: Groups, op: str = "add") -> Tensor:
     """An all-reduce that has no gradient."""
-    return x if groups.size == 1 else collectives.all_reduce(x, op, list(groups.ranks), groups.size)
+    return x if groups.size == 1 else collectives.all_reduce(x, op, list(groups.abbreviated), groups.size)
 
 
 def _collective(kind: str, x: Tensor, dim: int, groups: Groups, sum_dtype: torch.dtype | None) -> Tensor:
-    ranks, size = list(groups.ranks), groups.size
+    ranks, size = list(groups.abbreviated), groups.size
     if kind == "identity":
         return x
     if kind == "all_gather":
