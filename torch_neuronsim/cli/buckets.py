@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 from ..reports.formats import duration, share
+from ..reports.summary_text import host_ops_notice
 from ..reports.tables import table
 from . import console, estimate, flags
 from .lengths import read_lengths
@@ -82,7 +83,7 @@ def _buckets(arguments: argparse.Namespace) -> None:
     columns |= {"latency": list(map(duration, latencies))} if latencies else {}
     columns |= {} if all(fits) else {"fits": ["yes" if each else "no" for each in fits]}
     if host_ops:
-        print(console.host_ops_notice(host_ops), end="\n\n")
+        print(host_ops_notice(host_ops), end="\n\n")
     print(
         f"Pad these {len(lengths):,} lengths to {sizes}. Padding is then {share(padding, padded)} of the elements.\n"
     )

@@ -28,11 +28,6 @@ def print_csv(rows: Iterable[Mapping[str, Any]]) -> None:
     print(to_csv(rows).replace("\r\n", "\n"), end="")
 
 
-def host_ops_notice(host_ops: Iterable[str]) -> str:
-    """The first line of an answer that leaves work out."""
-    return f"Some ops ran on the host, and their time is not counted: {', '.join(host_ops)}."
-
-
 @contextlib.contextmanager
 def progress(task: str, steps: int | None = None) -> Iterator[Callable[[str], None]]:
     """A progress bar, if there is a terminal. Call what this yields as each step begins."""

@@ -12,6 +12,7 @@ from ..errors import ProfileError, suggest
 from ..files import read_text
 from ..reports.formats import duration, figure
 from ..reports.profile import Profile
+from ..reports.summary_text import host_ops_notice
 from ..reports.tables import table
 from . import console, flags
 
@@ -99,7 +100,7 @@ def _diff(arguments: argparse.Namespace) -> int:
     else:
         facts = {key: (before.get(key), after.get(key)) for key in ("target", "fits", "bound_by")}
         if host_ops := {**before.get("host_ops", {}), **after.get("host_ops", {})}:
-            print(console.host_ops_notice(host_ops), end="\n\n")
+            print(host_ops_notice(host_ops), end="\n\n")
         print(_as_text(facts, figures, modules))
         if arguments.budget:
             print(

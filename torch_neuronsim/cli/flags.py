@@ -74,22 +74,17 @@ SETTINGS: dict[str, tuple[Callable[[str], Any], str, str]] = {
 
 
 def add_settings(group: argparse._ActionsContainer, *names: str, many: bool = False) -> None:
+    """With `many`, a setting holds a list of values for each word that was given."""
     for name in names:
         parse, metavar, help_text = SETTINGS[name]
         how: dict[str, Any] = (
-            {"type": _listed(parse), "nargs": "+", "action": _Flatten} if many else {"type": parse}
+            {"type": _listed(parse), "nargs": "+", "action": "extend"} if many else {"type": parse}
         )
         group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=help_text, **how)
 
 
 def _listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [parse(item.strip()) for item in text.rstrip(", ").split(",")]
-
-
-class _Flatten(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        earlier = getattr(namespace, self.dest) or []
-        setattr(namespace, self.dest, [*earlier, *(item for items in values for item in items)])
 
 
 def add_formats(parser: argparse.ArgumentParser, *formats: str) -> None:

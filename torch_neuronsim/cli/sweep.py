@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..reports.formats import duration, size
+from ..reports.summary_text import host_ops_notice
 from ..reports.tables import table
 from . import console, estimate, flags
 
@@ -38,7 +39,8 @@ def register(subcommands: flags.Subcommands) -> None:
 
 def _sweep(arguments: argparse.Namespace) -> None:
     estimate.check_flags(arguments)
-    lists = {name: list(dict.fromkeys(getattr(arguments, name) or [None])) for name in flags.SETTINGS}
+    given = {name: getattr(arguments, name) or [[None]] for name in flags.SETTINGS}
+    lists = {name: list(dict.fromkeys(itertools.chain(*words))) for name, words in given.items()}
     count = math.prod(map(len, lists.values()))
     if count > _MOST_POINTS:
         raise ValueError(
@@ -113,7 +115,7 @@ def _as_text(model: str, rows: list[Row], varied: list[str]) -> str:
     notes = [f"No estimate for {_described(row, varied)}: {row['error']}" for row in rows if "error" in row]
     host_ops = dict.fromkeys(op for row in answered for op in row["host_ops"])
     paragraphs = (
-        *([console.host_ops_notice(host_ops)] if host_ops else []),
+        *([host_ops_notice(host_ops)] if host_ops else []),
         f"{model}: {_described(answered[0], fixed)}",
         table(header, cells, left=("target", "dtype", "bound by")),
         "\n".join([_best(answered, varied), *notes]),

@@ -129,11 +129,8 @@ class InputChannelParallelConv2d(_ParallelConv2d):
     ) -> None:
         super().__init__(dtype or torch.get_default_dtype(), device, init_method, keep_master_weight)
         self._set_window(kernel_size, stride, padding, dilation, groups, padding_mode)
-        self.in_channels, self.out_channels, self.input_is_parallel = (
-            in_channels,
-            out_channels,
-            input_is_parallel,
-        )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.input_is_parallel = input_is_parallel
         split = self._split_channels(1, in_channels, partition_pad)
         self._add_shard("weight", (out_channels, in_channels, *self.kernel_size), split)
         self._add_bias(bias, Split.of(0, UNSHARDED, out_channels))

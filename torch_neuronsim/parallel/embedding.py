@@ -74,10 +74,8 @@ class ParallelEmbedding(ParallelLayer):
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         self.shard_across_embedding, self.collect_output = shard_across_embedding, collect_output
-        self.sequence_parallel_enabled, self.sequence_dimension = (
-            sequence_parallel_enabled,
-            sequence_dimension,
-        )
+        self.sequence_parallel_enabled = sequence_parallel_enabled
+        self.sequence_dimension = sequence_dimension
         shape, dim = (num_embeddings, embedding_dim), int(shard_across_embedding)
         split = Split.of(
             dim, self._rank_groups.reordered(rank_ordering), shape[dim], pad_to=1 if pad else None

@@ -1,6 +1,6 @@
 """A profile in words: the verdict, and the figures that the terminal, the notebook and the report all show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .breakdown import START_UP
@@ -25,9 +25,13 @@ def verdict(summary: Mapping[str, Any]) -> list[str]:
     """Sentences on what the host did, on whether the rest fits, and on its speed."""
     sentences = [_fit(summary), _speed(summary)] if summary["target"] else ["Nothing ran on a device."]
     if summary["host_ops"]:
-        ops = ", ".join(f"{op} x{count}" for op, count in summary["host_ops"].items())
-        sentences.insert(0, f"Some ops ran on the host, and their time is not counted: {ops}.")
+        sentences.insert(0, host_ops_notice(f"{op} x{count}" for op, count in summary["host_ops"].items()))
     return sentences
+
+
+def host_ops_notice(host_ops: Iterable[str]) -> str:
+    """The first line of an answer that leaves work out."""
+    return f"Some ops ran on the host, and their time is not counted: {', '.join(host_ops)}."
 
 
 def _fit(summary: Mapping[str, Any]) -> str:
