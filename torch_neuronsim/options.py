@@ -24,16 +24,6 @@ class Bucket(NamedTuple):
     sizes: tuple[int, ...]
     fill: float
 
-    def holding(self, size: int) -> int:
-        if not self.sizes:
-            return 1 << (size - 1).bit_length()
-        if size > self.sizes[-1]:
-            raise OptionError(
-                f"Dimension {self.axis} of {self.input!r} is {size}, and its largest bucket is "
-                f"{self.sizes[-1]}. Add a larger bucket, or cut the input."
-            )
-        return next(each for each in self.sizes if each >= size)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:

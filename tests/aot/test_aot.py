@@ -244,7 +244,7 @@ def test_a_file_of_version_1_still_runs():
     assert module(torch.ones(2, 2))["twice"].tolist() == [0, 12]
     assert module(2 * torch.ones(3, 2))["twice"].tolist() == [12, 72]
     assert len(tracing.cores_of(module)) == 1
-    assert next(container.contents(module)).target.cores == 1
+    assert next(container.contents(module)).loaded.target.cores == 1
 
 
 def test_a_file_of_version_2_still_runs():

@@ -346,6 +346,6 @@ def test_bad_models_are_refused_before_any_work(tmp_path):
     with pytest.raises(ValueError, match=r"'gpt2' is not supported.*llama, mistral, qwen2"):
         unloaded(tmp_path)
     transformers.LlamaConfig().save_pretrained(tmp_path)
-    with pytest.raises(DoesNotFitError, match=r"25.10 GiB for weights.*tp_degree=2 would do"):
+    with pytest.raises(DoesNotFitError, match=r"weights 25.10 GiB, KV cache.*tp_degree=2 would do"):
         unloaded(tmp_path).compile(tmp_path / "compiled")
     assert not (tmp_path / "compiled").exists()

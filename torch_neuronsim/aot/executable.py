@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .. import _torch
 from .._torch import compile_lock, tracing
-from ..compiler.context import Context
+from ..compiler.context import Context, Place
 from ..compiler.plan import Fallback
 from ..errors import OptionError, PluginError
 from ..extensions.toolchain import load_toolchain
 from ..frontend.dynamo import backend
+from ..frontend.estimate.dry_run import fake_mode
 from ..options import Options
 from ..runtime import events
 from ..runtime.occupancy import Occupancy
@@ -67,7 +69,7 @@ class Executable:
         self.target = self._toolchain.target
         self._specs = (*captured.weights, *captured.state, *captured.inputs)
         self._variants: list[_Variant] = []
-        self._is_loaded = False
+        self._is_from_file = False
         if not lazy:
             self._compiled(captured.dynamic_sizes())
 
@@ -82,7 +84,7 @@ class Executable:
         if reason := captured.mismatch(shapes):
             raise RuntimeError(f"{reason} Trace it for these shapes too, or with dynamic_shapes.")
         named = ChainMap[str, torch.Tensor](state, weights, captured.constants)  # type: ignore[arg-type]
-        held = [_held(spec, named) for spec in (*captured.weights, *captured.state)]
+        held = [_find_tensor(spec, named) for spec in (*captured.weights, *captured.state)]
         for spec, x in zip(self._specs, (*held, *inputs), strict=True):
             if (x.dtype, x.device.type) != (spec.dtype, "cpu"):
                 raise RuntimeError(
@@ -132,6 +134,20 @@ class Executable:
             x for event in self.dry_run if isinstance(event, events.PlanRun) for x in event.plan.fallbacks
         ]
 
+    def rearranged_weights(self) -> set[str]:
+        """The weights from which the load program makes a packed, cast or folded copy."""
+        plans = (event.plan for event in self.dry_run if isinstance(event, events.PlanRun))
+        loads = (region for plan in plans for region in plan.regions if region.place is Place.LOAD)
+        recipes = (region.tensors[made].recipe for region in loads for made in region.outputs)
+        slots = {slot for recipe in recipes if recipe for slot in recipe.weights}
+        return {spec.name for slot, spec in enumerate(self.captured.weights) if slot in slots}
+
+    def reading_as_stored(self, names: Collection[str]) -> Executable:
+        """This executable, compiled again if it would keep a copy of its own of one of these tensors."""
+        if not names or self.rearranged_weights().isdisjoint(names):
+            return self
+        return Executable(self.captured, self.options, shared={*self.shared, *names})
+
     def to_bytes(self) -> bytes:
         if self.options.kernels:
             raise OptionError(
@@ -156,27 +172,19 @@ class Executable:
                 lazy=True,
                 shared=fields["shared"],
             )
-        loaded._is_loaded = True
+        loaded._is_from_file = True
         return loaded
-
-    def _logged(self, fakes: Sequence[torch.Tensor]) -> list[events.Event]:
-        call = self._compiled(self.captured.dynamic_sizes())
-        mode = _torch.detect_fake_mode(fakes) or _fake_mode()
-        with compile_lock, mode, torch.no_grad(), events.recording(exclusive=True) as log:
-            call(*fakes)
-        return log
 
     @functools.cached_property
     def dry_run(self) -> list[events.Event]:
-        mode = _fake_mode()
-        return self._logged([_fake(spec, mode) for spec in self._specs])
+        return next(joint_dry_runs([(self, {})]))
 
     def _compiled(self, sizes: Sequence[int]) -> Callable[..., Any]:
         def find() -> _Variant | None:
             return next((v for v in self._variants if ranges.first_unmet(v.conditions, sizes) is None), None)
 
         if (variant := find()) is None:
-            with compile_lock, _blaming_the_file() if self._is_loaded else contextlib.nullcontext():
+            with compile_lock, _blaming_the_file() if self._is_from_file else contextlib.nullcontext():
                 if (variant := find()) is None:
                     self._variants.append(variant := self._compile(sizes))
         return variant.call
@@ -214,11 +222,16 @@ def joint_dry_runs(
     members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]],
 ) -> Iterator[list[events.Event]]:
     """The log of each, where equal weights and state are one memory."""
-    mode, fakes = _fake_mode(), dict[object, torch.Tensor]()
+    # A host op whose result's size depends on values needs symbols for it.
+    mode, fakes = fake_mode(ShapeEnv()), dict[object, torch.Tensor]()
     for executable, weights in members:
+        call = executable._compiled(executable.captured.dynamic_sizes())
         keys = [id(weights[spec.name]) if spec.name in weights else spec for spec in executable._specs]
-        pairs = zip(keys, executable._specs, strict=True)
-        yield executable._logged([fakes.setdefault(key, _fake(spec, mode)) for key, spec in pairs])
+        with compile_lock, mode, torch.no_grad(), events.recording(exclusive=True) as log:
+            for key, spec in zip(keys, executable._specs, strict=True):
+                fakes.setdefault(key, torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))
+            call(*(fakes[key] for key in keys))
+        yield log
 
 
 @contextlib.contextmanager
@@ -234,16 +247,7 @@ def _blaming_the_file() -> Iterator[None]:
         ) from error
 
 
-def _fake_mode() -> _torch.FakeTensorMode:
-    return ranges.Symbols((), ()).mode
-
-
-def _fake(spec: Spec, mode: _torch.FakeTensorMode) -> torch.Tensor:
-    with mode:
-        return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-
-
-def _held(spec: Spec, named: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def _find_tensor(spec: Spec, named: Mapping[str, torch.Tensor]) -> torch.Tensor:
     found = spec.find(named)
     if found is None or found.shape != spec.shape:
         fault = "is missing" if found is None else f"has shape {list(found.shape)}"

@@ -1,8 +1,7 @@
-"""Whether padding or splitting a call's inputs changes its results.
+"""Splits and pads the inputs of a captured graph, and checks that this keeps its results.
 
-Every run here is eager's and is thrown away, so the chip's rounding raises no false alarm. Zeros from a warm-up
-would hide a fault, so each check also tries random values. It returns whether those were varied enough to hold
-for later calls.
+Zeros from a warm-up would hide a fault, so each check also tries random values. It returns whether those were
+varied enough to hold for later calls.
 """
 
 import contextlib
@@ -12,8 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 
 from .. import _torch
-from ..runtime.padding_check import difference, reference_run
+from ..runtime.buckets import first_difference, named_outputs, pad, reference_run, unpad
 from . import listing
+from .aliasing import shares_storage
 from .captured import Captured
 
 Tensors = Sequence[torch.Tensor]
@@ -28,6 +28,40 @@ def with_resized(captured: Captured, trace_again: Callable[[], Captured]) -> Cap
         return captured
     own = {name: x for name, x in resized.constants.items() if name not in captured.constants}
     return dataclasses.replace(captured, resized=dataclasses.replace(resized, constants=own))
+
+
+def run_in_pieces(
+    run: Callable[[Tensors], list[torch.Tensor]], captured: Captured, inputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Serve a batch of any size with a graph that was traced for one."""
+    sizes = {x.shape[:1] for x in inputs}
+    traced = {spec.shape[:1] for spec in captured.inputs}
+    if len(sizes) != 1 or len(traced) != 1 or () in sizes | traced:
+        raise ValueError(
+            "Dynamic batching needs all inputs to share dimension 0. Their shapes are "
+            f"{[list(x.shape) for x in inputs]}, traced as {[list(spec.shape) for spec in captured.inputs]}."
+        )
+    (total,), (batch,) = sizes.pop(), traced.pop()
+    if reason := captured.mismatch([(batch, *x.shape[1:]) for x in inputs]):
+        given = [list(x.shape) for x in inputs]
+        raise ValueError(f"Dynamic batching lets only dimension 0 vary, and the inputs are {given}. {reason}")
+    pieces = [
+        [pad(x[start : start + batch].clone(), (batch, *x.shape[1:])) for x in inputs]
+        for start in range(0, total or 1, batch)
+    ]
+    outputs = [_joined(parts, total, batch) for parts in zip(*map(run, pieces), strict=True)]
+    for n in captured.written_inputs:
+        inputs[n].detach().copy_(_joined([piece[n] for piece in pieces], total, batch))
+    return outputs
+
+
+def _joined(parts: Sequence[torch.Tensor], total: int, batch: int) -> torch.Tensor:
+    if parts[0].dim() == 0 or len(parts[0]) % batch:
+        raise ValueError(
+            f"An output has shape {list(parts[0].shape)}, whose dimension 0 is not the batch of {batch}, so "
+            "pieces cannot be joined. Trace with dynamic_shapes instead."
+        )
+    return unpad(torch.cat(list(parts)), [total * len(parts[0]) // batch])
 
 
 def check_split(captured: Captured, held: Held, part: Tensors, axis: int) -> bool:
@@ -60,40 +94,50 @@ def check_split(captured: Captured, held: Held, part: Tensors, axis: int) -> boo
         if got is None or turned is None:
             continue
         want = _unpadded_results(captured, held, whole)
-        for number, result in enumerate(got):
-            if not result.dim():
-                continue
-            turned_back = turned[number].roll(-(result.shape[axis] // (2 * size)), axis)
-            if found := difference(result, turned_back) or (want and difference(result, want[number])):
-                refuse(f"the rows of output {number} depend on the rest of the batch ({found})")
+        batched = {name: x for name, x in named_outputs(got).items() if x.dim()}
+        turned_back = [x.roll(-(x.shape[axis] // (2 * size)), axis) if x.dim() else x for x in turned]
+        for reference in filter(None, (turned_back, want)):
+            if found := first_difference(batched, named_outputs(reference)):
+                refuse("the rows of {} depend on the rest of the batch ({})".format(*found))
         is_settled |= is_varied
     return is_settled
+
+
+def grown_axes(captured: Captured, given: Tensors, padded: Tensors) -> tuple[tuple[int, ...], ...]:
+    """The padded axes of each input. One that the model writes to cannot be padded."""
+    if given and any(not shares_storage(given[n], padded[n]) for n in captured.written_inputs):
+        raise RuntimeError(
+            "The model writes to an input, and the bucket kernel gave it a copy. Clone that input in the model."
+        )
+    return tuple(
+        tuple(axis for axis, (have, want) in enumerate(zip(x.shape, y.shape, strict=False)) if have < want)
+        for x, y in zip(given, padded, strict=False)
+    )
 
 
 def check_padding(captured: Captured, held: Held, given: Tensors, padded: Tensors) -> bool:
     """Refuses a model whose results for `given` do not lie in those for `padded`, where `given` itself lies."""
     pairs = list(zip(given, padded, strict=False))
-    lies_at = (end for end in (False, True) if all(_lies_in(x, whole, end) for x, whole in pairs))
+    sides = [left for left in (False, True) if all(_lies_in(x, whole, left) for x, whole in pairs)]
     # Inputs that were changed in other ways are not meant to give the same results.
-    if len(given) != len(padded) or (at_end := next(lies_at, None)) is None:
+    if len(given) != len(padded) or not sides:
         return False
+    left_padded = sides[0]
     is_settled = False
     for inputs, is_varied in ((given, False), *_probes(given)):
         filled = [whole.clone() for whole in padded]
         for whole, x in zip(filled, inputs, strict=True):
-            _corner(whole, x.shape, at_end).copy_(x)
+            unpad(whole, x.shape, left_padded).copy_(x)
         got, want = _results(captured, captured, held, filled), _unpadded_results(captured, held, inputs)
         if got is None or want is None:
             continue
-        for number, (result, wanted) in enumerate(zip(got, want, strict=True)):
-            if found := difference(_corner(result, wanted.shape, at_end), wanted):
-                sizes = ", ".join(
-                    f"{list(x.shape)} to {list(y.shape)}" for x, y in pairs if x.shape != y.shape
-                )
-                raise RuntimeError(
-                    f"The bucket kernel's padding of {sizes} changes output {number}: {found}. Mask the "
-                    "padding out in the model, or pad the inputs yourself if that is meant."
-                )
+        sliced = [unpad(result, wanted.shape, left_padded) for result, wanted in zip(got, want, strict=True)]
+        if found := first_difference(named_outputs(sliced), named_outputs(want)):
+            sizes = ", ".join(f"{list(x.shape)} to {list(y.shape)}" for x, y in pairs if x.shape != y.shape)
+            raise RuntimeError(
+                f"The bucket kernel's padding of {sizes} changes {': '.join(found)}. Mask the "
+                "padding out in the model, or pad the inputs yourself if that is meant."
+            )
         is_settled |= is_varied
     return is_settled
 
@@ -147,11 +191,6 @@ def _probes(inputs: Tensors) -> Iterator[tuple[list[torch.Tensor], bool]]:
         yield probe, not all(map(torch.equal, probe, inputs))
 
 
-def _corner(whole: torch.Tensor, shape: Sequence[int], at_end: bool) -> torch.Tensor:
-    spans = zip(whole.shape, shape, strict=False)
-    return whole[tuple(slice(max(have - want, 0), None) if at_end else slice(want) for have, want in spans)]
-
-
-def _lies_in(x: torch.Tensor, whole: torch.Tensor, at_end: bool) -> bool:
-    corner = _corner(whole, x.shape, at_end)
+def _lies_in(x: torch.Tensor, whole: torch.Tensor, left_padded: bool) -> bool:
+    corner = unpad(whole, x.shape, left_padded)
     return corner.shape == x.shape and bool(corner.isclose(x.to(whole.dtype), 0, 0, equal_nan=True).all())

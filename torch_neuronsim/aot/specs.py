@@ -22,6 +22,10 @@ class Spec(NamedTuple):
     # The other names of a tied weight.
     aliases: tuple[str, ...] = ()
 
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
     def shape_with(self, sizes: Iterator[Any]) -> tuple[Any, ...]:
         return tuple(next(sizes) if axis in self.dynamic else n for axis, n in enumerate(self.shape))
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..runtime.buckets import choose_bucket
 from .config import NeuronConfig
 from .sampling import default_params, is_greedy
 
@@ -24,7 +25,9 @@ class Family(NamedTuple):
     new_tokens: int | None = None
 
     def bucket_for(self, length: int) -> int:
-        return next(bucket for bucket in self.buckets if bucket >= length)
+        bucket = choose_bucket(length, self.buckets)
+        assert bucket is not None, "Requests are checked against the largest bucket."
+        return bucket
 
     def key(self, bucket: int) -> str:
         return f"{self.tag}_{bucket}"

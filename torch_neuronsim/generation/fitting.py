@@ -1,11 +1,13 @@
 """Whether a model's weights and cache fit, from their shapes alone."""
 
 import copy
-from typing import Any
 
-from ..aot import DoesNotFitError
+from transformers import PretrainedConfig
+
 from ..extensions.toolchain import load_toolchain
+from ..machine.targets import Target
 from ..parallel import NxDParallelState
+from ..runtime.fit import Footprint, check_fits
 from ..tracing.flags import options_for
 from .config import NeuronConfig, compiler_args
 from .decoder import Decoder
@@ -14,30 +16,28 @@ from .decoder import Decoder
 _SUGGESTED_SHARE = 0.9
 
 
-def check_fit(model: Any, config: NeuronConfig) -> None:
+def check_fit(model: PretrainedConfig, config: NeuronConfig) -> None:
     target = load_toolchain(options_for(compiler_args(config))).target
     target.check_ranks(config.tp_degree)
-    weights, cache = _bytes_of_a_rank(model, config, config.tp_degree)
-    capacity = target.hbm_capacity(alone=config.tp_degree == 1)
-    if weights + cache <= capacity:
-        return
+    ranks = config.tp_degree
+    footprint, subject = _footprint(model, config, ranks), f"With tp_degree={ranks}, a rank of the model"
+    check_fits(footprint, target, subject, alone=ranks == 1, remedy=lambda: _remedy(model, config, target))
+
+
+def _remedy(model: PretrainedConfig, config: NeuronConfig, target: Target) -> str:
     most, room = target.instance_cores // target.cores, _SUGGESTED_SHARE * target.hbm_capacity(alone=False)
-    degrees = sorted({most, *(2**n for n in range(most.bit_length()))})
-    enough = (n for n in degrees if n > config.tp_degree and sum(_bytes_of_a_rank(model, config, n)) <= room)
-    if degree := next(enough, None):
-        remedy = f"tp_degree={degree} would do."
-    else:
-        remedy = f"Even tp_degree={most} is too few: lower seq_len or batch_size, or set quantized=True."
-    raise DoesNotFitError(
-        f"The model does not fit: with tp_degree={config.tp_degree}, a rank needs {weights / 2**30:,.2f} GiB "
-        f"for weights and {cache / 2**30:,.2f} GiB for the KV cache, and on {target.name} it has "
-        f"{capacity / 2**30:,.2f} GiB. {remedy}"
-    )
+    for degree in sorted({most, *(2**n for n in range(most.bit_length()))}):
+        if degree > config.tp_degree and sum(_footprint(model, config, degree).values()) <= room:
+            return f"tp_degree={degree} would do."
+    return f"Even tp_degree={most} is too few: lower seq_len or batch_size, or set quantized=True."
 
 
-def _bytes_of_a_rank(model: Any, config: NeuronConfig, ranks: int) -> tuple[int, int]:
+def _footprint(model: PretrainedConfig, config: NeuronConfig, ranks: int) -> Footprint:
     config = copy.copy(config)
     config.tp_degree = ranks
     with NxDParallelState(ranks, 0, ranks):
         decoder = Decoder(model, config)
-    return sum(x.nbytes for x in decoder.parameters()), sum(x.nbytes for x in decoder.layers.buffers())
+    return {
+        "weights": sum(x.nbytes for x in decoder.parameters()),
+        "KV cache": sum(x.nbytes for x in decoder.layers.buffers()),
+    }

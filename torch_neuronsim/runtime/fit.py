@@ -1,6 +1,6 @@
 """The one check of whether a rank's tensors fit its HBM."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from ..machine.targets import Target
@@ -18,13 +18,18 @@ def fits(footprint: Footprint, target: Target, alone: bool) -> bool:
     return sum(footprint.values()) <= target.hbm_capacity(alone=alone)
 
 
-def check_fits(footprint: Footprint, target: Target, subject: str = "The model", alone: bool = True) -> None:
+def check_fits(
+    footprint: Footprint,
+    target: Target,
+    subject: str = "The model",
+    alone: bool = True,
+    remedy: Callable[[], str] = lambda: "Use more ranks, a narrower dtype or smaller inputs.",
+) -> None:
     if not fits(footprint, target, alone):
         parts = ", ".join(f"{name} {_size(nbytes)}" for name, nbytes in footprint.items())
         raise DoesNotFitError(
             f"{subject} does not fit: it needs {_size(sum(footprint.values()))} of HBM ({parts}), and a "
-            f"{target.name} core has {_size(target.hbm_capacity(alone=alone))}. Use more ranks, a narrower "
-            "dtype or smaller inputs."
+            f"{target.name} core has {_size(target.hbm_capacity(alone=alone))}. {remedy()}"
         )
 
 

@@ -8,10 +8,10 @@ from .artifacts import (
     WLOArtifacts,
 )
 from .builder import ModelBuilder
-from .memory import StateInitializer
 from .model import BaseNxDModel, NxDModel
 from .parallel_model import ParallelModel, parallel_model_load, parallel_model_save, parallel_model_trace
 from .signature import ModelParamInfo, ProvidedArgInfo
+from .state import StateInitializer
 from .units import compile, compile_layout_transformer, compile_wlo, trace
 
 __all__ = [

@@ -65,10 +65,9 @@ class Metaneff:
     inputs: tuple[Spec, ...]
     weights: tuple[Spec, ...]
     state: tuple[Spec, ...]
-    # Weights whose layout must stay, and state that is a parameter and so starts from the checkpoint.
+    # As in `aot.buckets.Bucket`.
     skipped_weights: tuple[str, ...] = ()
     written_parameters: tuple[str, ...] = ()
-    # What the module's other state held when it was traced, unless that was zeros.
     traced_state: Tensors = field(default_factory=dict, compare=False)
 
     def SerializeToString(self) -> bytes:

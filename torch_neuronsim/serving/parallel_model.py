@@ -17,14 +17,21 @@ from ..aot import FormatError, container
 from ..aot.captured import Captured
 from ..aot.executable import Executable
 from ..aot.holdings import Holdings
+from ..aot.model import LoadedModel
 from ..aot.specs import Tensors, copy_as, has_values
 from ..files import Folder
 from ..parallel import NxDParallelState, as_rank, init_on_device, shard_checkpoint
 from ..runtime.ranks import run_ranks
-from ..tracing.buckets import ONE_BUCKET, BucketModelConfig, bucketed_model, script_with_kernel
+from ..tracing.buckets import (
+    ONE_BUCKET,
+    BucketModelConfig,
+    CompiledBucket,
+    bucketed_model,
+    script_with_kernel,
+)
 from ..tracing.compiling import compiled, values_of
 from ..tracing.flags import Flags
-from ..tracing.model import Bucket, TracedModel, models_in
+from ..tracing.model import TracedModel, models_in
 from ..tracing.script import script
 
 
@@ -36,14 +43,12 @@ class ParallelModel(torch.nn.Module):
         self.models, self.tp_degree = torch.nn.ModuleList(models), len(models)
         self._lock = threading.Lock()
         for rank, module in enumerate(models):
-            models_in(module)[0].load((rank,))
+            models_in(module)[0].loaded.load((rank,))
 
     def forward(self, *tensors: Any) -> Any:
         inputs = [tensors] * self.tp_degree
         # Every rank writes to its inputs, and the caller sees rank 0's.
-        if any(
-            bucket.executable.captured.written_inputs for each in models_in(self) for bucket in each.buckets
-        ):
+        if any(graph.written_inputs for each in models_in(self) for graph in each.graphs):
             inputs[1:] = _torch.tree_map_only(torch.Tensor, torch.clone, inputs[1:])
         with self._lock:
             return run_ranks(lambda rank: self.models[rank](*inputs[rank]), range(self.tp_degree))[0]
@@ -90,7 +95,7 @@ def parallel_model_trace(
     for each in ranks:
         each.settings.inline_weights, each.settings.is_bucketed = inline_weights_to_neff, bool(bucket_config)
         # Loading waits until the ranks' files have all been read, and their equal graphs are one.
-        each.settings.lazy_load = each.weights_on_device = True
+        each.settings.lazy_load = each.loaded.weights_are_resident = True
     model = ParallelModel(
         [script_with_kernel(r, bucket_config) if bucket_config else script(r) for r in ranks]
     )
@@ -115,7 +120,7 @@ def parallel_model_load(model_dir: Folder = None, *, load_dir: Folder = None) ->
         raise TypeError("parallel_model_load needs the folder that parallel_model_save wrote.")
     paths = _rank_files(Path(given))
     ranks = {n: TracedModel.from_bytes(container.read_payload(path), str(path)) for n, path in paths.items()}
-    graphs = [bucket.executable.captured for first in list(ranks.values())[:1] for bucket in first.buckets]
+    graphs = next(iter(ranks.values())).graphs if ranks else []
     met = {rank for graph in graphs for group in graph.groups for rank in group}
     if absent := [f"tp_{rank}.pt" for rank in range(max({0, *paths, *met}) + 1) if rank not in paths]:
         raise FormatError(f"{given} lacks {', '.join(absent)}. Copy or save the whole folder again.")
@@ -124,9 +129,10 @@ def parallel_model_load(model_dir: Folder = None, *, load_dir: Folder = None) ->
         for rank, each in ranks.items()
     ]
     distinct: dict[bytes, Executable] = {}
-    for each in (models_in(module)[0] for module in modules):
-        each.weights_on_device = True
-        each.buckets = [Bucket(distinct.setdefault(x.to_bytes(), x), weights) for x, weights in each.buckets]
+    for loaded in (models_in(module)[0].loaded for module in modules):
+        loaded.weights_are_resident = True
+        for bucket in loaded.buckets.values():
+            bucket.executable = distinct.setdefault(bucket.executable.to_bytes(), bucket.executable)
     return ParallelModel(modules)
 
 
@@ -144,9 +150,8 @@ class _Tracer:
         self._executables: dict[bytes, Executable] = {}
 
     def of_rank(self, func: Callable[..., Any], rank: int) -> TracedModel:
-        def make(index: int, module: Any, graph: Captured) -> tuple[Bucket, Tensors]:
-            weights, state = values_of(module, graph)
-            return Bucket(self._compiled(graph, rank, index), weights), state
+        def make(index: int, module: Any, graph: Captured) -> CompiledBucket:
+            return self._compiled(graph, rank, index), *values_of(module, graph)
 
         # Each rank would be a process of its own, so all draw the same numbers.
         with as_rank(self._size, rank, self._size), torch.random.fork_rng(devices=[]):
@@ -172,7 +177,7 @@ class _Tracer:
             ):
                 return func(**kwargs)
 
-        def make(index: int, module: Any, graph: Captured) -> tuple[Bucket, Tensors]:
+        def make(index: int, module: Any, graph: Captured) -> CompiledBucket:
             holdings = Holdings(module)
             held = holdings.by_name() | {
                 f"{path}.{name}".removeprefix("."): first_values[id(each), name]
@@ -187,23 +192,21 @@ class _Tracer:
                     checkpoint
                 )
                 shards.extend(shard_checkpoint(whole, module))
-            return Bucket(self._compiled(graph, 0, index), {}), state
+            return self._compiled(graph, 0, index), {}, state
 
         with NxDParallelState(self._size, 0, self._size):
             first = bucketed_model(on_meta, self._examples, self._config, make)
         is_given = self._config.shared_state_buffer is not None
         stored = () if is_given else checkpoint.keys() & shards[0].keys()
-        return [
-            TracedModel(
-                first.with_weights(shard),
-                {
-                    name: copy_as(shard[name] if name in stored else x, x.dtype)
-                    for name, x in first.state.items()
-                },
-                copy.copy(first.settings),
-            )
-            for shard in shards
-        ]
+        executables = [bucket.executable for bucket in first.loaded.buckets.values()]
+
+        def with_shard(shard: Tensors) -> TracedModel:
+            traced = first.loaded.state[0].items()
+            state = {name: copy_as(shard[name] if name in stored else x, x.dtype) for name, x in traced}
+            loaded = LoadedModel.of_one_rank(executables, first.loaded.copy_by_bucket(shard), state)
+            return TracedModel(loaded, copy.copy(first.settings))
+
+        return list(map(with_shard, shards))
 
     def _compiled(self, graph: Captured, rank: int, index: int) -> Executable:
         if (key := graph.to_bytes()) not in self._executables:

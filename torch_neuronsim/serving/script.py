@@ -1,17 +1,11 @@
 """The module that `torch.jit.load` makes of a saved `NxDModel`. Its methods call the model's."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any
 
 import torch
 
-from ..aot import container
-from . import saved
-
-if TYPE_CHECKING:
-    from .model import NxDModel
+from ..aot import container, saved
 
 _SOURCE = """
 def _apply_to_model(self, method: str, arguments: Any) -> Any:
@@ -47,19 +41,25 @@ _METHODS = (*_SETTERS, "to_neuron", "read_from_neuron_buffer", "write_to_neuron_
 class Handle:
     """What the module holds. Saving it again keeps the weights, if it came with them or was given them."""
 
-    def __init__(self, model: NxDModel, with_weights: bool) -> None:
-        self._model, self._with_weights = model, with_weights
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        keys: Container[str],
+        serialize: Callable[[bool], bytes],
+        with_weights: bool,
+    ) -> None:
+        self._model, self._keys, self._serialize, self._with_weights = model, keys, serialize, with_weights
 
     def module(self) -> torch.jit.ScriptModule:
-        return container.script_module(saved.KIND, self, _SOURCE, attributes={"model_name": "default"})
+        return container.script_module(saved.SHARDED, self, _SOURCE, attributes={"model_name": "default"})
 
     def to_bytes(self) -> bytes:
-        return self._model._contents(self._with_weights).to_bytes()
+        return self._serialize(self._with_weights)
 
     def call(self, method: str, *arguments: Any) -> Any:
         if method == "forward":
             args, kwargs, name, mode = arguments
-            is_unset = name in ("", "default") and name not in self._model.get_available_keys()
+            is_unset = name in ("", "default") and name not in self._keys
             result = self._model(
                 *args, model_name=None if is_unset else name, forward_mode=mode, **kwargs or {}
             )

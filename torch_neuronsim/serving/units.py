@@ -25,7 +25,6 @@ from .artifacts import (
     WLOArtifacts,
 )
 from .artifacts import ModelBuilderConstants as Names
-from .sharing import weights_read_as_stored
 from .signature import match_examples
 from .workdir import new_folder, write_files
 
@@ -123,7 +122,8 @@ def compile_wlo(
     compiled = compile(hlo_module, metaneff, compiler_workdir, compiler_args, key)
     assert compiled._executable is not None
     wrapped = Path(compiled.neff_filepath).with_name(Names.WRAPPED_NEFF_FILE)
-    write_files({wrapped: archive.pack("layout", sorted(weights_read_as_stored(compiled._executable)))})
+    as_stored = {spec.name for spec in metaneff.weights} - compiled._executable.rearranged_weights()
+    write_files({wrapped: archive.pack("layout", sorted(as_stored))})
     return WLOArtifacts(compiled.neff_filepath, str(wrapped), _executable=compiled._executable)
 
 

@@ -8,14 +8,16 @@ import torch
 
 from .._torch.modules import jit_script
 from ..aot.captured import Captured, check_dropped
+from ..aot.executable import Executable
 from ..aot.holdings import Holdings
+from ..aot.model import LoadedModel
 from ..aot.specs import Tensors, copy_as
 from ..files import Folder
 from ..runtime.fit import check_fits
 from .compiling import compiled, values_of
 from .examples import capture_example, with_free_sizes
 from .flags import Flags
-from .model import Bucket, Settings, TracedModel
+from .model import Settings, TracedModel
 from .script import script
 
 
@@ -40,6 +42,9 @@ class BucketModelConfig:
         self.func_kwargs = func_kwargs
 
 
+# A bucket's executable, its weights, and the first values of its state.
+CompiledBucket = tuple[Executable, Tensors, Tensors]
+
 # For a model that is never padded.
 ONE_BUCKET = BucketModelConfig(lambda: None)
 
@@ -53,16 +58,15 @@ def bucket_model_trace(
 ) -> torch.jit.ScriptModule:
     """`func` is a factory of `(model, input_output_aliases)`, and `example_inputs` has an entry for each bucket."""
 
-    def make(index: int, module: Any, captured: Captured) -> tuple[Bucket, Tensors]:
+    def make(index: int, module: Any, captured: Captured) -> CompiledBucket:
         folder = None if compiler_workdir is None else Path(compiler_workdir, f"bucket_{index}")
         executable = compiled(captured, compiler_args, folder)
         check_fits(executable.footprint(), executable.target)
-        weights, state = values_of(module, captured)
-        return Bucket(executable, weights), state
+        return executable, *values_of(module, captured)
 
     model = bucketed_model(func, example_inputs, bucket_config, make)
     scripted = script_with_kernel(model, bucket_config)
-    model.load()
+    model.loaded.ensure_loaded()
     return scripted
 
 
@@ -70,15 +74,16 @@ def bucketed_model(
     func: Callable[..., Any],
     example_inputs: Sequence[Any],
     bucket_config: BucketModelConfig,
-    make: Callable[[int, Any, Captured], tuple[Bucket, Tensors]],
+    make: Callable[[int, Any, Captured], CompiledBucket],
 ) -> TracedModel:
-    """`make` turns a bucket's index, module and graph into the bucket and the first values of its state."""
+    """`make` compiles a bucket, from its index, module and graph."""
     if not isinstance(example_inputs, list | tuple) or not example_inputs:
         raise ValueError(
             "example_inputs must be a list with one tensor, or one tuple of them, for each bucket."
         )
     keywords = _kwargs_by_bucket(bucket_config, len(example_inputs))
-    buckets, state, aliased = list[Bucket](), Tensors(), list[tuple[str, ...]]()
+    executables, weights = list[Executable](), list[Tensors]()
+    state, aliased = Tensors(), list[tuple[str, ...]]()
     for index, (example, kwargs) in enumerate(zip(example_inputs, keywords, strict=True)):
         made = func(**kwargs)
         if not isinstance(made, tuple | list) or len(made) != 2:
@@ -89,13 +94,11 @@ def bucketed_model(
             captured = with_free_sizes(captured, module, aliases)
         names = {id(holding.tensor): holding.names[0] for holding in Holdings(module).all}
         aliased.append(tuple(names[id(tensor)] for tensor in aliases))
-        if buckets and (captured.outputs, aliased[-1]) != (
-            buckets[0].executable.captured.outputs,
-            aliased[0],
-        ):
+        if executables and (captured.outputs, aliased[-1]) != (executables[0].captured.outputs, aliased[0]):
             raise ValueError(f"Bucket {index} has other outputs or aliases than bucket 0. Make them alike.")
-        bucket, own_state = make(index, module, captured)
-        buckets.append(bucket)
+        executable, own_weights, own_state = make(index, module, captured)
+        executables.append(executable)
+        weights.append(own_weights)
         state = own_state | state
     if (shared := bucket_config.shared_state_buffer) is not None:
         if len(shared) != len(aliased[0]):
@@ -103,11 +106,11 @@ def bucketed_model(
                 f"shared_state_buffer has {len(shared)} tensors, and the model aliases {len(aliased[0])}."
             )
         state |= {name: copy_as(x, state[name].dtype) for name, x in zip(aliased[0], shared, strict=True)}
-    check_dropped([bucket.executable.captured for bucket in buckets])
-    _check_state(buckets, state, sliced=aliased[0] if bucket_config.shared_state_buffer_preprocessor else ())
-    return TracedModel(
-        buckets, state, Settings(inline_weights=False, shared_state=aliased[0], is_bucketed=True)
-    )
+    graphs = [each.captured for each in executables]
+    check_dropped(graphs)
+    _check_state(graphs, state, sliced=aliased[0] if bucket_config.shared_state_buffer_preprocessor else ())
+    settings = Settings(inline_weights=False, shared_state=aliased[0], is_bucketed=True)
+    return TracedModel(LoadedModel.of_one_rank(executables, weights, state), settings)
 
 
 def script_with_kernel(model: TracedModel, config: BucketModelConfig) -> torch.jit.ScriptModule:
@@ -126,9 +129,11 @@ def _kwargs_by_bucket(config: BucketModelConfig, count: int) -> list[Mapping[str
     return list(given)
 
 
-def _check_state(buckets: Sequence[Bucket], state: Mapping[str, torch.Tensor], sliced: Sequence[str]) -> None:
-    for index, bucket in enumerate(buckets):
-        for spec in bucket.executable.captured.state:
+def _check_state(
+    graphs: Sequence[Captured], state: Mapping[str, torch.Tensor], sliced: Sequence[str]
+) -> None:
+    for index, graph in enumerate(graphs):
+        for spec in graph.state:
             if spec.name not in sliced and spec.shape != state[spec.name].shape:
                 raise ValueError(
                     f"Bucket {index} takes {spec.name} with shape {list(spec.shape)}, and the shared one is "

@@ -10,7 +10,7 @@ import torch
 
 from .. import _torch
 from ..aot import container, structure
-from . import cores
+from ..runtime import cores
 from .model import Replica, replica, required_in
 
 logger = logging.getLogger("Neuron")
@@ -25,7 +25,7 @@ class DataParallel(torch.nn.Module):
         set_dynamic_batching: bool = True,
     ) -> None:
         super().__init__()
-        models = required_in(model, "DataParallel")
+        models = [each.loaded for each in required_in(model, "DataParallel")]
         given = range(cores.visible(models[0].target)) if device_ids is None else map(_index, device_ids)
         self.device_ids = list(cores.checked(given, models[0].target))
         if not self.device_ids:

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 import torch
 
 from ..extensions.toolchain import load_toolchain
-from . import cores
+from ..runtime import cores
 from .flags import options_for
-from .model import models_in, required_in
+from .model import models_in, requested_cores, required_in
 
 
 def cores_of(trace: torch.nn.Module) -> list[int]:
     """The cores that the model occupies: none, if it is yet to load lazily."""
-    return sorted({core for model in models_in(trace) for core in model.placed_on()})
+    return sorted({core for model in models_in(trace) for core in model.loaded.cores()})
 
 
 def move_trace_to_device(trace: torch.nn.Module, device_id: int) -> None:
     """Weights that are not inlined then stay on the core, and are no longer sent with each call."""
     for model in required_in(trace, "move_trace_to_device"):
-        model.load(cores.checked([device_id], model.target))
-        model.weights_on_device = True
+        model.loaded.load(cores.checked([device_id], model.loaded.target))
+        model.loaded.weights_are_resident = True
 
 
 def set_neuron_cores(trace: torch.nn.Module, start_nc: int = -1, nc_count: int = -1) -> None:
@@ -46,17 +46,17 @@ def _request(start_nc: int, nc_count: int) -> cores.Request:
 
 def _move(trace: torch.nn.Module, request: cores.Request) -> None:
     if models := models_in(trace):
-        chosen = cores.choose(request, models[0].target)
+        chosen = cores.choose(request, models[0].loaded.target)
         for model in models:
-            model.load(chosen)
+            model.loaded.load(chosen)
 
 
 @contextlib.contextmanager
 def _requesting(request: cores.Request) -> Iterator[None]:
     # A bad request is refused here, where its error keeps its type, and not inside TorchScript's loader.
     cores.choose(request, load_toolchain(options_for(None)).target)
-    token = cores.requested.set(request)
+    token = requested_cores.set(request)
     try:
         yield
     finally:
-        cores.requested.reset(token)
+        requested_cores.reset(token)

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ..aot import container
+from ..aot import container, saved
 from ..aot.structure import Structure, named_tuple
-from .model import KIND, TracedModel
+from .model import TracedModel
 
 _RESERVED = ("self", "torch", "float", "len", "List", "Dict", "Tensor", "Any", "Tuple", "Optional")
 
 
 def script(model: TracedModel, kernel: Any = None, preprocessor: Any = None) -> torch.jit.ScriptModule:
-    captured, writer = model.buckets[0].executable.captured, _Writer()
+    captured, writer = model.graphs[0], _Writer()
     _, parts, names = captured.arguments
     if not all(re.fullmatch(r"[A-Za-z]\w*", n, re.ASCII) and not keyword.iskeyword(n) for n in names) or any(
         name in _RESERVED for name in names
@@ -41,12 +41,12 @@ def script(model: TracedModel, kernel: Any = None, preprocessor: Any = None) -> 
     formals = ["self", *(f"{name}: {_type_taken(part)}" for name, part in zip(names, parts, strict=True))]
     source = "\n    ".join([f"def forward({', '.join(formals)}):", *lines]) + "\n"
     scope = writer.classes | {"_kernel": kernel, "_preprocessor": preprocessor}
-    module = container.script_module(KIND, model, source, attributes=writer.texts, names=scope)
+    module = container.script_module(saved.ONE_RANK, model, source, attributes=writer.texts, names=scope)
     return container.raising_plainly(module)
 
 
 def _state_shapes(model: TracedModel) -> list[list[list[int]]]:
-    by_bucket = ({s.name: list(s.shape) for s in each.executable.captured.state} for each in model.buckets)
+    by_bucket = ({s.name: list(s.shape) for s in graph.state} for graph in model.graphs)
     return [[shapes[name] for name in model.settings.shared_state] for shapes in by_bucket]
 
 

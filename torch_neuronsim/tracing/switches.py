@@ -18,19 +18,20 @@ def replace_weights(
         weights = {**weights.state_dict(), **Holdings(weights).by_name()}
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a module or a state dict, not {type(weights).__name__}.")
-    models = [each for each in found if not each.settings.inline_weights]
-    inlined = (bucket for each in found if each not in models for bucket in each.buckets)
-    if not models or any(name in weights for bucket in inlined for name in bucket.weights):
+    models = [each.loaded for each in found if not each.settings.inline_weights]
+    inlined = (name for each in found if each.settings.inline_weights for name in each.loaded.weights[0])
+    if not models or any(name in weights for name in inlined):
         raise ValueError(
             "The weights are inlined, so they cannot be replaced. Trace with inline_weights_to_neff=False."
         )
-    if not any(bucket.executable.captured.weights for model in models for bucket in model.buckets):
+    if not any(bucket.graph.weights for model in models for bucket in model.buckets.values()):
         raise ValueError(
             "The trace has no named weights, so none can be replaced. Trace the module that holds them, "
             "and not a function that reaches it through another object."
         )
-    for model, buckets, state in [(m, m.with_weights(weights), m.state_from(weights)) for m in models]:
-        model.replace(buckets, state)
+    copies = [(model, model.copy_by_bucket(weights), model.copy_state(weights)) for model in models]
+    for model, by_bucket, state in copies:
+        model.replace_by_bucket(by_bucket, state)
 
 
 def dynamic_batch(neuron_script: torch.jit.ScriptModule) -> torch.jit.ScriptModule:

@@ -8,12 +8,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from ..aot.model import LoadedModel
 from ..files import Folder
 from ..runtime.fit import check_fits
 from .compiling import compiled, values_of
 from .examples import capture_example, with_twice_the_batch
 from .flags import Flags
-from .model import Bucket, Settings, TracedModel
+from .model import Settings, TracedModel
 from .partitioner import PartitionerConfig
 from .script import script
 
@@ -75,8 +76,8 @@ def trace(
         check_fits(executable.footprint(), executable.target)
     weights, state = values_of(func, captured)
     settings = Settings(inline_weights=bool(overrides.get("inline_weights_to_neff", inline_weights_to_neff)))
-    model = TracedModel([Bucket(executable, weights)], state, settings)
+    model = TracedModel(LoadedModel.of_one_rank([executable], [weights], state), settings)
     module = script(model)
     if not cpu_backend:
-        model.load()
+        model.loaded.ensure_loaded()
     return module

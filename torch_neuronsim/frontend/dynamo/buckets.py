@@ -9,7 +9,6 @@ from typing import Any
 
 import sympy
 import torch
-import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -20,7 +19,7 @@ from ...compiler.sizes import SYMBOLIC, Bindings, size_of, symbols_in
 from ...errors import OptionError, suggest
 from ...lru import LRUCache
 from ...options import Bucket, Options
-from ...runtime.padding_check import difference, reference_run
+from ...runtime.buckets import choose_bucket, first_difference, named_outputs, pad, reference_run, unpad
 from ...runtime.runner import is_dry
 from .recompiles import subject_of
 
@@ -64,7 +63,9 @@ class Bucketed:
         } | {
             str(size_of(x)): arg for x, arg in zip(self._traced, args, strict=True) if isinstance(x, SYMBOLIC)
         }
-        wanted = real | {each.name: bucket.holding(real[each.name]) for each, bucket in self._buckets.items()}
+        wanted = real | {
+            each.name: _padded_size(real[each.name], bucket) for each, bucket in self._buckets.items()
+        }
         padded = [self._pad(position, arg, Bindings(wanted)) for position, arg in enumerate(args)]
         fixed = {
             node: arg.item() if node in self._floats else arg
@@ -80,7 +81,7 @@ class Bucketed:
         outputs = self._graphs.get(key, lambda: self._compile(fixed, tensors))(*tensors)
         for position in self._mutated:
             if padded[position] is not args[position]:
-                args[position].copy_(_cut(padded[position], args[position].shape))
+                args[position].copy_(unpad(padded[position], args[position].shape))
         return self._sliced(outputs, Bindings(real))
 
     def _padded_dimensions(self) -> dict[int, dict[int, Bucket]]:
@@ -151,12 +152,7 @@ class Bucketed:
         if position not in self._padded:
             return wanted[size_of(traced)] if isinstance(traced, torch.SymInt) else arg
         shape = wanted.all(map(size_of, traced.shape))
-        if shape == arg.shape:
-            return arg
-        widths = [
-            n for have, want in zip(arg.shape[::-1], shape[::-1], strict=True) for n in (0, want - have)
-        ]
-        return F.pad(arg, widths, value=next(iter(self._padded[position].values())).fill)
+        return pad(arg, shape, next(iter(self._padded[position].values())).fill)
 
     def _sliced(self, outputs: Sequence[Any], real: Bindings) -> list[Any]:
         def sliced(output: Any, traced: Any) -> Any:
@@ -166,7 +162,8 @@ class Bucketed:
             if not isinstance(output, torch.Tensor):
                 return real[sizes[0]]
             pairs = zip(sizes, output.shape, strict=True)
-            return _cut(output, [real[s] if symbols_in([s]) & self._buckets.keys() else n for s, n in pairs])
+            shape = tuple(real[s] if symbols_in([s]) & self._buckets.keys() else n for s, n in pairs)
+            return output if shape == output.shape else unpad(output, shape).clone()
 
         return list(map(sliced, outputs, self._outputs))
 
@@ -195,19 +192,18 @@ class Bucketed:
         ]
         outputs, written = reference_run(self._module, padded, writable)
         wanted_outputs, wanted_written = reference_run(self._module, args, writable)
-        pairs = zip(self._sliced(outputs, real), wanted_outputs, strict=True)
-        results = {f"output {number}": pair for number, pair in enumerate(pairs)}
-        results |= {self._names[n]: (_cut(written[n], args[n].shape), wanted_written[n]) for n in writable}
-        for name, (got, want) in results.items():
-            if isinstance(want, torch.Tensor) and (how := difference(got, want)):
-                changes = ", ".join(
-                    f"{self._names[n]} from {list(args[n].shape)} to {list(padded[n].shape)}"
-                    for n in self._padded
-                )
-                raise OptionError(
-                    f"Padding {changes} changed {name}: {how}. Mask the padding out in the model, choose "
-                    "other pad_values, or take dynamic=True in the place of buckets."
-                )
+        got, want = named_outputs(self._sliced(outputs, real)), named_outputs(wanted_outputs)
+        for n in writable:
+            got[self._names[n]], want[self._names[n]] = unpad(written[n], args[n].shape), wanted_written[n]
+        if found := first_difference(got, want):
+            changes = ", ".join(
+                f"{self._names[n]} from {list(args[n].shape)} to {list(padded[n].shape)}"
+                for n in self._padded
+            )
+            raise OptionError(
+                f"Padding {changes} changed {': '.join(found)}. Mask the padding out in the model, choose "
+                "other pad_values, or take dynamic=True in the place of buckets."
+            )
 
     def _check_names(self, parameters: dict[str, str]) -> None:
         """An input that this call leaves out, or that the model does not read, is no misspelling."""
@@ -263,5 +259,11 @@ def _as_authored(name: str, parameters: dict[str, str]) -> str:
     return re.sub(r"^args\[\d+\]", lambda found: parameters.get(found[0], found[0]), name)
 
 
-def _cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    return tensor if tuple(shape) == tensor.shape else tensor[tuple(map(slice, shape))].clone()
+def _padded_size(size: int, bucket: Bucket) -> int:
+    chosen = choose_bucket(size, bucket.sizes)
+    if chosen is None:
+        raise OptionError(
+            f"Dimension {bucket.axis} of {bucket.input!r} is {size}, and its largest bucket is "
+            f"{bucket.sizes[-1]}. Add a larger bucket, or cut the input."
+        )
+    return chosen

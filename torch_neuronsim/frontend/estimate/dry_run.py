@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ... import _torch
 from ...compiler.plan import Role
@@ -36,9 +37,9 @@ def dry_run(
             return _run(call, train, Replicator(functools.partial(_copy, needs)))
 
 
-def fake_mode() -> _torch.FakeTensorMode:
+def fake_mode(shape_env: ShapeEnv | None = None) -> _torch.FakeTensorMode:
     """Under it, compiled graphs bind their programs and emit their events, and execute nothing."""
-    return _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    return _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
 
 
 def without_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,13 +6,12 @@ import os
 import re
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextvars import ContextVar
 from typing import NamedTuple
 
 from ..machine.targets import Target
-from ..runtime.fit import Footprint, check_fits, side_by_side
+from .fit import Footprint, check_fits, fits, side_by_side
 
 
 class Request(NamedTuple):
@@ -22,15 +21,13 @@ class Request(NamedTuple):
     count: int | None = 1  # type: ignore[assignment]
 
 
-class _Tenancy(NamedTuple):
+class _Placement(NamedTuple):
+    target: str
     cores: tuple[int, ...]
     footprint: Footprint
 
 
-# What the enclosing block asks for the models that `torch.jit.load` reads.
-requested: ContextVar[Request | None] = ContextVar("requested", default=None)
-
-_tenants: weakref.WeakKeyDictionary[object, _Tenancy] = weakref.WeakKeyDictionary()
+_placements: weakref.WeakKeyDictionary[object, _Placement] = weakref.WeakKeyDictionary()
 _turns = itertools.count()
 _lock = threading.RLock()
 
@@ -66,7 +63,7 @@ def choose(request: Request | None, target: Target) -> tuple[int, ...]:
         )
     if start == -1:
         with _lock:
-            use = Counter(core for tenancy in _tenants.values() for core in tenancy.cores)
+            use = Counter(core for each in _placements.values() for core in each.cores)
         start = min(range(total - count + 1), key=lambda first: sum(use[first + n] for n in range(count)))
     return checked(range(start, start + count), target)
 
@@ -81,25 +78,24 @@ def checked(cores: Iterable[int], target: Target) -> tuple[int, ...]:
 def occupy(owner: object, cores: tuple[int, ...], footprint: Footprint, target: Target) -> None:
     """Move the owner to the cores, until it is collected. If one lacks room, it stays where it was."""
 
-    def load(core: int) -> Footprint:
-        held = [t.footprint for tenant, t in _tenants.items() if tenant is not owner and core in t.cores]
-        held += [footprint] * (core in cores)
-        return side_by_side(held) if held else {}
+    def fullest_bank() -> Footprint:
+        others = [x for model, x in _placements.items() if model is not owner and x.target == target.name]
+        by_core = defaultdict[int, list[Footprint]](list)
+        for each in (*others, placement):
+            for core in set(each.cores):
+                by_core[core].append(each.footprint)
+        by_bank = defaultdict[int, Counter[str]](Counter)
+        for core, footprints in by_core.items():
+            by_bank[core // target.ranks_per_bank].update(side_by_side(footprints))
+        return max((by_bank[core // target.ranks_per_bank] for core in cores), key=Counter.total)
 
-    def fullest() -> Footprint:
-        width = target.ranks_per_bank
-        banks = (range(core - core % width, core - core % width + width) for core in cores)
-        return max(
-            (sum((Counter(load(core)) for core in bank), Counter()) for bank in banks), key=Counter.total
-        )
-
-    check_fits(footprint, target)
+    placement = _Placement(target.name, cores, footprint)
     with _lock:
-        if sum(fullest().values()) > target.hbm_capacity(alone=True):
+        if not fits(fullest_bank(), target, alone=True):
             gc.collect()
-            check_fits(fullest(), target, "The model, with those on its core already,")
-        _tenants[owner] = _Tenancy(cores, footprint)
+            check_fits(fullest_bank(), target, "The model, with those on its core already,")
+        _placements[owner] = placement
 
 
 def occupied_by(owner: object) -> tuple[int, ...]:
-    return _tenants[owner].cores if owner in _tenants else ()
+    return _placements[owner].cores if owner in _placements else ()

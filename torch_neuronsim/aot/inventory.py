@@ -1,4 +1,4 @@
-"""The weights and state of each rank. All are copies, which nothing outside the model can reach."""
+"""Which weights and state the buckets of one module share, and how each rank gets its copies."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -6,37 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..aot.captured import check_dropped
-from ..aot.specs import Checkpoints, Spec, Tensors, check_checkpoints, copy_as, has_values, states_in
 from .buckets import Bucket
-
-
-class StateInitializer(torch.nn.Module):
-    """Calling it gives a dict of zero tensors for each rank."""
-
-    def __init__(
-        self, shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, torch.dtype], local_ranks_size: int
-    ) -> None:
-        super().__init__()
-        self.shapes, self.dtypes, self.local_ranks_size = shapes, dtypes, local_ranks_size
-
-    def forward(self) -> list[Tensors]:
-        return [
-            {name: torch.zeros(tuple(shape), dtype=self.dtypes[name]) for name, shape in self.shapes.items()}
-            for _ in range(self.local_ranks_size)
-        ]
-
-
-class FixedState(StateInitializer):
-    """Gives the same values each time."""
-
-    def __init__(self, values: Checkpoints) -> None:
-        shapes = {name: x.shape for name, x in values[0].items()}
-        super().__init__(shapes, {name: x.dtype for name, x in values[0].items()}, len(values))
-        self._values = values
-
-    def forward(self) -> list[Tensors]:
-        return list(map(dict, self._values))
+from .captured import check_dropped
+from .specs import Checkpoints, Spec, Tensors, check_checkpoints, copy_as, has_values, states_in
 
 
 @dataclass
@@ -67,12 +39,12 @@ class Inventory:
             found.weights |= {spec.name: spec for spec in graph.weights}
             found.state |= {spec.name: spec for spec in graph.state}
             found.constants |= graph.constants
-            found.written_parameters.update(bucket.metaneff.written_parameters)
-            found.traced_state |= bucket.metaneff.traced_state
+            found.written_parameters.update(bucket.written_parameters)
+            found.traced_state |= bucket.traced_state
         found.weights = {name: spec for name, spec in found.weights.items() if name not in found.state}
         return found
 
-    def own_name(self, name: str) -> str:
+    def canonical_name(self, name: str) -> str:
         """The one name under which a tied tensor is kept."""
         specs = (*self.weights.values(), *self.state.values())
         return next((spec.name for spec in specs if name in spec.aliases), name)
@@ -116,10 +88,12 @@ class Inventory:
         specs = self.weights | self.state
         check_checkpoints(initial, specs.values(), specs, "The state initializer does not match the model")
         states = []
-        initialized = {self.own_name(name) for given in initial for name in given}
+        initialized = {self.canonical_name(name) for given in initial for name in given}
         stored = states_in(weights, [spec for name, spec in self.state.items() if name not in initialized])
         for given, own, own_stored in zip(initial, weights, stored, strict=True):
-            values = self.traced_state | own_stored | {self.own_name(name): x for name, x in given.items()}
+            values = (
+                self.traced_state | own_stored | {self.canonical_name(name): x for name, x in given.items()}
+            )
             values |= {name: own[name] for name in self.written_parameters}
             state = {
                 name: copy_as(x, specs[name].dtype if name in specs else x.dtype)

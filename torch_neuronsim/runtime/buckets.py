@@ -1,14 +1,42 @@
-"""Finds out whether padding changes a graph's results. The runs are eager's, and are thrown away."""
+"""Chooses a bucket, pads up to it and slices back, and checks that this keeps a graph's results.
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+The check's runs are eager's and are thrown away, so the chip's rounding raises no false alarm.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from .._torch import TorchDispatchMode, tree_map
 from . import events
 
+_Output = TypeVar("_Output")
+
 _NARROW = (torch.bfloat16, torch.float16)
+
+
+def choose_bucket(size: int, buckets: Sequence[int]) -> int | None:
+    """The smallest that holds `size`, if any does. With no `buckets`, they are the powers of two."""
+    if not buckets:
+        return 1 << (size - 1).bit_length()
+    return min((bucket for bucket in buckets if bucket >= size), default=None)
+
+
+def pad(tensor: torch.Tensor, shape: Sequence[int], fill: float = 0) -> torch.Tensor:
+    """Grow each dimension at its end."""
+    if tensor.shape == tuple(shape):
+        return tensor
+    sizes = zip(tensor.shape[::-1], shape[::-1], strict=True)
+    return torch.nn.functional.pad(tensor, [n for have, want in sizes for n in (0, want - have)], value=fill)
+
+
+def unpad(tensor: torch.Tensor, shape: Sequence[int], left_padded: bool = False) -> torch.Tensor:
+    """A view without the padding. `shape` may leave out the last dimensions."""
+    sizes = zip(tensor.shape, shape, strict=False)
+    return tensor[
+        tuple(slice(max(have - want, 0), None) if left_padded else slice(want) for have, want in sizes)
+    ]
 
 
 class _Repeatable(TorchDispatchMode):
@@ -41,7 +69,22 @@ def reference_run(
             return list(graph(*own)), own
 
 
-def difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
+def first_difference(got: Mapping[str, object], want: Mapping[str, object]) -> tuple[str, str] | None:
+    """The name of the first tensor that padding or splitting has changed, and how."""
+    for name, result in got.items():
+        wanted = want[name]
+        if isinstance(result, torch.Tensor) and isinstance(wanted, torch.Tensor):
+            how = _difference(result, wanted)
+            if how:
+                return name, how
+    return None
+
+
+def named_outputs(outputs: Iterable[_Output]) -> dict[str, _Output]:
+    return {f"output {number}": output for number, output in enumerate(outputs)}
+
+
+def _difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
     """How two results differ, beyond what another order of summation explains."""
     if got.shape != want.shape:
         return f"its shape is {list(got.shape)} and not {list(want.shape)}"

@@ -1,22 +1,25 @@
-"""The compiled buckets of a model, and the choice of one for a call."""
-
-from __future__ import annotations
+"""The compiled graphs of a model, and the choice of one for a call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from ..aot.captured import Captured
-from ..aot.executable import Executable
-from .artifacts import Hlo, Metaneff
+from .captured import Captured
+from .executable import Executable
+from .specs import Tensors
 
 
 @dataclass(eq=False)
 class Bucket:
-    hlo: Hlo
-    metaneff: Metaneff
+    """A model compiled for one set of input shapes."""
+
     executable: Executable
+    # Weights whose layout must stay, and state that is a parameter and so starts from the checkpoint.
+    skipped_weights: tuple[str, ...] = ()
+    written_parameters: tuple[str, ...] = ()
+    # What the module's other state held when it was traced, unless that was zeros.
+    traced_state: Tensors = field(default_factory=dict)
 
     @property
     def graph(self) -> Captured:
