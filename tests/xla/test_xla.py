@@ -173,7 +173,7 @@ def test_the_children_of_a_hooked_module_keep_their_names():
 def test_the_bf16_variables_give_the_values_time_and_memory_of_bf16(monkeypatch, variable):
     def outcome(model, x):
         with torch_neuronsim.profile() as profile:
-            (out := model.to(xm.xla_device())(x)).backward(torch.ones_like(out))
+            (out := model.to(xm.xla_device())(x).float()).backward(torch.ones_like(out))
         figures = [profile.summary()[name] for name in ("latency_s", "peak_hbm_bytes", "host_ops")]
         return out, model[0].weight.grad, figures
 
