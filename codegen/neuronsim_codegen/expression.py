@@ -16,8 +16,8 @@ import torch
 from torch_neuronsim._torch import unset_fake_temporarily
 from torch_neuronsim.machine import dtypes
 from torch_neuronsim.machine.dtypes import DType, bool_, float32, int32, int64
+from torch_neuronsim.machine.operators import COMPARISONS
 
-_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _ON_BOOLS = {
     **dict.fromkeys(("add", "maximum", "bitwise_or"), "logical_or"),
     **dict.fromkeys(("multiply", "minimum", "bitwise_and"), "logical_and"),
@@ -150,7 +150,7 @@ def binary(op: str, x: Operand, y: Operand) -> Value:
     like = x if isinstance(x, Value) else y
     assert isinstance(like, Value)
     x, y = lift(x, like.dtype), lift(y, like.dtype)
-    compares = op in _COMPARISONS
+    compares = op in COMPARISONS
     if x.dtype.is_float or y.dtype.is_float:
         return call(f"nl.{op}", x, y, dtype=bool_ if compares else float32)
     if x.dtype is bool_:

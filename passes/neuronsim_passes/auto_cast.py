@@ -27,9 +27,7 @@ def auto_cast(module: GraphModule, context: Context) -> None:
     if context.options.auto_cast == "none":
         return
     narrow = AUTO_CAST_TYPES[context.options.auto_cast_type]
-    on_device = {
-        node: where for node, where in context.placements.items() if where.place in (Place.DEVICE, Place.LOAD)
-    }
+    on_device = {node: where for node, where in context.placements.items() if context.is_on_device(node)}
     for node in filter(context.auto_casts, on_device):
         if any(graph.value(operand).dtype is torch.float32 for operand in _multiplied(node, context)):
             context.multiplied_as[node] = narrow

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule, Node
 
 from torch_neuronsim.compiler import graph
-from torch_neuronsim.compiler.context import Context, Place
+from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.iteration_space import find_iteration_space
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.compiler.sizes import hint_of
@@ -65,8 +65,7 @@ class _Fuser:
             for other in map(self.groups.__getitem__, group.needs):
                 group.ancestors |= other.bit | other.ancestors
                 other.needed_by.add(node)
-            on_device = context.placements[node].place in (Place.DEVICE, Place.LOAD)
-            if on_device and context.lowering(node).kind is not Kind.KERNEL:
+            if context.is_on_device(node) and context.lowering(node).kind is not Kind.KERNEL:
                 self.kinds[node] = context.lowering(node).kind
         self.position = {node: index for index, node in enumerate(self.groups)}
 

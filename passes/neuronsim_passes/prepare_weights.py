@@ -38,10 +38,6 @@ def prepare_weights(module: GraphModule, context: Context) -> None:
     _pack_operands(from_weights, context)
 
 
-def _on_device(node: Node, context: Context) -> bool:
-    return node in context.placements and context.placements[node].place in (Place.DEVICE, Place.LOAD)
-
-
 def _has_fixed_layout(node: Node) -> bool:
     shape, strides, offset = graph.layout(node)
     return not symbols_in((*shape, *strides, offset))
@@ -50,10 +46,10 @@ def _has_fixed_layout(node: Node) -> bool:
 def _can_run_early(node: Node, context: Context) -> bool:
     tensors = filter(graph.is_tensor, (*node.all_input_nodes, *graph.results(node)))
     return (
-        _on_device(node, context)
+        context.is_on_device(node)
         and not node.is_impure()
         and all(_has_fixed_layout(tensor) for tensor in tensors if tensor)
-        and all(_on_device(reader, context) for reader in graph.readers(node))
+        and all(map(context.is_on_device, graph.readers(node)))
     )
 
 

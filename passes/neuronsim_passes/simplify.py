@@ -58,18 +58,13 @@ def simplify(module: GraphModule, context: Context) -> None:
 def _copied_value(write: Node, mutated: set[Node]) -> Any:
     """A traced `x.copy_(y)` is `copy_(x, copy(x, y))`. With y itself there, its kernel can write to x."""
     value = write.args[1]
-    if (
-        isinstance(value, Node)
-        and value.target is aten.copy.default
-        and graph.is_tensor(source := value.args[1])
-    ):
-        assert isinstance(source, Node)
-        is_alike = graph.value(source).dtype is graph.value(value).dtype and graph.layout(
-            source
-        ) == graph.layout(value)
-        if is_alike and graph.base_of(source) not in mutated:
-            return source
-    return value
+    if not isinstance(value, Node) or value.target is not aten.copy.default:
+        return value
+    source = value.args[1]
+    if not isinstance(source, Node) or not graph.is_tensor(source) or graph.base_of(source) in mutated:
+        return value
+    has_same_dtype = graph.value(source).dtype is graph.value(value).dtype
+    return source if has_same_dtype and graph.layout(source) == graph.layout(value) else value
 
 
 def _unchanged_input(node: Node) -> Node | None:

@@ -64,7 +64,8 @@ class GraphCache:
             return bind()
         key = digest(self._key, self._plan_digest, region, sizes)
         if (program := pickling.loads(self._store.read(key), self._resolve)) is None:
-            self._keep(program := bind(), key)
+            program = bind()
+            self._keep(program, key)
         return program
 
     def _keep(self, item: object, key: str, variant: str = "") -> bytes | None:

@@ -15,6 +15,7 @@ import torch
 
 from .. import _torch
 from ..compiler import size_functions
+from ..extensions.fingerprint import OWN_PACKAGES
 from ..machine.dtypes import DType
 from ..machine.instruction import Instruction
 
@@ -24,7 +25,6 @@ _CONTAINERS = {
     "torch": ("Size", "device"),
     "torch.fx.immutable_collections": ("immutable_dict", "immutable_list"),
 }
-_OURS = ("torch_neuronsim", "neuronsim_passes", "neuronsim_codegen")
 
 
 class Unstorable(Exception):
@@ -120,7 +120,7 @@ def _allowed(module: str, name: str) -> Any:
         return found
     if isinstance(found, type):
         is_record = dataclasses.is_dataclass(found) or issubclass(found, tuple | enum.Enum)
-        is_ours = found.__module__.partition(".")[0] in _OURS
+        is_ours = found.__module__.partition(".")[0] in OWN_PACKAGES
         if (is_record and is_ours) or issubclass(found, sympy.Basic | Instruction):
             return found
     raise pickle.UnpicklingError(f"{module}.{name} is not allowed in a cache entry")

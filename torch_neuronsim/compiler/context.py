@@ -95,6 +95,9 @@ class Context:
     def lowering(self, node: Node) -> Lowering:
         return self.toolchain.lowering(node)
 
+    def is_on_device(self, node: Node) -> bool:
+        return node in self.placements and self.placements[node].place in (Place.DEVICE, Place.LOAD)
+
     def auto_casts(self, node: Node) -> bool:
         """Whether the options let the node's float32 work be narrowed."""
         return self.options.narrows(graph.origin(node).module if self.options.keep_float32 else "")

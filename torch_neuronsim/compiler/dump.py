@@ -5,7 +5,7 @@ import itertools
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import OptionError
@@ -24,8 +24,10 @@ class Dump:
             Path(root).mkdir(parents=True, exist_ok=True)
             for number in itertools.count():
                 self._folder = Path(root, _file_name(f"{number:03}_{phase}"))
-                if not any(Path(root).glob(f"{number:03}_*")) and _created(self._folder):
-                    break
+                if not any(Path(root).glob(f"{number:03}_*")):
+                    with suppress(FileExistsError):
+                        self._folder.mkdir()
+                        break
         except OSError as error:
             raise OptionError(
                 f"dump_dir {root!r} cannot be written ({error}); name another folder."
@@ -66,11 +68,3 @@ class History:
 
 def _file_name(name: str) -> str:
     return re.sub(r"[^\w.=-]", "_", name)
-
-
-def _created(folder: Path) -> bool:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True

@@ -117,7 +117,8 @@ class Legalizer:
     def _keep_addresses(self, node: Node) -> None:
         before, source = self._addressed[node], graph.first_input(node)
         if _addresses(graph.value(source)) != _addresses(before):
-            node.update_arg(0, copy := self._laid_out_like(source, before, node))
+            copy = self._laid_out_like(source, before, node)
+            node.update_arg(0, copy)
             self._expand(copy)
             if _addresses(graph.value(graph.first_input(node))) != _addresses(before):
                 raise PluginError(f"it changes the strides under {node.name}, which reads memory by address")
@@ -135,10 +136,8 @@ class Legalizer:
                 continue
             if _summary(after) != _summary(before):
                 raise PluginError(f"output {position} was {_summary(before)}, and is now {_summary(after)}")
-            is_as_before = _is_computed(results[position]) and significant_strides(
-                after
-            ) == significant_strides(before)
-            if was_computed and not is_as_before:
+            has_same_strides = significant_strides(after) == significant_strides(before)
+            if was_computed and not (has_same_strides and _is_computed(results[position])):
                 results[position] = self._laid_out_like(results[position], before, output)
         output.args = (tuple(results),)
         return results != given

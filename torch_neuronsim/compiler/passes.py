@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from ..errors import PluginError, blaming, suggest
 from ..machine.program import Block
+from .toposort import toposort
 
 _Subject = TypeVar("_Subject")
 
@@ -77,27 +78,19 @@ def in_order(passes: Sequence[Pass], is_switched_off: Callable[[str], bool] = la
                 f"Two passes have one name: {named[each.name]} and {each}. Rename one, or disable its plugin."
             )
         named[each.name] = each
-    sorter = graphlib.TopologicalSorter(dict.fromkeys(named, ()))
+    rank = {each.name: (0 if each.plugin else n + 1, each.name) for n, each in enumerate(passes)}
+    earlier: dict[tuple[int, str], list[tuple[int, str]]] = {key: [] for key in rank.values()}
     for each in passes:
         for other in (*each.after, *each.before):
             if other not in named and not is_switched_off(other):
                 raise PluginError(
                     f"Pass {each} is ordered against {other!r}, which is unknown. {suggest(other, named)}"
                 )
-        sorter.add(each.name, *(other for other in each.after if other in named))
+        earlier[rank[each.name]] += [rank[other] for other in each.after if other in named]
         for other in named.keys() & each.before:
-            sorter.add(other, each.name)
+            earlier[rank[other]].append(rank[each.name])
     try:
-        sorter.prepare()
+        return [named[name] for _, name in toposort(earlier)]
     except graphlib.CycleError as error:
-        cycle = ", before ".join(str(named[name]) for name in error.args[1])
+        cycle = ", before ".join(str(named[name]) for _, name in error.args[1])
         raise PluginError(f"Passes are ordered in a cycle: {cycle}. Drop an `after` or a `before`.") from None
-    rank = {each.name: (0, each.name) if each.plugin else (n + 1, "") for n, each in enumerate(passes)}
-    order: list[Pass] = []
-    ready: set[str] = set()
-    while sorter.is_active():
-        ready.update(sorter.get_ready())
-        ready.remove(first := min(ready, key=rank.__getitem__))
-        sorter.done(first)
-        order.append(named[first])
-    return order

@@ -1,6 +1,7 @@
 """Turns whatever a pass put in a graph, such as a method call or a torch function, into ATen ops."""
 
 import collections
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -51,7 +52,8 @@ def add_constant(module: GraphModule, tensor: torch.Tensor) -> str:
     """Hold the tensor in the module, and return its name there."""
     if isinstance(tensor, FakeTensor):
         raise PluginError("a fake tensor has no values, so it cannot be a constant; pass its node instead")
-    name = next(name for n in range(len(vars(module)) + 1) if not hasattr(module, name := f"_constant{n}"))
+    names = (f"_constant{n}" for n in itertools.count())
+    name = next(name for name in names if not hasattr(module, name))
     setattr(module, name, tensor.detach())
     return name
 

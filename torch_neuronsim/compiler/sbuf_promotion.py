@@ -94,12 +94,10 @@ class VirtualBlock:
                     view = View(tiles[buffer], view.dtype, view.shape, view.strides, view.offset)
                 elif buffer.position in placements:
                     placement, base = placements[buffer.position]
-                    view, is_on_chip = (
-                        _promoted_view(
-                            _by_partition(original, view), base, placement.width, residents[placement]
-                        ),
-                        True,
+                    view = _promoted_view(
+                        _by_partition(original, view), base, placement.width, residents[placement]
                     )
+                    is_on_chip = True
                 setattr(instruction, role.name, view)
             if is_on_chip:
                 assert isinstance(instruction, DmaCopy)

@@ -1,6 +1,5 @@
 """Orders a region's fused groups, and has a kernel generated for each."""
 
-import heapq
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from . import graph
 from .context import Context
 from .iteration_space import canonical
 from .plan import Group, KernelCall
+from .toposort import toposort
 
 aten = torch.ops.aten
 
@@ -52,19 +52,7 @@ def _ordered_groups(nodes: list[Node], needs: dict[Node, set[Node]], context: Co
         last: {key[n] for node in members for n in needs[node] if n in key} - {last}
         for last, members in groups.items()
     }
-    followers = defaultdict(list)
-    for last, earlier in waiting.items():
-        for other in earlier:
-            followers[other].append(last)
-    ready, order = sorted(last for last, earlier in waiting.items() if not earlier), []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for follower in followers[order[-1]]:
-            waiting[follower].remove(order[-1])
-            if not waiting[follower]:
-                heapq.heappush(ready, follower)
-    assert len(order) == len(groups), "fused groups form a cycle"
-    return [groups[last] for last in order]
+    return [groups[last] for last in toposort(waiting)]
 
 
 def write_in_place(kernels: list[Scheduled], live_after: set[Node], context: Context) -> dict[Node, Node]:

@@ -1,4 +1,5 @@
 """The hooks by which plugins, the built-in ones too, extend the compiler. docs/plugins.md has examples."""
+# mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
@@ -27,43 +28,36 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 @hookspec
 def neuronsim_targets() -> Iterable[Target]:
     """Chips that the `target` option may name."""
-    raise NotImplementedError
 
 
 @hookspec
 def neuronsim_decompositions() -> Mapping[Any, Callable[..., Any]]:
     """Ops written in terms of other ops. A function may return NotImplemented to leave its op whole."""
-    raise NotImplementedError
 
 
 @hookspec
 def neuronsim_lowerings() -> Iterable[Lowering]:
     """Ops that run on the device. A vendor's lowering of an op replaces the built-in one."""
-    raise NotImplementedError
 
 
 @hookspec
 def neuronsim_graph_passes() -> Iterable[GraphPass]:
     """Passes over the ATen graph. All plugins' passes run, in the order that `after` and `before` give."""
-    raise NotImplementedError
 
 
 @hookspec
 def neuronsim_fusion_patterns() -> Iterable[Pattern]:
     """Runs of ops to replace. Each pattern is applied as a graph pass of its own name."""
-    raise NotImplementedError
 
 
 @hookspec(firstresult=True)
 def neuronsim_generate_kernel(group: Group, context: Context) -> KernelCall | None:
     """The kernel for one fused group. The first result that is not None is taken."""
-    raise NotImplementedError
 
 
 @hookspec
 def neuronsim_program_passes() -> Iterable[ProgramPass]:
     """Passes over each block of instructions, ordered as graph passes are."""
-    raise NotImplementedError
 
 
 @hookspec

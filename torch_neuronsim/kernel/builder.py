@@ -124,7 +124,7 @@ class Builder:
         if not isinstance(value, View):
             self.emit(Memset(dst, value))
         elif Memory.HBM in (dst.memory, value.memory):
-            self.emit(DmaCopy(with_an_axis(dst), with_an_axis(value)))
+            self.emit(DmaCopy(at_least_1d(dst), at_least_1d(value)))
         else:
             self.emit(TensorCopy(dst, value))
 
@@ -219,7 +219,7 @@ class Builder:
             self._block_count += 1
 
 
-def with_an_axis(view: View) -> View:
+def at_least_1d(view: View) -> View:
     """A single element in HBM has none, and a transfer needs one."""
     return view if view.shape else view.expand_dim(0)
 

@@ -139,10 +139,8 @@ class _Checker:
 
     def _check_bounds(self, instruction: Instruction, role: Role, view: View, buffer: Argument) -> None:
         whole = self._arguments[buffer.position]
-        limit, stop = (
-            patterns.span(whole.shape, whole.strides),
-            view.offset + patterns.span(view.shape, view.strides),
-        )
+        limit = patterns.span(whole.shape, whole.strides)
+        stop = view.offset + patterns.span(view.shape, view.strides)
         if view.offset < 0 or stop > limit:
             raise fault(
                 instruction,

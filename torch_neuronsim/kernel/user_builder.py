@@ -97,7 +97,8 @@ class UserKernelBuilder(Builder):
         for _, view in instruction.operands() if instruction.engine is Engine.dma else ():
             if isinstance(view.buffer, Argument):
                 # A loop may make a tensor in each iteration, so those of the kernel's own go by their shape.
-                whole = self.arguments[position := view.buffer.position]
+                position = view.buffer.position
+                whole = self.arguments[position]
                 is_own = position >= len(self.arguments) - len(self.scratch)
                 self._budget.reach(whole.shape if is_own else position, view, whole)
         held_bytes = len(instruction.content) if isinstance(instruction, SharedConstant) else 0

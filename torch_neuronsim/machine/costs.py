@@ -49,13 +49,8 @@ def picoseconds(nanoseconds: float) -> int:
 def cost(instruction: Instruction, target: Target) -> Cost:
     views = [view for _, view in instruction.operands()]
     if isinstance(instruction, Transfer):
-        queue = (
-            Queue.STORE
-            if views[0].memory is Memory.HBM
-            else Queue.PREFETCH
-            if instruction.prefetch
-            else Queue.LOAD
-        )
+        load_queue = Queue.PREFETCH if instruction.prefetch else Queue.LOAD
+        queue = Queue.STORE if views[0].memory is Memory.HBM else load_queue
         return Cost(
             queue, picoseconds(instruction.transfer_ns(target)), picoseconds(instruction.latency_ns(target))
         )

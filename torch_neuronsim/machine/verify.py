@@ -35,7 +35,8 @@ def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
                 f"item {position} of block {block.name} is {instruction!r}, not an instruction"
             )
         verify_instruction(instruction, target)
-        for role, view in (operands := instruction.operands()):
+        operands = instruction.operands()
+        for role, view in operands:
             tile = view.buffer
             if (
                 isinstance(tile, Tile)
@@ -148,11 +149,8 @@ def _verify_addresses(block: Block, target: Target) -> None:
         where = f"a tile first used at {first} of {block.name}"
         if tile.address is None:
             raise ProgramError(f"{where} has no address; a pass that adds tiles must run before 'allocate'")
-        start, stop, limit = (
-            tile.address,
-            tile.address + tile.partition_bytes,
-            capacity(tile.memory, target, block),
-        )
+        start, stop = tile.address, tile.address + tile.partition_bytes
+        limit = capacity(tile.memory, target, block)
         if start < 0 or stop > limit:
             raise ProgramError(f"{where} ends at byte {stop} of {tile.memory}, and {target.name} has {limit}")
         ranges = occupied[tile.memory]

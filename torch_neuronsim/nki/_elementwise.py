@@ -110,7 +110,8 @@ def _remainder(name: str, function: str) -> Callable[..., View]:
         result = _result((x, y), dtype)
         wide = float32 if _result((x, y), None).dtype.is_float else dtypes.int32
         x, y = (broadcast_to(copy(v, wide), result.shape) if isinstance(v, View) else v for v in (x, y))
-        isa.gpsimd_function(exact := ndarray(result.shape, wide), function, x, y)
+        exact = ndarray(result.shape, wide)
+        isa.gpsimd_function(exact, function, x, y)
         isa.tensor_copy(result, exact)
         return result
 
@@ -210,11 +211,13 @@ def _nearest(x: View) -> View:
 
 
 def floor(x: View, dtype: DType | None = None) -> View:
-    return subtract(nearest := _nearest(x), greater(nearest, x), dtype or x.dtype)
+    nearest = _nearest(x)
+    return subtract(nearest, greater(nearest, x), dtype or x.dtype)
 
 
 def ceil(x: View, dtype: DType | None = None) -> View:
-    return add(nearest := _nearest(x), less(nearest, x), dtype or x.dtype)
+    nearest = _nearest(x)
+    return add(nearest, less(nearest, x), dtype or x.dtype)
 
 
 def trunc(x: View, dtype: DType | None = None) -> View:
@@ -236,7 +239,8 @@ def where(condition: View, x: _Operand, y: _Operand, dtype: DType | None = None)
 
 
 def dropout(x: View, rate: _Operand, dtype: DType | None = None) -> View:
-    isa.dropout(result := ndarray(x.shape, dtype or x.dtype), x, rate)
+    result = ndarray(x.shape, dtype or x.dtype)
+    isa.dropout(result, x, rate)
     return result
 
 

@@ -178,7 +178,8 @@ def load_transpose2d(src: View, dtype: DType | None = None) -> View:
     require(src.ndim == 2, f"src has shape {src.shape}; give it two axes")
     if src.dtype.itemsize not in (2, 4):
         return load(src.permute((1, 0)), dtype)
-    isa.dma_transpose(tile := ndarray(src.shape[::-1], src.dtype), src)
+    tile = ndarray(src.shape[::-1], src.dtype)
+    isa.dma_transpose(tile, src)
     return _cast(tile, dtype)
 
 
@@ -207,11 +208,12 @@ def expand_dims(x: View, axis: int) -> View:
 def broadcast_to(x: View, shape: Sequence[int], dtype: DType | None = None) -> View:
     """Along free axes it is a view. One partition is copied to the others by a shuffle for each 32."""
     x = _cast(x, dtype)
+    first_free = 0 if x.memory is hbm else 1
     while x.ndim < len(shape):
-        x = x.expand_dim(1 if x.memory is not hbm else 0)
-    if x.shape[0] == 1 != shape[0]:
-        x = x.broadcast(0, shape[0]) if x.memory is hbm else _on_partitions(x, shape[0])
-    for axis in range(1, len(shape)):
+        x = x.expand_dim(first_free)
+    if first_free and x.shape[0] == 1 != shape[0]:
+        x = _on_partitions(x, shape[0])
+    for axis in range(first_free, len(shape)):
         x = x.broadcast(axis, shape[axis])
     return x
 
@@ -243,7 +245,6 @@ def matmul(x: View, y: View, transpose_x: bool = False) -> View:
 
 def gather_flattened(data: View, indices: View, axis: int = 0, dtype: DType | None = None) -> View:
     """Each partition picks from its own elements, counted as if its free axes were one."""
-    isa.nc_n_gather(
-        result := ndarray(indices.shape, data.dtype), _in_sbuf(data), _cast(indices, dtypes.uint32)
-    )
+    result = ndarray(indices.shape, data.dtype)
+    isa.nc_n_gather(result, _in_sbuf(data), _cast(indices, dtypes.uint32))
     return _cast(result, dtype)

@@ -14,7 +14,8 @@ from .registry import routine
 
 def _exchange(kind: str, out: View, x: View, op: str, ranks: Sequence[int], size: int) -> None:
     if not x.is_contiguous():
-        copy(dense := nl.ndarray(x.shape, x.dtype, nl.hbm), x)
+        dense = nl.ndarray(x.shape, x.dtype, nl.hbm)
+        copy(dense, x)
         x = dense
     if out and out.size:
         nisa.collective(out, x, kind, op, groups_of(ranks, size))
@@ -37,7 +38,8 @@ def all_to_all(out: View, x: View, ranks: Sequence[int], size: int) -> None:
 
 
 def group_rank(out: View, ranks: Sequence[int], size: int) -> None:
-    nisa.rank_id(place := nl.ndarray((1, 1), nl.int32), groups_of(ranks, size))
+    place = nl.ndarray((1, 1), nl.int32)
+    nisa.rank_id(place, groups_of(ranks, size))
     nl.store(out, place)
 
 

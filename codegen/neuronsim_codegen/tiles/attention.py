@@ -11,7 +11,6 @@ import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
-from .copies import broadcast
 from .loops import Starts, as_slice, ceil_div, pieces, shared, step_size, target
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
@@ -48,7 +47,7 @@ def attention(
 
 def broadcast_mask(mask: View | None, query: View, key: View) -> View | None:
     """The mask with an element for every score."""
-    return mask and broadcast(mask, (*query.shape[:3], key.shape[2]))
+    return mask and nl.broadcast_to(mask, (*query.shape[:3], key.shape[2]))
 
 
 def key_heads(

@@ -10,7 +10,7 @@ from torch_neuronsim.machine.memory import View
 
 from .bands import per_axis
 from .convolution import convolution, with_margins
-from .copies import broadcast, copy, fill
+from .copies import copy, fill
 from .iteration import rows
 from .matmul import matmul
 
@@ -76,7 +76,7 @@ def _correlate(out: View, windows: View, images: View, groups: int, dtype: DType
         shape = (*out.shape, *images.shape[1:])
         windows = windows.reshape((groups, 1, 1, *windows.shape[1:]))
         images = images.reshape((groups, filters, 1, *[1] * len(kernel), *images.shape[1:]))
-        _sum_products(out, [broadcast(each, shape) for each in (windows, images)])
+        _sum_products(out, [nl.broadcast_to(each, shape) for each in (windows, images)])
         return
     # The sum runs over positions, which must lie on the partitions, so here the windows are written out.
     depth = prod(images.shape[1:])

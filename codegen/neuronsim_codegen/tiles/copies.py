@@ -10,19 +10,6 @@ from .integers import exact
 from .iteration import elements
 
 
-def broadcast(tensor: View, shape: Sequence[int]) -> View:
-    """The tensor repeated to a shape, by NumPy's rule."""
-    while tensor.ndim < len(shape):
-        tensor = tensor.expand_dim(0)
-    for axis, size in enumerate(shape):
-        tensor = tensor.broadcast(axis, size)
-    return tensor
-
-
-def at_least_1d(tensor: View) -> View:
-    return tensor if tensor.ndim else tensor.expand_dim(0)
-
-
 def along(tensor: View, axis: int, index: slice) -> View:
     return tensor[(slice(None),) * (axis % tensor.ndim) + (index,)]
 
@@ -36,7 +23,7 @@ def copy(dst: View, src: View) -> None:
     if dst is src:
         return
     order = _memory_order(dst)
-    dst, src = dst.permute(order), broadcast(src, dst.shape).permute(order)
+    dst, src = dst.permute(order), nl.broadcast_to(src, dst.shape).permute(order)
     for tile in elements([src, dst], live=2 * max(1, dst.dtype.itemsize // 4, src.dtype.itemsize // 4)):
         values = tile.load(src)
         if dst.dtype is nl.bool_ and src.dtype is not nl.bool_:

@@ -6,11 +6,12 @@ A scatter starts with out = base, which is free if they are the same memory: the
 from collections.abc import Sequence
 
 import torch_neuronsim.nki.language as nl
+from torch_neuronsim.kernel.builder import at_least_1d
 from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.patterns import dense_strides
 
 from . import indirect, lookup
-from .copies import at_least_1d, broadcast, copy, fill
+from .copies import copy, fill
 from .selection import Indices, Selection, positions, to_back
 
 _OPS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
@@ -46,7 +47,7 @@ def _constant(value: float, like: View) -> View:
     """A tensor in HBM of one value. Its innermost axis is real, so that DMA moves it in runs."""
     line = nl.ndarray(like.shape[-1:], like.dtype, nl.hbm)
     fill(line, value)
-    return broadcast(line, like.shape)
+    return nl.broadcast_to(line, like.shape)
 
 
 def _reduce(selection: Selection, op: str, include_self: bool) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
+from torch_neuronsim.kernel.builder import at_least_1d
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.isa.ranking import SLOTS
 from torch_neuronsim.machine.memory import View
 
-from .copies import along, at_least_1d, copy, fill
+from .copies import along, copy, fill
 from .indexing import gather
 from .integers import exact
 from .iteration import elements, paired_rows

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 import torch_neuronsim.nki.language as nl
+from torch_neuronsim.kernel.builder import at_least_1d
 from torch_neuronsim.machine.memory import View
 
-from .copies import along, at_least_1d, broadcast
+from .copies import along
 from .integers import exact
 from .iteration import elements
 
@@ -33,14 +35,19 @@ class Selection(NamedTuple):
         """As in table[indices], to whose shape the values are broadcast."""
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         axes, kept = list(given), [axis for axis in range(table.ndim) if axis not in given]
-        picked, rest = _common_shape(list(given.values())), [table.shape[axis] for axis in kept]
+        picked, rest = (
+            np.broadcast_shapes(*(x.shape for x in given.values())),
+            [table.shape[axis] for axis in kept],
+        )
         # The indices' axes stand where the indexed ones did if those are neighbours, and otherwise first.
         first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         while values.ndim > len(rest) + len(picked):
             values = values[0]
-        values = broadcast(values, [*rest[:first], *picked, *rest[first:]])
+        values = nl.broadcast_to(values, [*rest[:first], *picked, *rest[first:]])
         values = to_back(values, range(first, first + len(picked)))
-        return cls(to_back(table, axes), [broadcast(x, values.shape) for x in given.values()], values, wrap)
+        return cls(
+            to_back(table, axes), [nl.broadcast_to(x, values.shape) for x in given.values()], values, wrap
+        )
 
     @classmethod
     def along_axis(cls, table: View, axis: int, index: View, values: View) -> Selection:
@@ -83,7 +90,7 @@ class Selection(NamedTuple):
                 total = term if total is None else exact("add", total, term)
             assert total is not None
             tile.store(flat, total)
-        return broadcast(flat, shape), False
+        return nl.broadcast_to(flat, shape), False
 
     def in_two_stages(self, scratch: Callable[[Sequence[int]], View]) -> tuple[Selection, ...]:
         """A gather of whole rows and then one within them, if the last index alone varies along the last axis."""
@@ -93,7 +100,7 @@ class Selection(NamedTuple):
             return ()
         rows = scratch((*values.shape[:-1], table.shape[-1]))
         order = [*range(kept), rows.ndim - 1, *range(kept, rows.ndim - 1)]
-        spread = [broadcast(along(index, -1, slice(1)), rows.shape).permute(order) for index in others]
+        spread = [nl.broadcast_to(along(index, -1, slice(1)), rows.shape).permute(order) for index in others]
         first = Selection(to_back(table, range(kept, table.ndim - 1)), spread, rows.permute(order), self.wrap)
         return first, Selection(rows, [last], values, self.wrap)
 
@@ -125,9 +132,3 @@ def positions(shape: Sequence[int], axis: int, backwards: bool = False) -> View:
 
 def to_back(tensor: View, axes: Sequence[int]) -> View:
     return tensor.permute([*(axis for axis in range(tensor.ndim) if axis not in axes), *axes])
-
-
-def _common_shape(tensors: Sequence[View]) -> list[int]:
-    rank = max(tensor.ndim for tensor in tensors)
-    padded = [(1,) * (rank - tensor.ndim) + tensor.shape for tensor in tensors]
-    return [math.prod(set(sizes)) for sizes in zip(*padded, strict=True)]

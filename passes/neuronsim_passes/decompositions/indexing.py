@@ -1,5 +1,6 @@
 """Ops that pick or place elements, written as the gathers and scatters that have lowerings."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,31 +29,28 @@ def scatter_combining(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: s
     return aten.scatter_reduce.two(x, dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
 
 
-def _mean(add: Callable[[Tensor, Tensor], Tensor], x: Tensor, src: Tensor, include_self: bool) -> Tensor:
-    """`add(base, src)` scatters a sum."""
+def _mean(
+    add: Callable[..., Tensor],
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Tensor:
+    """A scattered mean, from the op `add` that scatters a sum."""
+    if reduce != "mean":
+        return NotImplemented
     counted = torch.float32 if x.is_floating_point() else torch.int64
-    count = add(torch.zeros_like(x, dtype=counted), torch.ones_like(src, dtype=counted))
-    total = add(x if include_self else torch.where(count > 0, torch.zeros_like(x), x), src)
+    count = add(torch.zeros_like(x, dtype=counted), dim, index, torch.ones_like(src, dtype=counted))
+    total = add(x if include_self else torch.where(count > 0, torch.zeros_like(x), x), dim, index, src)
     count = count + 1 if include_self else count.clamp(min=1)
     return (total / count if x.is_floating_point() else total // count).to(x.dtype)
 
 
-@decomposition(aten.scatter_reduce.two)
-def scatter_mean(
-    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
-) -> Tensor:
-    if reduce != "mean":
-        return NotImplemented
-    return _mean(lambda base, each: base.scatter_add(dim, index, each), x, src, include_self)
-
-
-@decomposition(aten.index_reduce.default)
-def index_mean(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
-) -> Tensor:
-    if reduce != "mean":
-        return NotImplemented
-    return _mean(lambda base, each: base.index_add(dim, index, each), x, source, include_self)
+decomposition(aten.scatter_reduce.two)(functools.partial(_mean, torch.scatter_add))
+decomposition(aten.index_reduce.default)(functools.partial(_mean, torch.index_add))
 
 
 @decomposition(aten.index_add.default)

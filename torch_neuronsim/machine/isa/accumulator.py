@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from ..instruction import MIN_INTERVAL, Instruction, require, require_scalar
+from ..errors import ProgramError
+from ..instruction import MIN_INTERVAL, Instruction, require_scalar
 from ..memory import View
 from ..operators import ARITHMETIC, REDUCTIONS
+from ..targets import Target
 
 
 class ReduceCmd(enum.StrEnum):
@@ -50,11 +52,15 @@ class Accumulating(Instruction):
     def readout_cycles(self) -> int:
         return 0 if self.reduce_res is None else MIN_INTERVAL
 
+    def cycles(self, target: Target) -> float:
+        """max(64, N), and 64 for the read-out."""
+        return max(MIN_INTERVAL, self.dst.free_size) + self.readout_cycles
+
     def require_reduce_op(self, *allowed: str) -> None:
         require_scalar(self.reduce_res, self.dst)
         if self.reduce_cmd not in _NOT_REDUCING and self.reduce_op not in allowed:
-            require(
-                False, f"{self.name} cannot reduce by {self.reduce_op}; pass reduce_op={' or '.join(allowed)}"
+            raise ProgramError(
+                f"{self.name} cannot reduce by {self.reduce_op}; pass reduce_op={' or '.join(allowed)}"
             )
 
     def with_reduction(self, values: torch.Tensor, given: Any) -> list[torch.Tensor]:

@@ -12,8 +12,21 @@ from .dma import Transfer
 from .gpsimd import GPSIMD_SETUP_CYCLES
 
 
+class LinkTransfer(Transfer):
+    """A transfer between ranks, whose time is that of its stages on the links."""
+
+    def _stages(self, target: Target) -> list[links.Stage]:
+        raise NotImplementedError
+
+    def transfer_ns(self, target: Target) -> float:
+        return sum(stage.transfer_ns for stage in self._stages(target))
+
+    def latency_ns(self, target: Target) -> float:
+        return super().latency_ns(target) + sum(stage.latency_ns for stage in self._stages(target))
+
+
 @dataclass(eq=False, repr=False)
-class Collective(Transfer):
+class Collective(LinkTransfer):
     """dst = the all_reduce, all_gather, reduce_scatter or all_to_all of src over this rank's group, summed in fp32."""
 
     name = "collective"
@@ -47,12 +60,6 @@ class Collective(Transfer):
         """An all-reduce is a reduce-scatter and then an all-gather."""
         nbytes = max(self.dst.size, self.src.size) * self.src.dtype.itemsize
         return links.stages(nbytes, self.groups[0], target) * (2 if self.kind == "all_reduce" else 1)
-
-    def transfer_ns(self, target: Target) -> float:
-        return sum(stage.transfer_ns for stage in self._stages(target))
-
-    def latency_ns(self, target: Target) -> float:
-        return super().latency_ns(target) + sum(stage.latency_ns for stage in self._stages(target))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def exchange(dst: torch.Tensor, src: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import dtypes, patterns
+from ..errors import ProgramError
 from ..instruction import (
     DMA_REACH,
     HBM,
@@ -51,8 +52,7 @@ def bytes_in_hbm(view: View) -> int:
 
 def _require_same_size(dst: View, src: View) -> None:
     if dst.size != src.size:
-        require(
-            False,
+        raise ProgramError(
             f"src has {src.size} elements and dst {dst.size}; slice {src.shape} or {dst.shape} to match",
         )
 

@@ -8,7 +8,7 @@ from math import prod
 import torch
 
 from .. import dtypes
-from ..errors import AssertionFault, IndexFault
+from ..errors import AssertionFault, IndexFault, ProgramError
 from ..instruction import (
     SBUF,
     Engine,
@@ -99,7 +99,7 @@ class AffineSelect(Instruction):
         _require_pattern(self.dst, self.pattern)
         require_same_extent(self.dst, self.on_true_tile)
         if self.cmp_op not in COMPARISONS:
-            require(False, f"cmp_op is {self.cmp_op}; use one of {COMPARISONS}")
+            raise ProgramError(f"cmp_op is {self.cmp_op}; use one of {COMPARISONS}")
 
     def cycles(self, target: Target) -> float:
         """150 + N."""

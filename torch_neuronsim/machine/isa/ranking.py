@@ -18,6 +18,7 @@ from ..instruction import (
     reads,
     require,
     require_same_extent,
+    require_shape,
     writes,
 )
 from ..memory import View
@@ -31,10 +32,7 @@ def _require_row(data: View, *eights: View | None) -> None:
     length = data.free_size
     require(SLOTS <= length <= LONGEST_ROW, f"a row has {length} elements; it must have 8 to 16,384")
     for view in filter(None, eights):
-        require(
-            (view.shape[0], view.free_size) == (data.shape[0], SLOTS),
-            f"an operand has shape {view.shape}; it must be [{data.shape[0]}, 8]",
-        )
+        require_shape("an operand", view, data.shape[0], SLOTS)
 
 
 def _require_positions(view: View | None) -> None:
@@ -58,22 +56,26 @@ def _matches(data: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return torch.full(values.shape, -1).index_put_((rows[found], slots), columns[found])
 
 
+class _Ranking(Instruction):
+    engines = (Engine.vector,)
+
+    def cycles(self, target: Target) -> float:
+        """max(64, N)."""
+        _, row = self.operands()[1]
+        return max(MIN_INTERVAL, row.free_size)
+
+
 @dataclass(eq=False, repr=False)
-class Max8(Instruction):
+class Max8(_Ranking):
     """dst = the 8 largest elements of each row, in descending order. A row has 8 to 16,384."""
 
     name = "max8"
-    engines = (Engine.vector,)
 
     dst: View = writes(ON_CHIP)
     src: View = reads(ON_CHIP)
 
     def check(self, target: Target) -> None:
         _require_row(self.src, self.dst)
-
-    def cycles(self, target: Target) -> float:
-        """max(64, N)."""
-        return max(MIN_INTERVAL, self.src.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         return self.in_lanes(
@@ -82,11 +84,10 @@ class Max8(Instruction):
 
 
 @dataclass(eq=False, repr=False)
-class NcFindIndex8(Instruction):
+class NcFindIndex8(_Ranking):
     """dst = the first position in data of each of 8 values, or all ones. Repeats take successive ones."""
 
     name = "nc_find_index8"
-    engines = (Engine.vector,)
 
     dst: View = writes(ON_CHIP)
     data: View = reads(ON_CHIP)
@@ -95,10 +96,6 @@ class NcFindIndex8(Instruction):
     def check(self, target: Target) -> None:
         _require_row(self.data, self.dst, self.vals)
         _require_positions(self.dst)
-
-    def cycles(self, target: Target) -> float:
-        """max(64, N)."""
-        return max(MIN_INTERVAL, self.data.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def find(dst: torch.Tensor, data: torch.Tensor, vals: torch.Tensor) -> None:
@@ -109,11 +106,10 @@ class NcFindIndex8(Instruction):
 
 
 @dataclass(eq=False, repr=False)
-class NcMatchReplace8(Instruction):
+class NcMatchReplace8(_Ranking):
     """dst = data with `imm` for the first match of each of 8 values, from the last slot to the first."""
 
     name = "nc_match_replace8"
-    engines = (Engine.vector,)
 
     dst: View = writes(ON_CHIP)
     data: View = reads(ON_CHIP)
@@ -125,10 +121,6 @@ class NcMatchReplace8(Instruction):
         require_same_extent(self.dst, self.data)
         _require_row(self.data, self.vals, self.dst_idx)
         _require_positions(self.dst_idx)
-
-    def cycles(self, target: Target) -> float:
-        """max(64, N)."""
-        return max(MIN_INTERVAL, self.data.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def replace(dst: torch.Tensor, data: torch.Tensor, vals: torch.Tensor, *where: torch.Tensor) -> None:

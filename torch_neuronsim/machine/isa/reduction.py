@@ -62,10 +62,6 @@ class TensorScalarReduce(Accumulating):
         require(not self.reverse0, "the operands cannot be swapped here; use tensor_scalar and tensor_reduce")
         self.require_reduce_op(*_PLAIN_REDUCTIONS)
 
-    def cycles(self, target: Target) -> float:
-        """max(64, N), and 64 for the read-out."""
-        return max(MIN_INTERVAL, self.dst.free_size) + self.readout_cycles
-
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def compute(x: Any) -> list[torch.Tensor]:
             values, *totals = self.with_reduction(ARITHMETIC[self.op0](x.data, x.operand0).float(), x)
@@ -207,10 +203,6 @@ class RangeSelect(Accumulating):
             f"on_false_value is {self.on_false_value}, and the chip fills only with {FLOAT32_MIN:.8g}; leave it out",
         )
         self.require_reduce_op("maximum")
-
-    def cycles(self, target: Target) -> float:
-        """max(64, N), and 64 for the read-out."""
-        return max(MIN_INTERVAL, self.dst.free_size) + self.readout_cycles
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def compute(x: Any) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import dtypes
-from ..errors import warn
+from ..errors import ProgramError, warn
 from ..instruction import (
     MIN_INTERVAL,
     ON_CHIP,
@@ -60,7 +60,7 @@ class Activation(Accumulating):
 
     def _check_operands(self) -> None:
         if self.op not in ACTIVATIONS:
-            require(False, f"there is no activation {self.op!r}; use one of {list(ACTIVATIONS)}")
+            raise ProgramError(f"there is no activation {self.op!r}; use one of {list(ACTIVATIONS)}")
         require_same_extent(self.dst, self.data)
         require_scalar(self.bias, self.dst)
         require_scalar(self.scale, self.dst)

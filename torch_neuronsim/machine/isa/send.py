@@ -6,11 +6,11 @@ from .. import fabric, links
 from ..instruction import HBM, Generators, Meaning, reads, require
 from ..memory import View
 from ..targets import Target
-from .dma import Transfer
+from .collective import LinkTransfer
 
 
 @dataclass(eq=False, repr=False)
-class Send(Transfer):
+class Send(LinkTransfer):
     """Write src into the HBM of rank `peer`, after all that `rank` has sent on the same channel."""
 
     name = "send"
@@ -29,12 +29,6 @@ class Send(Transfer):
     def _stages(self, target: Target) -> list[links.Stage]:
         """A gather between two ranks moves half of its result each way."""
         return links.stages(2 * self.hbm_bytes()[0], (self.rank, self.peer), target)
-
-    def transfer_ns(self, target: Target) -> float:
-        return sum(stage.transfer_ns for stage in self._stages(target))
-
-    def latency_ns(self, target: Target) -> float:
-        return super().latency_ns(target) + sum(stage.latency_ns for stage in self._stages(target))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         return lambda src: fabric.current().send(src, self.peer, self.channel)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from .. import dtypes
+from ..errors import ProgramError
 from ..instruction import (
     MIN_INTERVAL,
     ON_CHIP,
@@ -71,10 +72,9 @@ class NcMatmul(Instruction):
         dst, stationary, moving = self.dst, self.stationary, self.moving
         rows, columns = stationary.free_size >> self.double_row, moving.free_size >> self.double_row
         if rows > PARTITIONS:
-            require(False, f"stationary has {rows} columns and the array {PARTITIONS}; split it")
+            raise ProgramError(f"stationary has {rows} columns and the array {PARTITIONS}; split it")
         if stationary.shape[0] != moving.shape[0] or (dst.shape[0], dst.free_size) != (rows, columns):
-            require(
-                False,
+            raise ProgramError(
                 f"{stationary.shape}^T @ {moving.shape} does not give dst's {dst.shape}; put the axis that is "
                 "summed over first in both operands",
             )
@@ -178,8 +178,7 @@ class NcTranspose(Instruction):
             require_dtype("dst", dst, data.dtype)
             return
         if dst.memory not in PSUM or data.memory not in SBUF:
-            require(
-                False,
+            raise ProgramError(
                 f"Tensor transposes from sbuf to psum, not from {data.memory} to {dst.memory}; move one",
             )
         require(data.dtype.is_float, "the array takes no integers; cast them")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .. import dtypes
+from ..errors import ProgramError
 from ..instruction import (
     MIN_INTERVAL,
     ON_CHIP,
@@ -47,7 +48,7 @@ def require_operators(
             remedy = (
                 "multiply by nisa.reciprocal's result" if name == "divide" else f"use one of {list(known)}"
             )
-            require(False, f"the {instruction.engine} engine has no operator {name!r} here; {remedy}")
+            raise ProgramError(f"the {instruction.engine} engine has no operator {name!r} here; {remedy}")
         if name in ("abs_max", "abs_min"):
             require_generation(name, 4, target)
         if name in BITWISE:
@@ -274,8 +275,7 @@ class TensorReduce(Instruction):
         require(self.op in REDUCTIONS, f"{self.op!r} cannot reduce; use one of {list(REDUCTIONS)}")
         require_operators(self, target, self.op, bitwise=True)
         if first < 1 or self._axes != list(range(first, self.data.ndim)):
-            require(
-                False,
+            raise ProgramError(
                 f"only the last free axes reduce, not {self._axes} of shape {self.data.shape}; permute them to "
                 "the end, or reduce across partitions with nc_matmul or tensor_partition_reduce",
             )

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 
-from ...kernel.builder import current, with_an_axis
+from ...kernel.builder import at_least_1d, current
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction, require, require_generation, require_shape
 from ...machine.isa import dma, indirect
@@ -42,7 +42,7 @@ def dma_copy(
     _check_descriptors(dge_mode, priority)
     match dst, src:
         case View(), View():
-            return _emit(dma.DmaCopy(*_as_stored(with_an_axis(dst), with_an_axis(src)), mergeable=mergeable))
+            return _emit(dma.DmaCopy(*_as_stored(at_least_1d(dst), at_least_1d(src)), mergeable=mergeable))
         case View(), Rows():
             gather = indirect.DmaSkippingGather if oob_mode == "skip" else indirect.DmaGather
             return _emit(gather(dst, src.table, src.index))

@@ -25,7 +25,8 @@ def _stack(steps: list[Step], advance_of: Callable[[Step, Step], _Advance | None
     result, start = [], 0
     while start < len(steps):
         first, stop = steps[start], start + 1
-        if advance := stop < len(steps) and advance_of(first, steps[stop]):
+        advance = advance_of(first, steps[stop]) if stop < len(steps) else None
+        if advance:
             stop += 1
             while stop < len(steps) and advance_of(steps[stop - 1], steps[stop]) == advance:
                 stop += 1

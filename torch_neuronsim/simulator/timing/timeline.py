@@ -89,7 +89,8 @@ def simulate(program: Program, target: Target) -> Timing:
             usage.add(schedule.usage, times)
         total.add(usage)
         usages.append(usage)
-        ends.append(end := max([end, *(call.at_ps + call.outcome.end for call in calls)]))
+        end = max([end, *(call.at_ps + call.outcome.end for call in calls)])
+        ends.append(end)
     return Timing(total, end + picoseconds(target.start_ns), ends, usages)
 
 
