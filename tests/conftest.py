@@ -2,6 +2,7 @@ import importlib.metadata
 import logging
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -39,7 +40,8 @@ def cache_root(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, cache_root):
-    torch.compiler.reset()
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
     torch.manual_seed(0)
     monkeypatch.setenv("NEURONSIM_CACHE_DIR", str(cache_root))
     for name in ("NEURONSIM_CACHE_MAX_MB", *(name for name in os.environ if name.startswith("NEURON_"))):

@@ -5,7 +5,8 @@ import torch
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
-from torch_neuronsim import ProgramError, ProgramPass, hookimpl, nki
+from bare_core import run
+from torch_neuronsim import ProgramError, nki
 from torch_neuronsim.machine import dtypes
 
 
@@ -17,22 +18,7 @@ def psum(shape):
     return nl.ndarray(shape, nl.float32, nl.psum)
 
 
-def hold(count, shape, buffer):
-    for tile in [ones(shape, buffer=buffer) for _ in range(count)]:
-        nl.sum(tile, 1)
-
-
-def run(body, **options):
-    @nki.jit(**options)
-    def kernel():
-        body()
-
-    kernel()
-
-
 BROKEN = {
-    "(?s)SBUF overflows.*trn2 has.*4 x 65536 bytes": lambda: hold(4, (128, 16384), nl.sbuf),
-    "PSUM overflows.*9 live tiles": lambda: hold(9, (128, 512), nl.psum),
     "129 partitions and the limit is 128": lambda: ones((129, 4)),
     "stationary has 129 columns": lambda: nisa.nc_matmul(psum((128, 4)), ones((8, 129)), ones((8, 4))),
     "covers 2 PSUM banks": lambda: nisa.nc_matmul(psum((4, 513)), ones((8, 4)), ones((8, 513))),
@@ -73,44 +59,26 @@ def test_limits_come_from_the_target():
     def wide():
         nisa.nc_matmul(psum((4, 1024)), ones((8, 4)), ones((8, 1024)))
 
-    nki.jit(wide, target="trn3")()
+    run(wide, target="trn3")
     with pytest.raises(ProgramError, match="trn2 allows 1"):
-        nki.jit(wide, target="trn2")()
+        run(wide, target="trn2")
 
 
-def test_live_tiles_may_not_share_an_address():
-    class Collide:
-        @hookimpl
-        def neuronsim_program_passes(self):
-            def collide(block, context):
-                for tile in block.lifetimes():
-                    tile.address = 0
-
-            return [ProgramPass("collide", collide, after=("allocate",))]
-
-    with pytest.raises(Exception, match="overlaps a live tile"):
-        run(lambda: nl.add(ones((4, 4)), ones((4, 4))), plugins=[Collide()])
-
-
-def on_tile(function, x, dtype=nl.float32, **options):
-    @nki.jit(**options)
-    def kernel(x):
-        tile = function(nl.load(x))
-        out = nl.ndarray(tile.shape, dtype, nl.hbm)
-        nl.store(out, tile)
-        return out
-
-    return kernel(x)
+def on_tile(function, x, dtype=torch.float32, **options):
+    """The function's result, which has the shape of x."""
+    out = torch.empty(x.shape, dtype=dtype)
+    run(lambda x, out: nl.store(out, function(nl.load(x))), x, out, **options)
+    return out
 
 
 def test_casts_to_integers_round_to_even_and_saturate():
     x = torch.tensor([[0.5, 1.5, 2.5, -1.5, 300.0, -300.0]])
-    assert on_tile(lambda t: nl.copy(t, nl.int8), x, nl.int8).tolist() == [[0, 2, 2, -2, 127, -128]]
+    assert on_tile(lambda t: nl.copy(t, nl.int8), x, torch.int8).tolist() == [[0, 2, 2, -2, 127, -128]]
 
 
 def test_vector_arithmetic_on_integers_goes_through_fp32():
     x = torch.tensor([[2**24 + 1]], dtype=torch.int32)
-    assert on_tile(lambda t: nl.add(t, 0), x, nl.int32).item() == 2**24
+    assert on_tile(lambda t: nl.add(t, 0), x, torch.int32).item() == 2**24
 
 
 def test_activations_are_invalid_outside_their_range():

@@ -1,0 +1,89 @@
+"""What each graph pass does to a small graph. `pytest --snapshot-update` writes the listings again."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx.node import map_arg
+
+from listings import changes
+from neuronsim_passes import neuronsim_graph_passes
+from torch_neuronsim import GraphPass
+from torch_neuronsim.compiler import graph
+
+KEYWORDS = ("dtype", "attn_mask")
+ORDER = [each.name for each in neuronsim_graph_passes()]
+
+
+def listing(module, context):
+    """A line for each op, with the passes' decisions about it. Nodes are numbered, as FX's names vary by release."""
+    lines = []
+    for node in module.graph.nodes:
+        name = label(node)
+        if node.op == "placeholder":
+            continue
+        args, kwargs = map_arg((node.args, node.kwargs), label)
+        if node.op == "output":
+            lines.append(f"return {', '.join(args[0])}".rstrip())
+            continue
+        words = [*map(str, args), *(f"{key}={kwargs[key]}" for key in sorted(kwargs) if key in KEYWORDS)]
+        call = f"{graph.op_name(node).removeprefix('aten.')}({', '.join(words)})".replace("'", "")
+        notes = [
+            f"{context.placements[node].place} {context.placements[node].stage}"
+            if node in context.placements
+            else "",
+            f"multiplied as {context.multiplied_as[node]}" if node in context.multiplied_as else "",
+            f"stored as {context.stored_as[node]}" if node in context.stored_as else "",
+            f"kernel {context.groups[node]}" if node in context.groups else "",
+        ]
+        lines.append(f"{name} = {call}  # {', '.join(filter(None, notes))}".rstrip(" #"))
+    return lines
+
+
+def label(node):
+    """A node keeps its number from one listing to the next."""
+    known = vars(node.graph).setdefault("numbers", {})
+    return known.setdefault(node, f"%{len(known)}")
+
+
+def grouped_causal_attention(query, key):
+    key = key[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+    position = torch.arange(8)
+    return F.scaled_dot_product_attention(query, key, key, position[:, None] >= position)
+
+
+def two_writes(cache, new):
+    cache[0, :2] = new
+    cache[1, :2] = new
+
+
+def normalized_product(x, w):
+    hidden = (x @ w).relu() + 1
+    return hidden / hidden.sum(-1, keepdim=True)
+
+
+SQUARE = (4, 4)
+# The pass, a function, the shapes of its arguments, and options.
+CASES = {
+    "decompose an integer matmul": ("decompose", lambda x: x.int() @ x.int(), [SQUARE], {}),
+    "decompose a long reduction": ("decompose", lambda x: x.amax(), [(32768,)], {}),
+    "simplify": ("simplify", lambda x: (x.clone() * 1).exp() + x.exp(), [SQUARE], {}),
+    "trim_attention": ("trim_attention", grouped_causal_attention, [(1, 4, 8, 16), (1, 2, 8, 16)], {}),
+    "narrow_writes": ("narrow_writes", two_writes, [(2, 8, 4), (2, 4)], {}),
+    "partition": ("partition", lambda x: x.exp().double().float() + x.sin(), [SQUARE], {"fallback": "allow"}),
+    "prepare_weights": ("prepare_weights", nn.Linear(4, 8).requires_grad_(False), [SQUARE], {}),
+    "auto_cast": ("auto_cast", lambda x, w: x.tanh() @ w, [SQUARE] * 2, {"auto_cast": "matmult"}),
+    "fuse an epilogue": ("fuse", lambda x, w: (x @ w).relu() + 1, [SQUARE] * 2, {}),
+    "fuse a reduction": ("fuse", normalized_product, [SQUARE] * 2, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_listing(case, snapshot):
+    name, fn, shapes, options = CASES[case]
+    args = [torch.randn(shape) * 2 for shape in shapes]
+    assert changes(GraphPass, ORDER, name, listing, fn, args, **options) == snapshot
+
+
+def test_each_pass_has_a_listing():
+    assert {name for name, *_ in CASES.values()} == set(ORDER)
