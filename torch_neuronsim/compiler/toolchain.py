@@ -85,6 +85,8 @@ class Toolchain:
             yield
 
     def _read_fingerprint(self) -> tuple[object, ...] | None:
-        digests = [digest for vendor in self.vendors if (digest := vendor.fingerprint()) != ""]
-        names = [each.name for each in self.graph_passes], [each.name for each in self.program_passes]
-        return None if None in digests else (digests, names, self.target)
+        digests = tuple(vendor.fingerprint() for vendor in self.vendors)
+        if None in digests:
+            return None
+        names = (tuple(each.name for each in passes) for passes in (self.graph_passes, self.program_passes))
+        return tuple(filter(None, digests)), *names, self.target
