@@ -163,14 +163,14 @@ def test_other_architectures(tmp_path, kind, settings):
     [(32, 8, 12, (3, 3)), (28, 4, 6, (5, 5)), (56, 8, 32, (2, 1)), (32, 8, 2, (16, 4)), (32, 32, 24, (2, 2))],
 )
 def test_a_rank_has_the_heads_that_aws_gives_it(queries, keys, ranks, each):
-    assert tuple(len(heads) / ranks for heads in Heads.shared_out(queries, keys, ranks)) == each
+    assert tuple(len(heads) / ranks for heads in Heads.sharded(queries, keys, ranks)) == each
 
 
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (32, 32), (64, 8), (28, 4), (14, 2), (5, 1)])
 def test_every_query_head_meets_its_key_head_once(queries, keys, compact):
     for ranks in range(1, 66):
-        heads = Heads.shared_out(queries, keys, ranks, compact)
+        heads = Heads.sharded(queries, keys, ranks, compact)
         group = len(heads.queries) // len(heads.keys)
         pairs = [(head, heads.keys[place // group]) for place, head in enumerate(heads.queries) if head >= 0]
         assert pairs == [(head, head * keys // queries) for head in range(queries)]

@@ -1,6 +1,7 @@
 """NxDModel: routing, modes, weights, buffers, and files."""
 
 import copy
+import dataclasses
 import struct
 import zipfile
 from pathlib import Path
@@ -208,6 +209,24 @@ def test_buckets_that_fit_apart_and_not_together_are_refused(tmp_path):
     with pytest.raises(DoesNotFitError, match=r"weights 32.00 GiB, state .* 23.75 GiB"):
         model.to_neuron()
     assert not model.loaded_on_neuron
+
+
+def test_models_on_one_core_share_its_hbm(tmp_path):
+    class Small:
+        @torch_neuronsim.hookimpl
+        def neuronsim_targets(self):
+            return [dataclasses.replace(torch_neuronsim.TARGETS[0], name="tiny", hbm_bytes=400_000)]
+
+    layer = nn.Linear(256, 256)
+    with torch_neuronsim.use_plugins(Small()):
+        builder = serving.ModelBuilder(layer).trace(torch.ones(1, 256))
+        first, second = (builder.compile(None, tmp_path, "--target=tiny") for _ in range(2))
+        loaded(first, layer.state_dict())
+        with pytest.raises(DoesNotFitError, match="with those on its core"):
+            loaded(second, layer.state_dict())
+        del first
+        second.to_neuron()
+    assert second.loaded_on_neuron
 
 
 def test_saving_with_and_without_weights(make, tmp_path):

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import logging
 import types
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -206,6 +208,36 @@ def test_state_that_a_graph_cannot_hold_is_refused(model, name):
     with pytest.raises(RuntimeError, match=f"changes {name} as it runs"):
         capture(model, (ONES,))
     assert repr(vars(model)) == before
+
+
+FEATURES = {}
+
+
+class Hooked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.layer.register_forward_hook(lambda module, args, output: FEATURES.update(hidden=output))
+
+    def forward(self, x):
+        self.layer(x)
+        return FEATURES["hidden"] * 2
+
+
+def test_a_hook_and_a_method_may_share_a_global():
+    model, x = Hooked(), torch.randn(4)
+    model(ONES)
+    assert_close(trace(model, ONES)(x), model(x))
+
+
+def test_a_model_that_takes_no_other_batch_is_traced_in_silence():
+    logger, records = logging.getLogger("torch._subclasses.fake_tensor"), BufferingHandler(10)
+    logger.addHandler(records)
+    try:
+        trace(nn.Linear(4, 4), ONES)
+    finally:
+        logger.removeHandler(records)
+    assert not records.buffer
 
 
 def test_a_function_s_own_state_is_refused():

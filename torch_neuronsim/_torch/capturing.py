@@ -1,7 +1,9 @@
 """The tracer under `torch.export`, and what a captured graph may name."""
 
+import contextlib
+import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +21,19 @@ __all__ = ["ConstantSource", "SymbolicIndices", "enter_autocast", "exit_autocast
 
 
 def forbid_pointers(mode: Any) -> None:
-    """A fake tensor's null pointer would otherwise reach DLPack, and end the process when it is read."""
+    """Make `data_ptr` raise. A fake tensor's null pointer would otherwise reach DLPack, and end the process."""
     mode._allow_unsafe_data_ptr_access = False
+
+
+@contextlib.contextmanager
+def quiet_shape_errors() -> Iterator[None]:
+    """A fake tensor logs a traceback before it raises, which would alarm the user where failing is expected."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def is_pointer_error(error: Exception) -> bool:

@@ -21,13 +21,13 @@ from .._torch import capturing, compile_lock
 from ..compiler.sizes import size_of
 from . import aliasing, listing, ranges, structure
 from .captured import Captured
-from .holdings import Holding, Holdings
-from .reads import Read, return_reads
-from .repeats import Counter, TracedCall, is_repeated
+from .model_tensors import ModelTensor, ModelTensors
+from .observer import NeedsValues, Observer
+from .second_call import TracedCall, WatchedInt, is_repeated
 from .specs import Spec
-from .watcher import NeedsValues, Watcher
+from .value_reads import ValueRead, return_reads
 
-_Values = dict[Holding, torch.Tensor]
+_Values = dict[ModelTensor, torch.Tensor]
 
 
 def capture(
@@ -39,7 +39,9 @@ def capture(
     aliases: Mapping[torch.Tensor, int] | None = None,
     freeze_items: bool = False,
 ) -> Captured:
-    """`aliases` maps tensors of the model to the flat outputs that hold their next values.
+    """The model's graph for these example inputs.
+
+    `aliases` maps tensors of the model to the flat outputs that hold their next values.
 
     A branch on a tensor's value is fixed as the example takes it, and each call checks that it would take it
     too. The result of `.item()` stays in the graph, for the host to read, unless `freeze_items` fixes that too.
@@ -75,6 +77,8 @@ def _names(model: Callable[..., Any], count: int) -> list[str]:
 
 
 class _Tracer:
+    """Traces one model, on fake tensors or on copies of real ones. `tensors` are its own, then the inputs."""
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -85,7 +89,7 @@ class _Tracer:
         freeze_items: bool,
     ) -> None:
         self._freeze_items = freeze_items
-        self._model, self._positional, self._holdings = model, len(args), Holdings(model)
+        self._model, self._positional, self._model_tensors = model, len(args), ModelTensors(model)
         arguments = dict(zip(_names(model, len(args)), args, strict=True))
         if repeated := arguments.keys() & kwargs.keys():
             raise TypeError(f"The argument {repeated.pop()!r} is given both by position and by name.")
@@ -102,12 +106,15 @@ class _Tracer:
             Spec(name, tuple(max(n, 2) if a in d else n for a, n in enumerate(x.shape)), x.dtype, tuple(d))
             for name, x, d in zip(names, inputs, dims, strict=True)
         )
-        held = self._bases = [holding for holding in self._holdings.all if holding.base is None]
-        self._held = [
-            Spec(h.names[0], tuple(h.tensor.shape), h.tensor.dtype, aliases=tuple(h.names[1:])) for h in held
+        held = self._bases = [entry for entry in self._model_tensors.all if entry.base is None]
+        self._specs = [
+            Spec(
+                entry.names[0], tuple(entry.tensor.shape), entry.tensor.dtype, aliases=tuple(entry.names[1:])
+            )
+            for entry in held
         ]
-        self.tensors = [*(holding.tensor for holding in held), *inputs]
-        self._aliases = {h: index for x, index in aliases.items() for h in held if h.tensor is x}
+        self.tensors = [*(entry.tensor for entry in held), *inputs]
+        self._aliases = {entry: index for x, index in aliases.items() for entry in held if entry.tensor is x}
         if len(self._aliases) < len(aliases):
             raise ValueError(
                 "input_output_aliases has a key that is no parameter, buffer or attribute of the model. "
@@ -142,7 +149,7 @@ class _Tracer:
         capturing.forbid_pointers(symbols.mode)
 
         def fakes() -> list[torch.Tensor]:
-            return symbols.fakes([*self._held, *self._inputs])
+            return symbols.fakes([*self._specs, *self._inputs])
 
         with symbols.mode, _torch.enable_python_dispatcher():
             module = self._trace(fakes)
@@ -159,128 +166,128 @@ class _Tracer:
 
         with torch.random.fork_rng(devices=[]):
             module = self._trace(copies)
-        inputs = module.graph.find_nodes(op="placeholder")[len(self._held) :]
-        reads = return_reads(module, self._watcher.copies, self._watcher.measured, inputs, replay)
+        inputs = module.graph.find_nodes(op="placeholder")[len(self._specs) :]
+        reads = return_reads(module, self._observer.copies, self._observer.measured, inputs, replay)
         return self._captured(module, (), reads)
 
     def _trace(self, make_tensors: Callable[[], list[torch.Tensor]]) -> GraphModule:
-        self._watcher = Watcher(self._holdings, self._freeze_items)
+        self._observer = Observer(self._model_tensors, self._freeze_items)
         module = capturing.trace(lambda *given: self._call(given), *make_tensors())
         self._name_constants(module)
         if self._changes:
-            self._check_second_call([*make_tensors(), *make_tensors()[len(self._held) :]])
+            self._check_second_call([*make_tensors(), *make_tensors()[len(self._specs) :]])
         return module
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self._watcher.note_origins()
+        self._observer.record_origins()
         versions, storages = [_torch.version(x) for x in tensors], set(map(_torch.storage_identity, tensors))
-        with self._lent(tensors[: len(self._held)], self._watcher) as held:
-            nodes = {holding: self._watcher.node_of(x) for holding, x in held.items()}
-            outputs, self._outputs = self._forward(tensors[len(self._held) :], self._watcher)
-            self._successors = self._find_successors(held, nodes, outputs)
-            rebound = {id(held[holding]): new for holding, new in self._successors.items()}
-            self._changes = self._holdings.changes(rebound)
+        with self._substituted(tensors[: len(self._specs)], self._observer) as held:
+            nodes = {entry: self._observer.node_of(x) for entry, x in held.items()}
+            outputs, self._outputs = self._forward(tensors[len(self._specs) :], self._observer)
+            self._next_values = self._find_next_values(held, nodes, outputs)
+            rebound = {id(held[entry]): new for entry, new in self._next_values.items()}
+            self._changes = self._model_tensors.changes(rebound)
             self._dropped = [
-                holding.names[0]
-                for holding, old in held.items()
-                if not nodes[holding].users
-                and holding not in self._successors
-                and holding.successor(old) is not old
+                entry.names[0]
+                for entry, old in held.items()
+                if not nodes[entry].users
+                and entry not in self._next_values
+                and entry.next_value(old) is not old
             ]
-        self._watcher.check_arrays()
+        self._observer.check_arrays()
 
-        def apart(x: torch.Tensor) -> torch.Tensor:
+        def unaliased(x: torch.Tensor) -> torch.Tensor:
             return x.clone() if _torch.storage_identity(x) in storages else x
 
-        outputs = list(map(apart, outputs))
-        for old, new in [(held[holding], apart(new)) for holding, new in self._successors.items()]:
+        outputs = list(map(unaliased, outputs))
+        for old, new in [(held[entry], unaliased(new)) for entry, new in self._next_values.items()]:
             old.copy_(new)
         self._written = {n for n, x in enumerate(tensors) if _torch.version(x) != versions[n]}
         return outputs
 
     @contextlib.contextmanager
-    def _lent(self, stand_ins: Sequence[torch.Tensor], watcher: Watcher) -> Iterator[_Values]:
-        held, start = dict(zip(self._bases, stand_ins, strict=True)), len(watcher.nodes())
-        for each in self._holdings.all:
+    def _substituted(self, substitutes: Sequence[torch.Tensor], observer: Observer) -> Iterator[_Values]:
+        held, start = dict(zip(self._bases, substitutes, strict=True)), len(observer.nodes())
+        for each in self._model_tensors.all:
             if each.base:
                 held[each] = aliasing.retake_view(
                     each.tensor, each.base.tensor, held[each.base], operator.call
                 )
-        for node in watcher.nodes()[start:]:
-            node.meta["is_lent"] = True
-        with self._holdings.replaced(held):
+        for node in observer.nodes()[start:]:
+            node.meta["is_substitute_view"] = True
+        with self._model_tensors.substituted(held):
             yield held
 
-    def _forward(self, inputs: Sequence[torch.Tensor], watcher: Watcher) -> tuple[list[torch.Tensor], Any]:
+    def _forward(self, inputs: Sequence[torch.Tensor], observer: Observer) -> tuple[list[torch.Tensor], Any]:
         arguments = list(structure.unflatten(self._arguments, inputs).items())
         args, kwargs = arguments[: self._positional], arguments[self._positional :]
         with (
             # The graph records only the autocast blocks that open inside it.
             torch.autocast("cpu") if torch.is_autocast_enabled("cpu") else contextlib.nullcontext(),
-            watcher,
+            observer,
             # PyTorch's handler keeps sizes symbolic where they serve as indices.
             capturing.SymbolicIndices() if self.dims else contextlib.nullcontext(),
         ):
             return structure.flatten(self._model(*(x for _, x in args), **dict(kwargs)))
 
-    def _find_successors(
-        self, held: _Values, nodes: Mapping[Holding, Node], outputs: list[torch.Tensor]
+    def _find_next_values(
+        self, held: _Values, nodes: Mapping[ModelTensor, Node], outputs: list[torch.Tensor]
     ) -> _Values:
         """The next value of each tensor that is aliased or rebound. An attribute counts only if it is read."""
         rebound = {
-            holding: new
-            for holding, old in held.items()
-            if (new := self._next(holding, old, outputs)) is not old
+            entry: new
+            for entry, old in held.items()
+            if (new := self._next_value(entry, old, outputs)) is not old
         }
         passed_on = {id(x) for x in (*outputs, *rebound.values())}
-        successors = {}
-        for holding, new in rebound.items():
-            old, name = held[holding], holding.names[0]
+        next_values = {}
+        for entry, new in rebound.items():
+            old, name = held[entry], entry.names[0]
             is_tensor = isinstance(new, torch.Tensor)
             fits = is_tensor and (new.shape, new.dtype) == (old.shape, old.dtype)
-            is_declared = holding.is_registered or holding in self._aliases
+            is_declared = entry.is_registered or entry in self._aliases
             if is_declared and not fits:
                 became = f"{new.dtype}{list(new.shape)}" if is_tensor else repr(new)
                 raise RuntimeError(
                     f"{name} is {old.dtype}{list(old.shape)} and becomes {became}. State must keep its shape and dtype."
                 )
-            if fits and not holding.base and (is_declared or nodes[holding].users or id(old) in passed_on):
-                successors[holding] = new
-        return successors
+            if fits and not entry.base and (is_declared or nodes[entry].users or id(old) in passed_on):
+                next_values[entry] = new
+        return next_values
 
-    def _next(self, holding: Holding, old: torch.Tensor, outputs: list[torch.Tensor]) -> Any:
-        if holding not in self._aliases:
-            return holding.successor(old)
-        if not 0 <= (index := self._aliases[holding]) < len(outputs):
+    def _next_value(self, entry: ModelTensor, old: torch.Tensor, outputs: list[torch.Tensor]) -> Any:
+        if entry not in self._aliases:
+            return entry.next_value(old)
+        if not 0 <= (index := self._aliases[entry]) < len(outputs):
             raise ValueError(
-                f"{holding.names[0]} is aliased to output {index}, and there are {len(outputs)} outputs."
+                f"{entry.names[0]} is aliased to output {index}, and there are {len(outputs)} outputs."
             )
         return outputs[index]
 
     def _check_second_call(self, tensors: Sequence[torch.Tensor]) -> None:
         """The graph stands for every call, so the next must do the same with what this one left behind."""
-        watcher, count = Watcher(self._holdings, self._freeze_items), len(self._held)
-        state = [holding for n, holding in enumerate(self._bases) if n in self._written]
+        observer, count = Observer(self._model_tensors, self._freeze_items), len(self._specs)
+        state = [entry for n, entry in enumerate(self._bases) if n in self._written]
         calls: list[TracedCall] = []
-        structures, counters = [], list[Counter]()
+        structures, counters = [], list[WatchedInt]()
 
         def twice(*given: torch.Tensor) -> list[torch.Tensor]:
-            watcher.note_origins()
-            with self._lent(given[:count], watcher) as held:
+            observer.record_origins()
+            with self._substituted(given[:count], observer) as held:
                 for inputs in (given[count : len(self.tensors)], given[len(self.tensors) :]):
-                    counters.extend(self._holdings.wrap_changed_ints(Counter))
-                    taken = [watcher.node_of(x) for x in (*(held[holding] for holding in state), *inputs)]
-                    start = len(watcher.nodes())
-                    outputs, nesting = self._forward(inputs, watcher)
-                    held |= {holding: holding.successor(held[holding]) for holding in self._successors}
-                    results = [watcher.node_of(x) for x in (*outputs, *(held[holding] for holding in state))]
-                    calls.append(TracedCall(taken, watcher.nodes()[start:], results))
+                    counters.extend(self._model_tensors.wrap_changed_ints(WatchedInt))
+                    taken = [observer.node_of(x) for x in (*(held[entry] for entry in state), *inputs)]
+                    start = len(observer.nodes())
+                    outputs, nesting = self._forward(inputs, observer)
+                    held |= {entry: entry.next_value(held[entry]) for entry in self._next_values}
+                    results = [observer.node_of(x) for x in (*outputs, *(held[entry] for entry in state))]
+                    calls.append(TracedCall(taken, observer.nodes()[start:], results))
                     structures.append(nesting)
             return outputs
 
         module = capturing.trace(twice, *tensors)
-        is_steered = any(counter.steers for counter in counters)
-        if is_steered or structures[0] != structures[1] or not is_repeated(module, *calls):
+        branches_on_counter = any(counter.is_counted_and_tested for counter in counters)
+        if branches_on_counter or structures[0] != structures[1] or not is_repeated(module, *calls):
             raise RuntimeError(
                 f"The model changes {', '.join(self._changes[:4])} as it runs, and a later call would differ "
                 "for it, which a trace cannot follow. Keep such state in a buffer of a fixed shape. If it is "
@@ -305,7 +312,7 @@ class _Tracer:
                 continue
             sharing = [each for each in self._bases if aliasing.shares_storage(constant, each.tensor)]
             base = next((each for each in sharing if aliasing.is_view_of(constant, each.tensor)), None)
-            if base is not None and base not in self._successors:
+            if base is not None and base not in self._next_values:
                 with graph.inserting_before(node):
                     view = aliasing.retake_view(
                         constant, base.tensor, inputs[base], lambda op, *args: graph.call_function(op, args)
@@ -318,18 +325,18 @@ class _Tracer:
                     "cannot tie the two together. Use the module's attribute."
                 )
         for node in reversed(graph.nodes):
-            if node.meta.get("is_lent") and not node.users:
+            if node.meta.get("is_substitute_view") and not node.users:
                 graph.erase_node(node)
 
     def _captured(
-        self, module: GraphModule, conditions: tuple[Any, ...], reads: tuple[Read, ...]
+        self, module: GraphModule, conditions: tuple[Any, ...], reads: tuple[ValueRead, ...]
     ) -> Captured:
-        nodes, count = module.graph.find_nodes(op="placeholder"), len(self._held)
+        nodes, count = module.graph.find_nodes(op="placeholder"), len(self._specs)
         written = self._written
         for n, other in itertools.product(written & set(range(count)), range(count)):
             if n != other and nodes[other].users and aliasing.overlap(self.tensors[n], self.tensors[other]):
                 raise RuntimeError(
-                    f"The model writes to {self._held[n].name}, which shares memory with {self._held[other].name}. "
+                    f"The model writes to {self._specs[n].name}, which shares memory with {self._specs[other].name}. "
                     "Give each its own, with clone()."
                 )
         weights = [n for n in range(count) if n not in written and nodes[n].users]
@@ -342,10 +349,10 @@ class _Tracer:
         unsaved = [n for n in weights if not (self._bases[n].is_in_state_dict or self.tensors[n].is_meta)]
         return Captured(
             _torch.tree_map_only(torch.Tensor, _snapshot, listing.encode(module)),
-            tuple(self._held[n] for n in weights),
-            tuple(self._held[n] for n in state),
+            tuple(self._specs[n] for n in weights),
+            tuple(self._specs[n] for n in state),
             self._inputs,
-            {self._held[n].name: _snapshot(self.tensors[n]) for n in unsaved},
+            {self._specs[n].name: _snapshot(self.tensors[n]) for n in unsaved},
             tuple(sorted(n - count for n in written if n >= count)),
             self._arguments,
             self._outputs,

@@ -13,14 +13,14 @@ import torch
 from ..compiler import collectives
 from ..machine import fabric
 from . import archive, listing, ranges
-from .reads import Read
 from .specs import Spec, Tensors, check_checkpoints, copy_as
 from .structure import Structure, unflatten
+from .value_reads import ValueRead
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Captured:
-    """The graph takes the weights, the state and the inputs, in that order, and writes the state in place."""
+    """A traced model. Its graph takes the weights, the state and the inputs, in that order, and updates the state."""
 
     graph: list[Any]
     weights: tuple[Spec, ...]
@@ -35,7 +35,7 @@ class Captured:
     outputs: Structure
     conditions: tuple[sympy.Basic, ...]
     # The graph returns these after the model's outputs.
-    reads: tuple[Read, ...] = ()
+    reads: tuple[ValueRead, ...] = ()
     # The model traced again, where its Python treats a size of 1 in its own way.
     other_paths: tuple[Captured, ...] = ()
     # The model traced for other sizes, to tell whether padding and splitting change its results.
@@ -55,8 +55,8 @@ class Captured:
     def groups(self) -> set[tuple[int, ...]]:
         """The groups of ranks that meet at its collectives."""
         calls = listing.calls(self.graph).values()
-        meetings = (call.args[-2:] for call in calls if call.target in collectives.EXCHANGES)
-        return {group for ranks, size in meetings for group in fabric.groups_of(ranks, size)}
+        rank_lists = (call.args[-2:] for call in calls if call.target in collectives.EXCHANGES)
+        return {group for ranks, size in rank_lists for group in fabric.groups_of(ranks, size)}
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return unflatten(self.outputs, outputs)
@@ -105,7 +105,7 @@ class Captured:
                 fields[group] = tuple(map(Spec.decode, fields[group]))
             decoders: dict[str, Any] = {
                 "conditions": ranges.decode,
-                "reads": Read.decode,
+                "reads": ValueRead.decode,
                 "other_paths": cls.from_bytes,
             }
             fields |= {key: tuple(map(decode, fields.get(key, ()))) for key, decode in decoders.items()}

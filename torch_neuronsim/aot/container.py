@@ -79,7 +79,7 @@ def script_module(
     return scripted(plain, _SOURCE + source, scope)
 
 
-def raising_plainly(module: Any) -> Any:
+def with_python_errors(module: Any) -> Any:
     """Have `forward` raise what the object raised. TorchScript turns every error into a RuntimeError."""
     if isinstance(module, torch.jit.ScriptModule) and not isinstance(module.forward, _Forward):
         vars(module)["forward"] = _Forward(module.forward)
@@ -147,7 +147,7 @@ def _handle(contained: Contained) -> torch.Tensor:
     return handle
 
 
-def _held_by(handle: torch.Tensor) -> Contained:
+def _contents_of(handle: torch.Tensor) -> Contained:
     if (contained := vars(handle).get("contained")) is None:
         raise FormatError(
             "The module has lost its compiled model, as happens when one from a file of version 1 is saved "
@@ -180,17 +180,17 @@ _library = torch.library.Library("neuronsim", "FRAGMENT")
 def _call(
     handle: torch.Tensor, method: str, tensors: list[torch.Tensor], texts: list[str]
 ) -> list[torch.Tensor]:
-    return _held_by(handle).call(method, tensors, texts)
+    return _contents_of(handle).call(method, tensors, texts)
 
 
 @_op("container_apply(Tensor handle, str method, Any arguments) -> Any")
 def _apply(handle: torch.Tensor, method: str, arguments: tuple[Any, ...]) -> Any:
-    return _held_by(handle).call(method, *arguments)
+    return _contents_of(handle).call(method, *arguments)
 
 
 @_op("container_save(Tensor handle) -> Tensor")
 def _save(handle: torch.Tensor) -> torch.Tensor:
-    return torch.frombuffer(bytearray(_held_by(handle).to_bytes()), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(_contents_of(handle).to_bytes()), dtype=torch.uint8)
 
 
 @_op("container_load(str kind, Tensor payload) -> Tensor")

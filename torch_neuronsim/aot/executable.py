@@ -47,12 +47,14 @@ _SAVED_OPTIONS = (
 
 
 class _Variant(NamedTuple):
+    """One compile, and the conditions on dynamic sizes under which it holds."""
+
     conditions: list[sympy.Basic]
     call: Callable[..., Any]
 
 
 class Executable:
-    """One compile serves every rank and every size in range, save that an axis of size 1 gets its own."""
+    """A compiled graph. One compile serves every rank and size in range, but an axis of size 1 gets its own."""
 
     def __init__(
         self,
@@ -183,10 +185,14 @@ class Executable:
         def find() -> _Variant | None:
             return next((v for v in self._variants if ranges.first_unmet(v.conditions, sizes) is None), None)
 
-        if (variant := find()) is None:
+        variant = find()
+        if variant is None:
             with compile_lock, _blaming_the_file() if self._is_from_file else contextlib.nullcontext():
-                if (variant := find()) is None:
-                    self._variants.append(variant := self._compile(sizes))
+                # Another thread may have compiled it meanwhile.
+                variant = find()
+                if variant is None:
+                    variant = self._compile(sizes)
+                    self._variants.append(variant)
         return variant.call
 
     def _compile(self, sizes: Sequence[int]) -> _Variant:
@@ -221,7 +227,7 @@ def joint_footprint(members: Sequence[tuple[Executable, Mapping[str, torch.Tenso
 def joint_dry_runs(
     members: Sequence[tuple[Executable, Mapping[str, torch.Tensor]]],
 ) -> Iterator[list[events.Event]]:
-    """The log of each, where equal weights and state are one memory."""
+    """The log of a dry run of each executable. Weights and state that they share are one allocation."""
     # A host op whose result's size depends on values needs symbols for it.
     mode, fakes = fake_mode(ShapeEnv()), dict[object, torch.Tensor]()
     for executable, weights in members:

@@ -80,7 +80,10 @@ class LoadedModel:
         }
 
     def copy_shards(self, shards: Checkpoints, optional: Collection[str]) -> list[Tensors]:
-        """The local ranks' weights, from a checkpoint for each local rank or for each in the world."""
+        """The local ranks' weights, from a checkpoint for each local rank or for each in the world.
+
+        A checkpoint may leave out the names in `optional`.
+        """
         if not isinstance(shards, Sequence) or not all(isinstance(each, Mapping) for each in shards):
             raise ValueError(
                 "The weights must be a list with a dict for each rank, even if there is one rank."
@@ -160,7 +163,7 @@ class LoadedModel:
 
     # Loading
 
-    def check_fits(self) -> Footprint:
+    def _check_fits(self) -> Footprint:
         """All weights and state stay in HBM, and one bucket runs at a time. It needs no weight's values."""
         state = self._state_specs()
         if not self._executables:
@@ -179,10 +182,28 @@ class LoadedModel:
             check_fits(footprint, each.target, alone=not each.captured.groups)
         return footprint
 
-    def load(self, chosen: tuple[int, ...], footprint: Footprint | None = None) -> None:
-        """Move to the chosen cores. A caller that has just checked the fit passes the footprint."""
+    def load(self, chosen: tuple[int, ...]) -> None:
+        """Move to the chosen cores."""
         self._finish_loading()
-        self._occupy(chosen, footprint)
+        self._occupy(chosen)
+
+    def load_ranks(
+        self,
+        weights: list[Tensors] | None,
+        initial_state: Callable[[], Checkpoints],
+        optional: Collection[str],
+    ) -> None:
+        """Put each rank on a core, with new state and any new weights. If that fails, nothing has changed."""
+        with self.queue.idle():
+            # The check of size comes first, so that it can be had without the weights.
+            footprint = None if self.cores() else self._check_fits()
+            weights = weights or self.complete_weights(optional)
+            with torch.inference_mode(False):
+                state = self.inventory.new_state(initial_state(), weights)
+            if footprint:
+                cores.occupy(self, tuple(range(len(self.ranks))), footprint, self.target)
+            self.set_weights(weights)
+            self.state = state
 
     def load_in_background(self, chosen: tuple[int, ...]) -> None:
         loader = ThreadPoolExecutor(1, "neuronsim-load")
@@ -199,9 +220,9 @@ class LoadedModel:
         self._finish_loading()
         return cores.occupied_by(self)
 
-    def _occupy(self, chosen: tuple[int, ...], footprint: Footprint | None = None) -> None:
+    def _occupy(self, chosen: tuple[int, ...]) -> None:
         with self.queue.idle():
-            cores.occupy(self, chosen, footprint or self.check_fits(), self.target)
+            cores.occupy(self, chosen, self._check_fits(), self.target)
 
     def _finish_loading(self) -> None:
         loading, self._loading = self._loading, None

@@ -11,19 +11,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 
 from .. import _torch
+from .._torch import capturing
 from ..runtime.buckets import first_difference, named_outputs, pad, reference_run, unpad
 from . import listing
 from .aliasing import shares_storage
 from .captured import Captured
 
 Tensors = Sequence[torch.Tensor]
-Held = Mapping[str, torch.Tensor]
+Named = Mapping[str, torch.Tensor]
 
 
 def with_resized(captured: Captured, trace_again: Callable[[], Captured]) -> Captured:
-    """A model that cannot be traced for other sizes has no results there to differ from."""
+    """Adds a trace for other sizes. A model that cannot be traced for them has no results there to differ from."""
     try:
-        resized = trace_again()
+        with capturing.quiet_shape_errors():
+            resized = trace_again()
     except Exception:
         return captured
     own = {name: x for name, x in resized.constants.items() if name not in captured.constants}
@@ -64,7 +66,7 @@ def _joined(parts: Sequence[torch.Tensor], total: int, batch: int) -> torch.Tens
     return unpad(torch.cat(list(parts)), [total * len(parts[0]) // batch])
 
 
-def check_split(captured: Captured, held: Held, part: Tensors, axis: int) -> bool:
+def check_split(captured: Captured, held: Named, part: Tensors, axis: int) -> bool:
     """Refuses a model whose results for a batch are not those for its parts, of which `part` is one."""
 
     def refuse(reason: str) -> None:
@@ -86,21 +88,21 @@ def check_split(captured: Captured, held: Held, part: Tensors, axis: int) -> boo
         refuse(f"the model would update {captured.state[0].name} for each part")
     if lines := [read.line for read in captured.reads if not read.is_per_row]:
         refuse(f"the value that the model reads at {lines[0]} would be that of a part")
-    size, is_settled = part[0].shape[axis], False
+    size, is_conclusive = part[0].shape[axis], False
     for other, is_varied in _probes(part) if size else ():
         whole = [torch.cat(pair, axis) for pair in zip(part, other, strict=True)]
-        # Turned by one, each row has another place and other neighbours.
-        got, turned = in_halves(whole), in_halves([x.roll(1, axis) for x in whole])
-        if got is None or turned is None:
+        # Rolled by one, each row has another place and other neighbours.
+        got, rolled = in_halves(whole), in_halves([x.roll(1, axis) for x in whole])
+        if got is None or rolled is None:
             continue
         want = _unpadded_results(captured, held, whole)
         batched = {name: x for name, x in named_outputs(got).items() if x.dim()}
-        turned_back = [x.roll(-(x.shape[axis] // (2 * size)), axis) if x.dim() else x for x in turned]
-        for reference in filter(None, (turned_back, want)):
+        rolled_back = [x.roll(-(x.shape[axis] // (2 * size)), axis) if x.dim() else x for x in rolled]
+        for reference in filter(None, (rolled_back, want)):
             if found := first_difference(batched, named_outputs(reference)):
                 refuse("the rows of {} depend on the rest of the batch ({})".format(*found))
-        is_settled |= is_varied
-    return is_settled
+        is_conclusive |= is_varied
+    return is_conclusive
 
 
 def grown_axes(captured: Captured, given: Tensors, padded: Tensors) -> tuple[tuple[int, ...], ...]:
@@ -115,7 +117,7 @@ def grown_axes(captured: Captured, given: Tensors, padded: Tensors) -> tuple[tup
     )
 
 
-def check_padding(captured: Captured, held: Held, given: Tensors, padded: Tensors) -> bool:
+def check_padding(captured: Captured, held: Named, given: Tensors, padded: Tensors) -> bool:
     """Refuses a model whose results for `given` do not lie in those for `padded`, where `given` itself lies."""
     pairs = list(zip(given, padded, strict=False))
     sides = [left for left in (False, True) if all(_lies_in(x, whole, left) for x, whole in pairs)]
@@ -123,7 +125,7 @@ def check_padding(captured: Captured, held: Held, given: Tensors, padded: Tensor
     if len(given) != len(padded) or not sides:
         return False
     left_padded = sides[0]
-    is_settled = False
+    is_conclusive = False
     for inputs, is_varied in ((given, False), *_probes(given)):
         filled = [whole.clone() for whole in padded]
         for whole, x in zip(filled, inputs, strict=True):
@@ -138,11 +140,11 @@ def check_padding(captured: Captured, held: Held, given: Tensors, padded: Tensor
                 f"The bucket kernel's padding of {sizes} changes {': '.join(found)}. Mask the "
                 "padding out in the model, or pad the inputs yourself if that is meant."
             )
-        is_settled |= is_varied
-    return is_settled
+        is_conclusive |= is_varied
+    return is_conclusive
 
 
-def _results(graph: Captured, captured: Captured, held: Held, inputs: Tensors) -> list[torch.Tensor] | None:
+def _results(graph: Captured, captured: Captured, held: Named, inputs: Tensors) -> list[torch.Tensor] | None:
     """The outputs, with a zero for any that is the next state. None if the graph does not take these inputs."""
     named = graph.constants | captured.constants | dict(held)
     with torch.autocast("cpu", enabled=False), contextlib.suppress(Exception):
@@ -156,8 +158,8 @@ def _results(graph: Captured, captured: Captured, held: Held, inputs: Tensors) -
     return None
 
 
-def _unpadded_results(captured: Captured, held: Held, inputs: Tensors) -> list[torch.Tensor] | None:
-    """A graph often runs at other sizes than its own, which is enough if no size is written into it."""
+def _unpadded_results(captured: Captured, held: Named, inputs: Tensors) -> list[torch.Tensor] | None:
+    """The outputs at the inputs' own sizes. A graph that has no size written into it runs at any."""
     resized = captured.resized
     if resized and resized.outputs == captured.outputs and not resized.mismatch([x.shape for x in inputs]):
         return _results(resized, captured, held, inputs)

@@ -14,7 +14,7 @@ Structure: TypeAlias = tuple[Any, ...]
 
 
 class Record(collections.OrderedDict[str, Any]):
-    """Stands for a Hugging Face output or a dataclass: its items go by key, attribute or position."""
+    """What a Hugging Face output or a dataclass becomes: its items go by key, attribute or position."""
 
     def __getitem__(self, key: Any) -> Any:
         return self.to_tuple()[key] if isinstance(key, int | slice) else super().__getitem__(key)

@@ -26,6 +26,7 @@ from .application import (
     NeuronQwen2ForCausalLM,
 )
 from .benchmark import benchmark_sampling
+from .bucket_sets import generate_buckets as generate_buckets
 from .config import (
     InferenceConfig,
     LlamaInferenceConfig,
@@ -35,7 +36,6 @@ from .config import (
     load_pretrained_config,
 )
 from .estimate import estimate_generation
-from .families import generate_buckets as generate_buckets
 from .sampling import OnDeviceSamplingConfig, prepare_sampling_params
 from .sampling import validate_sampling_params as validate_sampling_params
 

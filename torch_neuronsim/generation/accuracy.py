@@ -130,7 +130,7 @@ def check_accuracy_logits_v2(
     tolerances = {**_TOLERANCES, **(tol_map or {})}
     results: list[list[dict[str, Any]]] = [[] for _ in ids]
     for expected in expected_logits[:count].float().expand(-1, len(ids), -1):
-        actual = session.read(ids)["logits"][:, -1]
+        actual = session.run(ids)["logits"][:, -1]
         for row, found in enumerate(results):
             found.append(_compared(expected[row], actual[row], tolerances, divergence_difference_tol))
         ids = torch.cat([ids, expected.argmax(-1, keepdim=True)], 1)

@@ -13,7 +13,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from .application import CausalLMOutput, NeuronBaseForCausalLM, dispatcher_of
 from .aws_options import refuse_unsupported
-from .decoding import Guesser, Session, decode, look_up
+from .decoding import Drafter, Session, decode, prompt_lookup
 from .dispatch import Results
 from .sampling import OnDeviceSamplingConfig, is_greedy, prepare_sampling_params
 
@@ -133,12 +133,13 @@ class _Request(NamedTuple):
         session = Session(dispatcher_of(model), sequences, mask, self._params(model, config, len(sequences)))
         count = config.max_length - sequences.shape[1]
         # A limit that the caller did not set yields to the cache's.
-        session.check_room(count := count if self.has_limit else max(1, min(count, session.room)))
-        guessing = _guesser(model, self.assistant, config, sequences, mask)
+        count = count if self.has_limit else max(1, min(count, session.room))
+        session.check_room(count)
+        drafting = _drafter(model, self.assistant, config, sequences, mask)
         choose = functools.partial(_choose, logits_processor, config.do_sample)
         kept = {name: list[Tensor]() for name in ("scores", "logits") if getattr(config, f"output_{name}")}
         self._stream(sequences)
-        for step in decode(session, sequences, count, choose, stopping_criteria, _pad(config), *guessing):
+        for step in decode(session, sequences, count, choose, stopping_criteria, _pad(config), *drafting):
             sequences = step.sequences
             self._stream(sequences[:, -1])
             for name, values in kept.items():
@@ -227,15 +228,17 @@ def _pad(config: Any) -> int | None:
     return int(torch.as_tensor(given).flatten()[0])
 
 
-def _guesser(
+def _drafter(
     model: NeuronBaseForCausalLM, assistant: Any, config: Any, ids: Tensor, mask: Tensor
-) -> tuple[Guesser | None, int]:
+) -> tuple[Drafter | None, int]:
     if assistant is None and not config.prompt_lookup_num_tokens:
         return None, 0
     if (most := model.neuron_config.speculation_length - 1) < 1:
-        raise ValueError("The model cannot check guesses. Compile it with a speculation_length of 2 or more.")
+        raise ValueError(
+            "The model cannot verify draft tokens. Compile it with a speculation_length of 2 or more."
+        )
     if assistant is None:
-        return look_up, min(most, config.prompt_lookup_num_tokens)
+        return prompt_lookup, min(most, config.prompt_lookup_num_tokens)
     draft = getattr(assistant, "neuron_model", assistant)
     if not isinstance(draft, NeuronBaseForCausalLM) or draft is model:
         raise ValueError(
@@ -245,4 +248,4 @@ def _guesser(
         raise ValueError(
             f"The draft has a vocabulary of {theirs}, and the model of {ours}. They must share one."
         )
-    return Session(dispatcher_of(draft), ids, mask).guess, most
+    return Session(dispatcher_of(draft), ids, mask).draft, most

@@ -17,6 +17,12 @@ from ..parallel import NxDParallelState, shard_checkpoint
 from ..serving import ModelBuilder, NxDModel
 from . import checkpoints
 from .aws_options import refuse_unsupported
+from .bucket_sets import (
+    CONTEXT_ENCODING_MODEL_TAG,
+    SPECULATION_MODEL_TAG,
+    TOKEN_GENERATION_MODEL_TAG,
+    bucket_sets,
+)
 from .config import (
     CONFIG_FILE,
     DecoderInferenceConfig,
@@ -34,13 +40,12 @@ from .config import (
 )
 from .decoder import Decoder
 from .dispatch import Dispatcher
-from .families import CONTEXT_ENCODING_MODEL_TAG, SPECULATION_MODEL_TAG, TOKEN_GENERATION_MODEL_TAG, families
-from .fitting import check_fit
+from .footprint import check_fit
 from .heads import Heads
 from .host import HostModel
 
 _MODEL_FILE = "model.pt"
-_IDLE_ARGUMENTS = {"return_dict", "use_cache"}
+_IGNORED_ARGUMENTS = {"return_dict", "use_cache"}
 _OUTPUTS_OFF = {"output_attentions": False, "output_hidden_states": False}
 # Options that may differ between a compile and a load.
 _HOST_OPTIONS = (
@@ -53,8 +58,8 @@ _HOST_OPTIONS = (
     "save_sharded_checkpoint",
     "skip_warmup",
 )
-# What the graphs hold of a model that the shapes of its weights would not betray.
-_BAKED_ATTRIBUTES = (
+# Attributes of the model that are compiled into the graphs, and do not show in its weights' shapes.
+_COMPILED_ATTRIBUTES = (
     "hidden_act",
     "layer_types",
     "model_type",
@@ -103,7 +108,7 @@ class NeuronBaseForCausalLM(nn.Module):
         self.config, self.neuron_config = config, config.neuron_config
         self.hf_config = for_transformers(self._config_cls(**vars(self.config)))
         refuse_unsupported(vars(self.neuron_config))
-        found = families(self.neuron_config)
+        found = bucket_sets(self.neuron_config)
         self.context_encoding_model = found[CONTEXT_ENCODING_MODEL_TAG]
         self.token_generation_model = found[TOKEN_GENERATION_MODEL_TAG]
         self.speculation_model = found.get(SPECULATION_MODEL_TAG)
@@ -158,9 +163,9 @@ class NeuronBaseForCausalLM(nn.Module):
         self.check_fit()
         with self._as_rank(), tempfile.TemporaryDirectory() as scratch:
             builder = ModelBuilder(Decoder(self.hf_config, config))
-            for family in families(config).values():
-                for bucket in family.buckets:
-                    builder.trace(kwargs=family.blank_inputs(bucket, config), tag=family.key(bucket))
+            for bucket_set in bucket_sets(config).values():
+                for bucket in bucket_set.buckets:
+                    builder.trace(kwargs=bucket_set.blank_inputs(bucket, config), tag=bucket_set.key(bucket))
             graphs = builder.compile(None, folder / "debug" if debug else scratch, compiler_args(config))
         folder.mkdir(parents=True, exist_ok=True)
         if not dry_run:
@@ -185,7 +190,10 @@ class NeuronBaseForCausalLM(nn.Module):
         folder = Path(compiled_model_path).absolute()
         self._check_compiled_alike(folder)
         graphs = self._compiled.pop(folder, None) or NxDModel.load(folder / _MODEL_FILE)
-        graphs.replace_weights(self._weights(folder))
+        weights = self._weights(folder)
+        # What was loaded before leaves the cores first.
+        self._dispatcher = None
+        graphs.replace_weights(weights)
         self._dispatcher = Dispatcher(graphs, self.neuron_config, self.hf_config.vocab_size)
 
     def load_weights(
@@ -229,17 +237,17 @@ class NeuronBaseForCausalLM(nn.Module):
         **others: Any,
     ) -> CausalLMOutput:
         """Prompts, if the smallest position is 0. Otherwise the next tokens of the slots that `seq_ids` names."""
-        refuse_unsupported(others, dict.fromkeys(others.keys() - _IDLE_ARGUMENTS) | _OUTPUTS_OFF)
+        refuse_unsupported(others, dict.fromkeys(others.keys() - _IGNORED_ARGUMENTS) | _OUTPUTS_OFF)
         if input_ids.dim() != 2 or (position_ids is not None and position_ids.shape != input_ids.shape):
             raise ValueError(
                 f"input_ids has shape {list(input_ids.shape)}. Give [batch, tokens], and position_ids alike."
             )
         slots = torch.arange(len(input_ids)) if seq_ids is None else seq_ids.long()
         if position_ids is not None and position_ids.min() > 0:
-            results = dispatcher_of(self).extend(input_ids, position_ids, slots, sampling_params)
+            results = dispatcher_of(self).decode(input_ids, position_ids, slots, sampling_params)
         else:
             prompts = _prompts(input_ids, attention_mask, position_ids)
-            results = dispatcher_of(self).encode(prompts, slots, sampling_params)
+            results = dispatcher_of(self).prefill(prompts, slots, sampling_params)
         tokens = results.get("tokens")
         return CausalLMOutput(results.get("logits"), None if tokens is None else tokens.squeeze(1))
 
@@ -288,8 +296,8 @@ class NeuronBaseForCausalLM(nn.Module):
         model, options = self.hf_config, json.loads(self._stored_config().to_json_string())["neuron_config"]
         counts = model.num_attention_heads, model.num_key_value_heads, options["tp_degree"]
         # For most numbers of ranks it makes no difference.
-        options["compact_kv_heads"] &= Heads.shared_out(*counts) != Heads.shared_out(*counts, compact=True)
-        of_model = {name: getattr(model, name, None) for name in _BAKED_ATTRIBUTES}
+        options["compact_kv_heads"] &= Heads.sharded(*counts) != Heads.sharded(*counts, compact=True)
+        of_model = {name: getattr(model, name, None) for name in _COMPILED_ATTRIBUTES}
         return {name: value for name, value in options.items() if name not in _HOST_OPTIONS} | of_model
 
     def _check_holds_all_ranks(self, start_rank_id: int | None, local_ranks_size: int | None) -> None:

@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 from ..files import write_atomically
 from .adapter import HuggingFaceGenerationAdapter
 from .application import NeuronBaseForCausalLM, dispatcher_of
+from .bucket_sets import bucket_sets
 from .config import Folder
-from .families import families
 
 _END_TO_END = "e2e_model"
 _PERCENTILES = (50, 90, 95, 99, 100)
@@ -33,7 +33,7 @@ def benchmark_sampling(
     if isinstance(draft_model, GenerationConfig):
         draft_model, generation_config = None, draft_model
     config, room = model.neuron_config, dispatcher_of(model).room
-    parts = [_END_TO_END, *families(config)]
+    parts = [_END_TO_END, *bucket_sets(config)]
     if image or not (
         wanted := [name for name in parts if target in (None, "all") or name.startswith(str(target))]
     ):
@@ -61,9 +61,9 @@ def benchmark_sampling(
     report = {_END_TO_END: _figures([whole_s], room * config.max_batch_size)}
     # Under speculation, it is the draft that makes tokens one by one.
     steps = [call for call in drafts if call.tag == model.token_generation_model.tag]
-    for tag, family in families(config).items():
+    for tag, bucket_set in bucket_sets(config).items():
         if latencies := [call.latency_s for call in (*calls, *steps) if call.tag == tag]:
-            report[tag] = _figures(latencies, (family.new_tokens or shape[1]) * family.batch_size)
+            report[tag] = _figures(latencies, (bucket_set.new_tokens or shape[1]) * bucket_set.batch_size)
     report = {name: figures for name, figures in report.items() if name in wanted}
     text = json.dumps(report, indent=2)
     print(f"Predicted by torch-neuronsim:\n{text}")

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ..reports.recording import profile
 from ..serving import NxDModel
-from .config import NeuronConfig
-from .families import (
+from .bucket_sets import (
     CONTEXT_ENCODING_MODEL_TAG,
     SPECULATION_MODEL_TAG,
     TOKEN_GENERATION_MODEL_TAG,
-    Family,
+    BucketSet,
+    bucket_sets,
     cache_shape,
-    families,
 )
+from .config import NeuronConfig
 from .host import HostModel
 from .sampling import is_greedy, validate_sampling_params
 
@@ -31,50 +31,54 @@ class TimedCall(NamedTuple):
 
 
 class Dispatcher:
+    """Chooses a bucket for each call, pads the request to it, and returns the results of the real rows."""
+
     def __init__(self, graphs: NxDModel | HostModel, config: NeuronConfig, vocab_size: int) -> None:
         self.graphs, self._config, self._vocab_size = graphs, config, vocab_size
-        self._families, self._slots = families(config), cache_shape(config)[0]
+        self._bucket_sets, self._slots = bucket_sets(config), cache_shape(config)[0]
         self._timings: list[list[TimedCall]] = []
 
-    def encode(self, prompts: Sequence[Tensor], slots: Tensor, params: Tensor | None) -> Results:
+    def prefill(self, prompts: Sequence[Tensor], slots: Tensor, params: Tensor | None) -> Results:
         """Start each slot anew with its prompt. The results are those of the last token."""
-        family = self._families[CONTEXT_ENCODING_MODEL_TAG]
+        bucket_set = self._bucket_sets[CONTEXT_ENCODING_MODEL_TAG]
         prompts = [prompt[: self.prompt_length(len(prompt))] for prompt in prompts]
         self._check(torch.cat(prompts), len(prompts), slots, params)
         parts = []
-        for rows in torch.arange(len(prompts)).split(family.batch_size):
-            bucket = family.bucket_for(max(len(prompts[row]) for row in rows))
-            inputs = family.blank_inputs(bucket, self._config)
+        for rows in torch.arange(len(prompts)).split(bucket_set.batch_size):
+            bucket = bucket_set.bucket_for(max(len(prompts[row]) for row in rows))
+            inputs = bucket_set.blank_inputs(bucket, self._config)
             # Idle rows repeat a request, and so write what it writes.
-            filled = rows[torch.arange(family.batch_size) % len(rows)]
+            filled = rows[torch.arange(bucket_set.batch_size) % len(rows)]
             for place, row in enumerate(filled):
                 inputs["input_ids"][place, : len(prompts[row])] = prompts[row]
                 inputs["position_ids"][place] = torch.arange(bucket).clamp(max=len(prompts[row]) - 1)
             inputs["seq_ids"][:] = slots[filled]
             places = torch.arange(len(rows))
-            parts.append(self._call(family, bucket, inputs, places, None if params is None else params[rows]))
+            parts.append(
+                self._call(bucket_set, bucket, inputs, places, None if params is None else params[rows])
+            )
         return _joined(parts, 0)
 
-    def extend(self, tokens: Tensor, positions: Tensor, slots: Tensor, params: Tensor | None) -> Results:
+    def decode(self, tokens: Tensor, positions: Tensor, slots: Tensor, params: Tensor | None) -> Results:
         """Add tokens to each slot. The results are those of every one."""
         self._check(tokens, len(tokens), slots, params)
         self.check_room(int(positions.max()) + 1)
-        family = self._families[TOKEN_GENERATION_MODEL_TAG]
+        bucket_set = self._bucket_sets[TOKEN_GENERATION_MODEL_TAG]
         if tokens.shape[1] > 1:
-            family = self._families.get(SPECULATION_MODEL_TAG, family)
+            bucket_set = self._bucket_sets.get(SPECULATION_MODEL_TAG, bucket_set)
         parts = []
-        for columns in torch.arange(tokens.shape[1]).split(family.new_tokens or 1):
-            bucket = family.bucket_for(int(positions[:, columns].max()) + 1)
-            inputs = family.blank_inputs(bucket, self._config)
+        for columns in torch.arange(tokens.shape[1]).split(bucket_set.new_tokens or 1):
+            bucket = bucket_set.bucket_for(int(positions[:, columns].max()) + 1)
+            inputs = bucket_set.blank_inputs(bucket, self._config)
             inputs["input_ids"][slots, : len(columns)] = tokens[:, columns].int()
             inputs["position_ids"][slots, : len(columns)] = positions[:, columns].int()
-            results = self._call(family, bucket, inputs, slots, params)
+            results = self._call(bucket_set, bucket, inputs, slots, params)
             parts.append({name: x[:, : len(columns)] for name, x in results.items()})
         return _joined(parts, 1)
 
     def prompt_length(self, length: int) -> int:
         """How many tokens of a prompt are taken."""
-        largest = self._families[CONTEXT_ENCODING_MODEL_TAG].buckets[-1]
+        largest = self._bucket_sets[CONTEXT_ENCODING_MODEL_TAG].buckets[-1]
         if not length:
             raise ValueError("A prompt has no tokens. Give each row at least one that is not masked.")
         if length > largest and not self._config.allow_input_truncation:
@@ -88,7 +92,7 @@ class Dispatcher:
     @property
     def room(self) -> int:
         """The longest sequence."""
-        return self._families[TOKEN_GENERATION_MODEL_TAG].buckets[-1]
+        return self._bucket_sets[TOKEN_GENERATION_MODEL_TAG].buckets[-1]
 
     def check_room(self, length: int, remedy: str = "Start a new prompt") -> None:
         if length > self.room:
@@ -121,9 +125,10 @@ class Dispatcher:
                 f"seq_ids is {slots.tolist()}. Give each of the {rows} rows its own slot from 0 to "
                 f"{self._slots - 1}, or compile with a larger max_batch_size."
             )
-        if len(strangers := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
+        unknown = tokens[(tokens < 0) | (tokens >= self._vocab_size)]
+        if len(unknown):
             raise ValueError(
-                f"Token {int(strangers[0])} is outside the vocabulary of {self._vocab_size}. "
+                f"Token {int(unknown[0])} is outside the vocabulary of {self._vocab_size}. "
                 "Use the model's own tokenizer."
             )
         if params is not None and (sampling := self._config.on_device_sampling_config):
@@ -137,7 +142,12 @@ class Dispatcher:
                 )
 
     def _call(
-        self, family: Family, bucket: int, inputs: dict[str, Tensor], rows: Tensor, params: Tensor | None
+        self,
+        bucket_set: BucketSet,
+        bucket: int,
+        inputs: dict[str, Tensor],
+        rows: Tensor,
+        params: Tensor | None,
     ) -> Results:
         if (sampling := self._config.on_device_sampling_config) and not is_greedy(sampling):
             if params is not None:
@@ -145,10 +155,10 @@ class Dispatcher:
             if not sampling.deterministic:
                 inputs["draws"].uniform_()
         with profile() if self._timings else nullcontext() as recorded:
-            results = self.graphs(**inputs, model_name=family.key(bucket))
+            results = self.graphs(**inputs, model_name=bucket_set.key(bucket))
         if recorded:
             for calls in self._timings:
-                calls.append(TimedCall(family.tag, recorded.summary()["latency_s"]))
+                calls.append(TimedCall(bucket_set.tag, recorded.summary()["latency_s"]))
         return {name: x[rows] for name, x in results.items()}
 
 

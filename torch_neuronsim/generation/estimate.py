@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from ..aot.capture import capture
 from ..aot.executable import Executable, joint_dry_runs
@@ -14,10 +15,10 @@ from ..reports.profile import Profile
 from ..reports.recording import profile_of
 from ..runtime import events
 from .aws_options import refuse_unsupported
+from .bucket_sets import bucket_sets
 from .config import DecoderInferenceConfig, NeuronConfig, for_transformers, load_pretrained_config
 from .decoder import Decoder
 from .depth import deepened, traced_depth
-from .families import families
 
 
 def estimate_generation(
@@ -31,7 +32,7 @@ def estimate_generation(
     options: Mapping[str, Any] | None = None,
     **neuron_options: Any,
 ) -> Profile:
-    """The profile of one rank over a whole request, in which every step is taken to be the median one.
+    """The profile of one rank over a whole request, in which every decode step is taken to be the median one.
 
     `config` is a config of transformers, `options` are the compiler's, and the rest are `NeuronConfig`'s.
     The dtype is by default the config's, or else bfloat16.
@@ -56,30 +57,32 @@ def estimate_generation(
     )
     refuse_unsupported(vars(serving))
     described = DecoderInferenceConfig(serving, load_config=load_pretrained_config(hf_config=config))
-    (prompt, step), cache_bytes = _dry_runs(for_transformers(described), serving, {**(options or {}), **chip})
-    first_s, next_s = (profile_of(log).summary()["latency_s"] for log in (prompt, step))
+    (prefill, decode), cache_bytes = _dry_runs(
+        for_transformers(described), serving, {**(options or {}), **chip}
+    )
+    first_s, next_s = (profile_of(log).summary()["latency_s"] for log in (prefill, decode))
     figures = {
         "time_to_first_token_s": first_s,
         "time_per_output_token_s": next_s,
         "throughput_tokens_per_s": batch_size * new_tokens / (first_s + (new_tokens - 1) * next_s),
         "kv_cache_bytes": cache_bytes,
     }
-    return profile_of([*prompt, *step * (new_tokens - 1), events.Annotation(figures)])
+    return profile_of([*prefill, *decode * (new_tokens - 1), events.Annotation(figures)])
 
 
 def _dry_runs(
-    model: Any, serving: NeuronConfig, options: Mapping[str, Any] | None
+    model: PretrainedConfig, serving: NeuronConfig, options: Mapping[str, Any] | None
 ) -> tuple[list[list[events.Event]], int]:
-    """The logs of the prompt and of a step, and the bytes of a rank's cache."""
+    """The logs of prefill and of a decode step, and the bytes of a rank's cache."""
     layers, kinds = model.num_hidden_layers, set(getattr(model, "layer_types", None) or ())
     model = copy.copy(model)
     if len(kinds) < 2:
         model.num_hidden_layers = traced_depth(layers)
     with NxDParallelState(serving.tp_degree, 0, serving.tp_degree):
         decoder = Decoder(model, serving)
-        prompt, step, *_ = families(serving).values()
+        prefill, decode, *_ = bucket_sets(serving).values()
         graphs = [
-            capture(decoder, (), each.blank_inputs(each.buckets[0], serving)) for each in (prompt, step)
+            capture(decoder, (), each.blank_inputs(each.buckets[0], serving)) for each in (prefill, decode)
         ]
     added = layers - model.num_hidden_layers
     later: dict[tuple[events.Allocation, int], events.Allocation] = {}

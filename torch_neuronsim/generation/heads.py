@@ -1,4 +1,4 @@
-"""Shares out attention heads among any number of ranks."""
+"""Shards attention heads among any number of ranks."""
 
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ class Heads(NamedTuple):
     keys: list[int]
 
     @classmethod
-    def shared_out(cls, queries: int, keys: int, ranks: int, compact: bool = False) -> Self:
+    def sharded(cls, queries: int, keys: int, ranks: int, compact: bool = False) -> Self:
         """Each key head has some copies, which split its queries.
 
         As on AWS, unless one of `keys` and `ranks` divides the other, each query head gets a copy.

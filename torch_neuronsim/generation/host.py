@@ -1,10 +1,10 @@
 """The decoder in eager PyTorch, on one rank. Nothing runs on the chip, and nothing is timed."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from ..parallel import NxDParallelState, shard_checkpoint
 from .checkpoints import by_decoder_names
@@ -13,7 +13,7 @@ from .decoder import Decoder
 
 
 class HostModel:
-    def __init__(self, model: Any, config: NeuronConfig, checkpoint: dict[str, Tensor]) -> None:
+    def __init__(self, model: PretrainedConfig, config: NeuronConfig, checkpoint: dict[str, Tensor]) -> None:
         config = copy.copy(config)
         config.tp_degree = 1
         with NxDParallelState(1, 0, 1):

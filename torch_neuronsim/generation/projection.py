@@ -14,7 +14,7 @@ INPUTS, OUTPUTS = 0, 1
 
 
 class Source(NamedTuple):
-    """A linear layer of the checkpoint. `order` gives its feature at each place of the axis that is cut."""
+    """A linear layer of the checkpoint. `order` gives its feature at each place of the sharded axis."""
 
     path: str
     inputs: int
@@ -23,26 +23,26 @@ class Source(NamedTuple):
 
 
 class Projection(ParallelLayer):
-    """Linear layers of the checkpoint, side by side, with the `cut` axis shared out among the ranks.
+    """Linear layers of the checkpoint, side by side, with `axis` sharded among the ranks.
 
-    Cut along its inputs, it gives a partial sum, and the bias is left for whoever completes that.
+    Sharded along its inputs, it gives a partial sum, and the bias is left for whoever completes that.
     """
 
     scale: Tensor | None
 
     def __init__(
-        self, sources: Sequence[Source], cut: int, bias: bool, config: NeuronConfig, exact: bool = False
+        self, sources: Sequence[Source], axis: int, bias: bool, config: NeuronConfig, exact: bool = False
     ) -> None:
         super().__init__(config.torch_dtype, "meta")
-        self.sources, self.cut, self.kind = sources, cut, config.quantization_dtype
+        self.sources, self.axis, self.kind = sources, axis, config.quantization_dtype
         kept = config.modules_to_not_convert or ()
         exact = exact or not config.quantized or any(f".{k}." in f".{s.path}." for k in kept for s in sources)
-        sizes = tuple((s.inputs, s.outputs)[cut] if s.order is None else len(s.order) for s in sources)
-        split = Split(cut, self._rank_groups, sizes, tuple(n + -n % self._rank_groups.size for n in sizes))
+        sizes = tuple((s.inputs, s.outputs)[axis] if s.order is None else len(s.order) for s in sources)
+        split = Split(axis, self._rank_groups, sizes, tuple(n + -n % self._rank_groups.size for n in sizes))
         shape = split.shape((sources[0].inputs, sources[0].outputs), sum(split.local_sizes))
         stored = self.dtype if exact else torch.uint8
         self._set_shard("weight", torch.empty(shape, dtype=stored, device="meta"), split)
-        by_output = Split(0, split.groups, sizes, split.padded) if cut else Split.of(0, UNSHARDED, shape[1])
+        by_output = Split(0, split.groups, sizes, split.padded) if axis else Split.of(0, UNSHARDED, shape[1])
         self._add_bias(bias, by_output)
         if exact:
             self.register_parameter("scale", None)
@@ -54,7 +54,7 @@ class Projection(ParallelLayer):
         rows = (
             rows @ self.weight if self.scale is None else scaled_mm(rows, self.weight, self.scale, self.kind)
         )
-        return (self.biased(rows) if self.cut == OUTPUTS else rows).unflatten(0, x.shape[:-1])
+        return (self.biased(rows) if self.axis == OUTPUTS else rows).unflatten(0, x.shape[:-1])
 
     def biased(self, x: Tensor) -> Tensor:
         return x if self.bias is None else x + self.bias
@@ -78,8 +78,8 @@ class Projection(ParallelLayer):
                 f"{dtype}{list(shape)}. Check that they belong together."
             )
         given = given.to(dtype).view(held.dtype).t()
-        if source.order is None or not (is_weight or self.cut == OUTPUTS):
+        if source.order is None or not (is_weight or self.axis == OUTPUTS):
             return given
-        axis = self.cut if is_weight else 0
-        with_zero = torch.cat([given, torch.zeros_like(given.narrow(axis, 0, 1))], axis)
-        return with_zero.index_select(axis, source.order.where(source.order >= 0, given.shape[axis]))
+        dim = self.axis if is_weight else 0
+        with_zero = torch.cat([given, torch.zeros_like(given.narrow(dim, 0, 1))], dim)
+        return with_zero.index_select(dim, source.order.where(source.order >= 0, given.shape[dim]))

@@ -88,12 +88,12 @@ def _difference(got: torch.Tensor, want: torch.Tensor) -> str | None:
     """How two results differ, beyond what another order of summation explains."""
     if got.shape != want.shape:
         return f"its shape is {list(got.shape)} and not {list(want.shape)}"
-    slack = 0.0
+    tolerance = 0.0
     if want.is_floating_point():
         # Masks hold the largest floats, which say nothing of the other values' size.
         sizes = want.abs()[want.abs() < 1e30]
-        slack = max(2e-5, 2 * torch.finfo(want.dtype).eps) * sizes.max().item() if sizes.numel() else 0.0
-    wrong = ~torch.isclose(got, want, rtol=0, atol=slack, equal_nan=True)
+        tolerance = max(2e-5, 2 * torch.finfo(want.dtype).eps) * sizes.max().item() if sizes.numel() else 0.0
+    wrong = ~torch.isclose(got, want, rtol=0, atol=tolerance, equal_nan=True)
     if not wrong.any():
         return None
     largest = (got[wrong].double() - want[wrong].double()).abs().max()

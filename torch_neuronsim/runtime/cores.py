@@ -15,7 +15,7 @@ from .fit import Footprint, check_fits, fits, side_by_side
 
 
 class Request(NamedTuple):
-    """A `start` of -1 asks for the least used cores, and a `count` of None for all."""
+    """Which cores to load on. A `start` of -1 asks for the least used cores, and a `count` of None for all."""
 
     start: int = -1
     count: int | None = 1  # type: ignore[assignment]
@@ -35,14 +35,16 @@ _lock = threading.RLock()
 def visible(target: Target) -> int:
     """How many cores there are: all of the largest instance's, unless a variable says fewer."""
     present = target.instance_cores // target.cores
-    if text := os.environ.get(name := "NEURON_RT_VISIBLE_CORES"):
+    name = "NEURON_RT_VISIBLE_CORES"
+    if text := os.environ.get(name):
         spans = [re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part) for part in text.split(",")]
         ends = [(int(span[1]), int(span[2] or span[1])) for span in spans if span]
         if len(ends) == len(spans) and all(first <= last < present for first, last in ends):
             return len({core for first, last in ends for core in range(first, last + 1)})
         remedy = f"an index or a range within 0-{present - 1}"
     else:
-        text = os.environ.get(name := "NEURON_RT_NUM_CORES") or "0"
+        name = "NEURON_RT_NUM_CORES"
+        text = os.environ.get(name) or "0"
         if text.isdecimal() and int(text) <= present:
             return int(text) or present
         remedy = f"a number up to {present}"
@@ -52,7 +54,7 @@ def visible(target: Target) -> int:
 
 
 def choose(request: Request | None, target: Target) -> tuple[int, ...]:
-    """With no request, models go round the cores in turn."""
+    """The cores for a model. With no request, models go round the cores in turn."""
     total = visible(target)
     if request is None:
         return (next(_turns) % total,)

@@ -7,12 +7,12 @@ from .artifacts import (
     TraceArtifacts,
     WLOArtifacts,
 )
+from .build_steps import compile, compile_layout_transformer, compile_wlo, trace
 from .builder import ModelBuilder
 from .model import BaseNxDModel, NxDModel
 from .parallel_model import ParallelModel, parallel_model_load, parallel_model_save, parallel_model_trace
 from .signature import ModelParamInfo, ProvidedArgInfo
 from .state import StateInitializer
-from .units import compile, compile_layout_transformer, compile_wlo, trace
 
 __all__ = [
     "BaseNxDModel",

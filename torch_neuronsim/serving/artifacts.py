@@ -1,4 +1,4 @@
-"""What the `trace` and `compile` units hand to each other, under AWS's names. The formats are our own."""
+"""What `trace` and `compile` hand to each other, under AWS's names. The formats are our own."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class ModelBuilderConstants:
 
 
 class Hlo:
-    """Stands where AWS has an HLO module: the graph that the compiler takes."""
+    """The graph that the compiler takes, in the place of AWS's HLO module."""
 
     def __init__(self, captured: Captured) -> None:
         self.captured = captured

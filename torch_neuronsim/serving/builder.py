@@ -10,7 +10,7 @@ import torch.distributed
 
 from ..errors import suggest
 from ..files import Folder
-from . import units
+from . import build_steps
 from .artifacts import CompilationArtifacts, ModelBuilderConstants, TraceArtifacts
 from .model import NxDModel
 
@@ -37,7 +37,9 @@ class ModelBuilder:
     ) -> ModelBuilder:
         """Add a bucket, or replace the one that has this tag."""
         skipped = self.weights_to_skip_layout_optimization
-        traced = units.trace(self.model, args, kwargs, spmd, True, skipped, dynamic_shapes=dynamic_shapes)
+        traced = build_steps.trace(
+            self.model, args, kwargs, spmd, True, skipped, dynamic_shapes=dynamic_shapes
+        )
         self.trace_artifacts_collection[traced.hlo.default_key if tag is None else tag] = traced
         return self
 
@@ -67,10 +69,10 @@ class ModelBuilder:
         compiled: dict[str, CompilationArtifacts] = {}
         layout = None
         if priority_model_key is not None:
-            compiled[priority_model_key] = leader = units.compile_wlo(*arguments(priority_model_key))
+            compiled[priority_model_key] = leader = build_steps.compile_wlo(*arguments(priority_model_key))
             weights = traces[priority_model_key].weight_name_to_idx
-            layout = units.compile_layout_transformer(leader, weights, compiler_workdir)
-        compiled |= {tag: units.compile(*arguments(tag)) for tag in traces if tag not in compiled}
+            layout = build_steps.compile_layout_transformer(leader, weights, compiler_workdir)
+        compiled |= {tag: build_steps.compile(*arguments(tag)) for tag in traces if tag not in compiled}
         try:
             model = NxDModel(self.world_size, layout_transformer=layout)
             for tag, traced in traces.items():

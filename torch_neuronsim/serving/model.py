@@ -18,9 +18,9 @@ from ..aot.specs import Checkpoints, Tensors
 from ..errors import suggest
 from . import script
 from .artifacts import CompilationArtifacts, Hlo, LayoutTransformerArtifacts, Metaneff, TraceArtifacts
+from .build_steps import read_layout
 from .signature import ModelParamInfo, by_name
 from .state import FixedState, StateInitializer
-from .units import read_layout
 
 _MODES = ("default", "ranked", "ranked_to_cpu", "async")
 
@@ -210,20 +210,9 @@ class NxDModel(BaseNxDModel):
         return self._model.buckets[key]
 
     def _load(self, weights: list[Tensors] | None) -> None:
-        """With new state, and with the weights that were set unless others are given."""
-        model = self._model
-        if not model.buckets:
+        if not self._model.buckets:
             raise RuntimeError("The model has no buckets. Call add() before to_neuron().")
-        with model.queue.idle():
-            # The check of size comes first, so that it can be had without the weights.
-            footprint = None if self.loaded_on_neuron else model.check_fits()
-            weights = weights or model.complete_weights(self._own_state_names())
-            with torch.inference_mode(False):
-                state = model.inventory.new_state(self._initial_state(), weights)
-            if footprint:
-                model.load(tuple(range(self.local_ranks_size)), footprint)
-            model.set_weights(weights)
-            model.state = state
+        self._model.load_ranks(weights, self._initial_state, self._own_state_names())
 
     def _loaded(self) -> LoadedModel:
         if not self.loaded_on_neuron:

@@ -16,8 +16,8 @@ from .._torch.modules import jit_load
 from ..aot import FormatError, container
 from ..aot.captured import Captured
 from ..aot.executable import Executable
-from ..aot.holdings import Holdings
 from ..aot.model import LoadedModel
+from ..aot.model_tensors import ModelTensors
 from ..aot.specs import Tensors, copy_as, has_values
 from ..files import Folder
 from ..parallel import NxDParallelState, as_rank, init_on_device, shard_checkpoint
@@ -29,7 +29,7 @@ from ..tracing.buckets import (
     bucketed_model,
     script_with_kernel,
 )
-from ..tracing.compiling import compiled, values_of
+from ..tracing.compiling import compile_graph, copy_weights_and_state
 from ..tracing.flags import Flags
 from ..tracing.model import TracedModel, models_in
 from ..tracing.script import script
@@ -125,7 +125,7 @@ def parallel_model_load(model_dir: Folder = None, *, load_dir: Folder = None) ->
     if absent := [f"tp_{rank}.pt" for rank in range(max({0, *paths, *met}) + 1) if rank not in paths]:
         raise FormatError(f"{given} lacks {', '.join(absent)}. Copy or save the whole folder again.")
     modules = [
-        container.raising_plainly(jit_load(paths[rank])) if each.settings.is_bucketed else script(each)
+        container.with_python_errors(jit_load(paths[rank])) if each.settings.is_bucketed else script(each)
         for rank, each in ranks.items()
     ]
     distinct: dict[bytes, Executable] = {}
@@ -151,7 +151,7 @@ class _Tracer:
 
     def of_rank(self, func: Callable[..., Any], rank: int) -> TracedModel:
         def make(index: int, module: Any, graph: Captured) -> CompiledBucket:
-            return self._compiled(graph, rank, index), *values_of(module, graph)
+            return self._compiled(graph, rank, index), *copy_weights_and_state(module, graph)
 
         # Each rank would be a process of its own, so all draw the same numbers.
         with as_rank(self._size, rank, self._size), torch.random.fork_rng(devices=[]):
@@ -178,10 +178,10 @@ class _Tracer:
                 return func(**kwargs)
 
         def make(index: int, module: Any, graph: Captured) -> CompiledBucket:
-            holdings = Holdings(module)
-            held = holdings.by_name() | {
+            model_tensors = ModelTensors(module)
+            held = model_tensors.by_name() | {
                 f"{path}.{name}".removeprefix("."): first_values[id(each), name]
-                for path, each in holdings.modules
+                for path, each in model_tensors.modules
                 for name, _ in each.named_parameters(recurse=False)
                 if (id(each), name) in first_values
             }
@@ -211,7 +211,7 @@ class _Tracer:
     def _compiled(self, graph: Captured, rank: int, index: int) -> Executable:
         if (key := graph.to_bytes()) not in self._executables:
             folder = None if self._folder is None else Path(self._folder, f"tp_{rank}", f"bucket_{index}")
-            self._executables[key] = compiled(graph, self._flags, folder)
+            self._executables[key] = compile_graph(graph, self._flags, folder)
         return self._executables[key]
 
 

@@ -12,7 +12,7 @@ _Value = TypeVar("_Value")
 
 
 class ModelParamInfo(NamedTuple):
-    """`is_positional` means that the parameter has no default, however its value is passed."""
+    """A parameter of the model. `is_positional` means that it has no default, however its value is passed."""
 
     param_name: str
     is_positional: bool

@@ -13,8 +13,8 @@ from .placement import (
     set_multicore,
     set_neuron_cores,
 )
-from .switches import async_load, dynamic_batch, lazy_load, replace_weights
-from .whole import trace
+from .settings import async_load, dynamic_batch, lazy_load, replace_weights
+from .trace import trace
 
 __all__ = [
     "BucketModelConfig",

@@ -9,13 +9,13 @@ import torch
 from .._torch.modules import jit_script
 from ..aot.captured import Captured, check_dropped
 from ..aot.executable import Executable
-from ..aot.holdings import Holdings
 from ..aot.model import LoadedModel
+from ..aot.model_tensors import ModelTensors
 from ..aot.specs import Tensors, copy_as
 from ..files import Folder
 from ..runtime.fit import check_fits
-from .compiling import compiled, values_of
-from .examples import capture_example, with_free_sizes
+from .compiling import compile_graph, copy_weights_and_state
+from .examples import capture_example, with_dynamic_sizes
 from .flags import Flags
 from .model import Settings, TracedModel
 from .script import script
@@ -60,9 +60,9 @@ def bucket_model_trace(
 
     def make(index: int, module: Any, captured: Captured) -> CompiledBucket:
         folder = None if compiler_workdir is None else Path(compiler_workdir, f"bucket_{index}")
-        executable = compiled(captured, compiler_args, folder)
+        executable = compile_graph(captured, compiler_args, folder)
         check_fits(executable.footprint(), executable.target)
-        return executable, *values_of(module, captured)
+        return executable, *copy_weights_and_state(module, captured)
 
     model = bucketed_model(func, example_inputs, bucket_config, make)
     scripted = script_with_kernel(model, bucket_config)
@@ -91,8 +91,8 @@ def bucketed_model(
         module, aliases = made[0], made[1] or {}
         captured = capture_example(module, example, aliases=aliases, freeze_items=True)
         if bucket_config is not ONE_BUCKET:
-            captured = with_free_sizes(captured, module, aliases)
-        names = {id(holding.tensor): holding.names[0] for holding in Holdings(module).all}
+            captured = with_dynamic_sizes(captured, module, aliases)
+        names = {id(entry.tensor): entry.names[0] for entry in ModelTensors(module).all}
         aliased.append(tuple(names[id(tensor)] for tensor in aliases))
         if executables and (captured.outputs, aliased[-1]) != (executables[0].captured.outputs, aliased[0]):
             raise ValueError(f"Bucket {index} has other outputs or aliases than bucket 0. Make them alike.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..aot.captured import Captured
 from ..aot.executable import Executable
-from ..aot.holdings import Holdings
+from ..aot.model_tensors import ModelTensors
 from ..aot.specs import Tensors, copy_as
 from ..errors import FallbackError
 from ..files import Folder, write_atomically
@@ -14,7 +14,7 @@ from .flags import Flags, options_for
 from .partitioner import PartitionerConfig, check_partitions
 
 
-def compiled(
+def compile_graph(
     captured: Captured,
     flags: Flags,
     folder: Folder,
@@ -43,9 +43,9 @@ def compiled(
     return executable
 
 
-def values_of(func: Callable[..., Any], captured: Captured) -> tuple[Tensors, Tensors]:
+def copy_weights_and_state(func: Callable[..., Any], captured: Captured) -> tuple[Tensors, Tensors]:
     """Copies of the weights and the state, so that the model and its trace cannot change each other."""
-    held = {name: x for name, x in Holdings(func).by_name().items() if name not in captured.constants}
+    held = {name: x for name, x in ModelTensors(func).by_name().items() if name not in captured.constants}
     if empty := [spec.name for spec in captured.state if held[spec.name].is_meta]:
         raise ValueError(f"The state {', '.join(empty)} is on the meta device. Give it its first values.")
     state = {spec.name: copy_as(held[spec.name], spec.dtype) for spec in captured.state}

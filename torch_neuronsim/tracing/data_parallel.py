@@ -32,7 +32,7 @@ class DataParallel(torch.nn.Module):
             raise ValueError("device_ids is empty. Name some cores, or pass None for all.")
         for each in models:
             each.load(tuple(self.device_ids))
-        self.module, self.dim = container.raising_plainly(model), dim
+        self.module, self.dim = container.with_python_errors(model), dim
         self.num_workers = 2 * len(self.device_ids)
         self._is_dynamic = set_dynamic_batching and dim == 0
         self._chosen_split: int | None = None

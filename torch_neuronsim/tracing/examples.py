@@ -13,23 +13,25 @@ from ..aot.padding import with_resized
 from ..aot.structure import unflatten
 
 
-def with_twice_the_batch(captured: Captured, func: Callable[..., Any]) -> Captured:
+def with_doubled_batch(captured: Captured, func: Callable[..., Any]) -> Captured:
     """Adds what `check_split` compares with. It is traced now, since a saved model has no Python left."""
     sizes = {spec.shape[:1] for spec in captured.inputs}
     if len(sizes) != 1 or () in sizes or captured.state or captured.reads or captured.dynamic_sizes():
         return captured
-    return with_resized(captured, lambda: capture(func, _blanks(captured, batches=2)))
+    return with_resized(captured, lambda: capture(func, _meta_arguments(captured, batches=2)))
 
 
-def with_free_sizes(captured: Captured, func: Callable[..., Any], aliases: Any) -> Captured:
+def with_dynamic_sizes(captured: Captured, func: Callable[..., Any], aliases: Any) -> Captured:
     """Adds what `check_padding` compares with: the model for whatever sizes it allows."""
-    free = _torch.tree_map_only(torch.Tensor, lambda x: [torch.export.Dim.AUTO] * x.dim(), _blanks(captured))
+    free = _torch.tree_map_only(
+        torch.Tensor, lambda x: [torch.export.Dim.AUTO] * x.dim(), _meta_arguments(captured)
+    )
     return with_resized(
-        captured, lambda: capture(func, _blanks(captured), dynamic_shapes=free, aliases=aliases)
+        captured, lambda: capture(func, _meta_arguments(captured), dynamic_shapes=free, aliases=aliases)
     )
 
 
-def _blanks(captured: Captured, batches: int = 1) -> tuple[Any, ...]:
+def _meta_arguments(captured: Captured, batches: int = 1) -> tuple[Any, ...]:
     """Arguments like the example's, with no values."""
     tensors = [torch.empty(spec.shape, dtype=spec.dtype, device="meta") for spec in captured.inputs]
     if batches > 1:

@@ -23,7 +23,9 @@ def script(model: TracedModel, kernel: Any = None, preprocessor: Any = None) -> 
         name in _RESERVED for name in names
     ):
         names = [f"input_{n}" for n in range(len(names))]
-    tensors = [x for name, part in zip(names, parts, strict=True) for x in writer.take(name, part)]
+    tensors = [
+        x for name, part in zip(names, parts, strict=True) for x in writer.flatten_argument(name, part)
+    ]
     lines = [*writer.checks, f"_inputs: List[Tensor] = [{', '.join(tensors)}]"]
     if kernel is None:
         lines.append('_outputs = self._call("forward", _inputs, [])')
@@ -37,12 +39,12 @@ def script(model: TracedModel, kernel: Any = None, preprocessor: Any = None) -> 
                 '_views = _preprocessor(_shapes, self._call("state", [], []), _index)',
                 '_outputs = self._call("padded on views", [_index] + _views + _inputs + _padded, [])',
             ]
-    lines.append(f"return {writer.give(captured.outputs, count())[0]}")
-    formals = ["self", *(f"{name}: {_type_taken(part)}" for name, part in zip(names, parts, strict=True))]
+    lines.append(f"return {writer.build_result(captured.outputs, count())[0]}")
+    formals = ["self", *(f"{name}: {_argument_type(part)}" for name, part in zip(names, parts, strict=True))]
     source = "\n    ".join([f"def forward({', '.join(formals)}):", *lines]) + "\n"
     scope = writer.classes | {"_kernel": kernel, "_preprocessor": preprocessor}
     module = container.script_module(saved.ONE_RANK, model, source, attributes=writer.texts, names=scope)
-    return container.raising_plainly(module)
+    return container.with_python_errors(module)
 
 
 def _state_shapes(model: TracedModel) -> list[list[list[int]]]:
@@ -50,8 +52,8 @@ def _state_shapes(model: TracedModel) -> list[list[list[int]]]:
     return [[shapes[name] for name in model.settings.shared_state] for shapes in by_bucket]
 
 
-def _type_taken(structure: Structure) -> str:
-    """A Python list passes for a tuple, whose length TorchScript then checks."""
+def _argument_type(structure: Structure) -> str:
+    """Its TorchScript type. A Python list passes for a tuple, whose length TorchScript then checks."""
     match structure:
         case ("tensor",):
             return "Tensor"
@@ -60,8 +62,8 @@ def _type_taken(structure: Structure) -> str:
         case ("value", bool() | int() | float() | str() as value):
             return type(value).__name__
         case ("tuple" | "list" | "namedtuple", parts, *_):
-            return f"Tuple[{', '.join(map(_type_taken, parts)) or '()'}]"
-        case ("dict", parts, keys) if len(types := set(map(_type_taken, parts))) == 1:
+            return f"Tuple[{', '.join(map(_argument_type, parts)) or '()'}]"
+        case ("dict", parts, keys) if len(types := set(map(_argument_type, parts))) == 1:
             return f"Dict[{_type_of_keys(keys)}, {types.pop()}]"
     raise TypeError("A traced model takes tensors, alone or in tuples, lists and dicts of one kind of value.")
 
@@ -73,7 +75,7 @@ def _type_of_keys(keys: tuple[Any, ...]) -> str:
 
 
 class _Writer:
-    """A user's text becomes an attribute of the module, and never source."""
+    """Writes expressions. A user's text becomes an attribute of the module, and never source."""
 
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}
@@ -85,10 +87,11 @@ class _Writer:
             return repr(value)
         if not isinstance(value, str | float):
             raise TypeError(f"A traced model cannot return a {type(value).__name__}. Return tensors.")
-        self.texts[name := f"text_{len(self.texts)}"] = str(value)
+        name = f"text_{len(self.texts)}"
+        self.texts[name] = str(value)
         return f"self.{name}" if isinstance(value, str) else f"float(self.{name})"
 
-    def take(self, expression: str, structure: Structure) -> Iterator[str]:
+    def flatten_argument(self, expression: str, structure: Structure) -> Iterator[str]:
         """The tensors of an argument. Anything else in it must be what it was in the trace."""
         kind, *details = structure
         if kind == "tensor":
@@ -103,20 +106,20 @@ class _Writer:
                     f"len({expression}) != {len(keys)}", f"{expression} had the keys {list(keys)}"
                 )
             for key, part in zip(keys, details[0], strict=True):
-                yield from self.take(f"{expression}[{self.literal(key)}]", part)
+                yield from self.flatten_argument(f"{expression}[{self.literal(key)}]", part)
 
     def _refuse_if(self, condition: str, fact: str) -> None:
         message = self.literal(f"{fact} in the trace, and cannot change.")
         self.checks += [f"if {condition}:", f'    self._call("refuse", [], [{message}])']
 
-    def give(self, structure: Structure, positions: Iterator[int]) -> tuple[str, str]:
+    def build_result(self, structure: Structure, positions: Iterator[int]) -> tuple[str, str]:
         """An expression that builds a result, and its type."""
         kind, *details = structure
         if kind == "tensor":
             return f"_outputs[{next(positions)}]", "Tensor"
         if kind == "value":
             return self.literal(details[0]), "None" if details[0] is None else type(details[0]).__name__
-        given = [self.give(part, positions) for part in details[0]]
+        given = [self.build_result(part, positions) for part in details[0]]
         items, types = [item for item, _ in given], [each for _, each in given]
         common = types[0] if len(set(types)) == 1 else "Any"
         if kind == "namedtuple" and common == "Tensor":

@@ -19,14 +19,15 @@ from ...compiler.sizes import SYMBOLIC, Bindings, size_of, symbols_in
 from ...errors import OptionError, suggest
 from ...lru import LRUCache
 from ...options import Bucket, Options
+from ...runtime import hbm
 from ...runtime.buckets import choose_bucket, first_difference, named_outputs, pad, reference_run, unpad
 from ...runtime.runner import is_dry
 from .recompiles import subject_of
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
-_GRAPHS_HELD = 64
-_CHECKS_HELD = 1024
+_MAX_GRAPHS = 64
+_MAX_CHECKS = 1024
 _OLD_MARK = "_neuronsim_old_mark"
 
 
@@ -50,8 +51,8 @@ class Bucketed:
         self._mutated = [
             n for n, x in enumerate(self._traced) if isinstance(x, torch.Tensor) and _torch.version(x)
         ]
-        self._graphs: LRUCache[Hashable, Callable[..., Any]] = LRUCache(_GRAPHS_HELD)
-        self._checked: LRUCache[Hashable, None] = LRUCache(_CHECKS_HELD)
+        self._graphs: LRUCache[Hashable, Callable[..., Any]] = LRUCache(_MAX_GRAPHS)
+        self._checked: LRUCache[Hashable, None] = LRUCache(_MAX_CHECKS)
 
     def __call__(self, *args: Any) -> list[Any]:
         real = {
@@ -82,7 +83,12 @@ class Bucketed:
         for position in self._mutated:
             if padded[position] is not args[position]:
                 args[position].copy_(unpad(padded[position], args[position].shape))
-        return self._sliced(outputs, Bindings(real))
+        sliced = self._sliced(outputs, Bindings(real))
+        # The host does the slicing, so the padding crosses PCIe too.
+        hbm.read_on_host(
+            x for x, cut in zip(outputs, sliced, strict=True) if torch.is_tensor(x) and cut is not x
+        )
+        return sliced
 
     def _padded_dimensions(self) -> dict[int, dict[int, Bucket]]:
         """For each input that the option names, its buckets by axis."""
@@ -208,7 +214,7 @@ class Bucketed:
     def _check_names(self, parameters: dict[str, str]) -> None:
         """An input that this call leaves out, or that the model does not read, is no misspelling."""
         given = (
-            _as_authored(name + _torch.keystr(path[:length]), parameters)
+            _source_name(name + _torch.keystr(path[:length]), parameters)
             for name, held in dynamo.frame_locals().items()
             for path, _ in _torch.tree_leaves_with_path(held)
             for length in range(len(path) + 1)
@@ -251,10 +257,10 @@ def _parameters(subject: Any) -> dict[str, str]:
 def _name(placeholder: Node, parameters: dict[str, str]) -> str:
     """An input as the model's author knows it, such as `x` or `batch['ids']`."""
     source = dynamo.source_of(placeholder)
-    return _as_authored(readable(source), parameters) if source else placeholder.name
+    return _source_name(readable(source), parameters) if source else placeholder.name
 
 
-def _as_authored(name: str, parameters: dict[str, str]) -> str:
+def _source_name(name: str, parameters: dict[str, str]) -> str:
     name = re.sub(r"^kwargs\['(\w+)'\]", r"\1", name)
     return re.sub(r"^args\[\d+\]", lambda found: parameters.get(found[0], found[0]), name)
 

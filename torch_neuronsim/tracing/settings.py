@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from ..aot import container
-from ..aot.holdings import Holdings
+from ..aot.model_tensors import ModelTensors
 from .model import required_in
 
 
@@ -15,7 +15,7 @@ def replace_weights(
     """All the weights change, or none does. State that `weights` has no value for stays as it is."""
     found = required_in(neuron_model, "replace_weights")
     if isinstance(weights, torch.nn.Module):
-        weights = {**weights.state_dict(), **Holdings(weights).by_name()}
+        weights = {**weights.state_dict(), **ModelTensors(weights).by_name()}
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a module or a state dict, not {type(weights).__name__}.")
     models = [each.loaded for each in found if not each.settings.inline_weights]
@@ -41,7 +41,7 @@ def dynamic_batch(neuron_script: torch.jit.ScriptModule) -> torch.jit.ScriptModu
         raise ValueError("A bucketed model cannot batch dynamically. Have its kernel pad the batch.")
     for model in models:
         model.settings.dynamic_batch = True
-    return container.raising_plainly(neuron_script)
+    return container.with_python_errors(neuron_script)
 
 
 def lazy_load(trace: torch.nn.Module, enable_lazy_load: bool = True) -> None:

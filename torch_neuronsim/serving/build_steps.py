@@ -12,7 +12,7 @@ import torch
 from ..aot import archive, structure
 from ..aot.capture import capture
 from ..aot.executable import Executable
-from ..aot.holdings import Holdings
+from ..aot.model_tensors import ModelTensors
 from ..aot.specs import copy_as, has_values
 from ..files import Folder, read_bytes
 from ..tracing.flags import Flags, options_for
@@ -62,7 +62,7 @@ def trace(
     skipped = [spec.name for spec in captured.weights if skip & {spec.name, *spec.aliases}]
     learned = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
     written = [spec.name for spec in captured.state if spec.find(learned) is not None]
-    held = Holdings(model).by_name()
+    held = ModelTensors(model).by_name()
     others = ((spec, held[spec.name]) for spec in captured.state if spec.name not in written)
     state = {spec.name: copy_as(x, spec.dtype) for spec, x in others if has_values(x) and x.any()}
     return TraceArtifacts(

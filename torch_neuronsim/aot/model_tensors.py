@@ -1,4 +1,7 @@
-"""The tensors that a model holds, by name, and how a trace borrows their places."""
+"""The tensors that a model holds, by name, and their substitution while it is traced.
+
+The substitution is in place. In a copy, a hook and a method that share a global would each see their own.
+"""
 
 import collections
 import contextlib
@@ -23,30 +26,30 @@ _IN_EVERY_MODULE = frozenset(vars(nn.Module()))
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "torch_neuronsim"})
 _NO_HELPERS = (nn.Module, torch.Tensor, types.ModuleType, Mapping)
 # An attribute may lead to much of the process, and a model keeps its tensors near.
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 # A table, then the keys that lead from it to a tensor.
 Place = tuple[Any, ...]
 
 
 @dataclass(eq=False)
-class Holding:
-    """One tensor, under every name that it has. `base` is the holding that it is a view of."""
+class ModelTensor:
+    """One tensor, under every name that it has. `base` is the one that it is a view of."""
 
     tensor: torch.Tensor
     names: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     is_registered: bool = False
     is_in_state_dict: bool = False
-    base: "Holding | None" = None
+    base: "ModelTensor | None" = None
 
-    def successor(self, old: torch.Tensor) -> Any:
-        """What has been put in a place where `old` was, or else `old`."""
-        present = (functools.reduce(_entry, keys, table) for table, *keys in self.places)
+    def next_value(self, old: torch.Tensor) -> Any:
+        """What the model has put in a place where `old` was, or else `old`."""
+        present = (functools.reduce(_lookup, keys, table) for table, *keys in self.places)
         return next((each for each in present if each is not old), old)
 
 
-class Holdings:
+class ModelTensors:
     """The parameters, buffers and attributes of a model's modules, and what their containers and helpers hold."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
@@ -59,7 +62,7 @@ class Holdings:
             for name, root in roots.items()
             for pair in root.named_modules(prefix=name if len(roots) > 1 else "", remove_duplicate=False)
         ]
-        self._found: dict[int, Holding] = {}
+        self._found: dict[int, ModelTensor] = {}
         self._tables: dict[int, tuple[str, Any]] = {
             id(table): (path, table)
             for path, module in self.modules
@@ -71,21 +74,21 @@ class Holdings:
         for path, module in self.modules:
             for key, item in () if isinstance(module, torch.jit.ScriptModule) else vars(module).items():
                 if key not in _IN_EVERY_MODULE and not isinstance(item, torch.Tensor):
-                    self._find_inside(_joined(path, key), (vars(module), key), item, _DEEPEST)
+                    self._find_inside(_joined(path, key), (vars(module), key), item, _MAX_DEPTH)
         self.all = list(self._found.values())
         self._find_bases()
         # A function's own variables are watched and restored, but their tensors stay constants.
         self._tables[id(variables)] = "", variables
         for key, item in _entries(variables).items():
-            self._find_inside(key, (variables, key), item, _DEEPEST)
+            self._find_inside(key, (variables, key), item, _MAX_DEPTH)
 
     def by_name(self) -> dict[str, torch.Tensor]:
-        return {name: holding.tensor for holding in self.all for name in holding.names}
+        return {name: entry.tensor for entry in self.all for name in entry.names}
 
     @contextlib.contextmanager
-    def replaced(self, stand_ins: Mapping[Holding, torch.Tensor]) -> Iterator[None]:
-        """Afterwards every attribute, list and dict is as it was, whatever the block put there."""
-        by_identity = {id(holding.tensor): x for holding, x in stand_ins.items()}
+    def substituted(self, substitutes: Mapping[ModelTensor, torch.Tensor]) -> Iterator[None]:
+        """Inside, the model holds the substitutes. Afterwards every attribute, list and dict is as it was."""
+        by_identity = {id(entry.tensor): x for entry, x in substitutes.items()}
         saved = [(table, _entries(table)) for _, table in self._tables.values()]
         try:
             for table, before in saved:
@@ -94,16 +97,16 @@ class Holdings:
             for table in (vars(module) for _, module in self.modules):
                 for key in [key for key, held in table.items() if isinstance(held, torch.ScriptMethod)]:
                     del table[key]
-            self._lent = [_entries(table) for _, table in self._tables.values()]
+            self._on_entry = [_entries(table) for _, table in self._tables.values()]
             yield
         finally:
             for table, before in saved:
                 _fill(table, before)
 
     def changes(self, expected: Mapping[int, torch.Tensor]) -> list[str]:
-        """What has changed within `replaced`, but for the stand-ins that `expected` gives successors, by id."""
+        """What has changed within `substituted`, but for the next values in `expected`, by the old one's id."""
         changed = []
-        for (name, table), before in zip(self._tables.values(), self._lent, strict=True):
+        for (name, table), before in zip(self._tables.values(), self._on_entry, strict=True):
             now = _entries(table)
             for key in before | now:
                 is_same = _is_same(_swapped(before.get(key, ...), expected), now.get(key, ...))
@@ -112,34 +115,34 @@ class Holdings:
         return changed
 
     def wrap_changed_ints(self, wrap: Callable[[int], _T]) -> list[_T]:
-        """Puts `wrap(n)` in the place of each int that has changed within `replaced`."""
+        """Puts `wrap(n)` in the place of each int that has changed within `substituted`."""
         wrapped = []
-        for (_, table), before in zip(self._tables.values(), self._lent, strict=True):
+        for (_, table), before in zip(self._tables.values(), self._on_entry, strict=True):
             for key, now in _entries(table).items():
                 if type(now) is int and not _is_same(before.get(key), now):
                     wrapped.append(wrap(now))
                     table[key] = wrapped[-1]
         return wrapped
 
-    def _hold(self, name: str, tensor: torch.Tensor) -> Holding:
-        holding = self._found.setdefault(id(tensor), Holding(tensor))
-        holding.names.append(name)
-        return holding
+    def _add(self, name: str, tensor: torch.Tensor) -> ModelTensor:
+        entry = self._found.setdefault(id(tensor), ModelTensor(tensor))
+        entry.names.append(name)
+        return entry
 
     def _find_attributes(self, path: str, module: nn.Module, has_state_dict: bool) -> None:
         for table in stores(module):
             for key, tensor in table.items():
                 if isinstance(tensor, torch.Tensor):
-                    holding = self._hold(_joined(path, key), tensor)
+                    entry = self._add(_joined(path, key), tensor)
                     if isinstance(table, dict):
-                        holding.places.append((table, key))
+                        entry.places.append((table, key))
                     if table is not vars(module):
-                        holding.is_registered = True
-                        holding.is_in_state_dict |= has_state_dict and is_persistent(module, key)
+                        entry.is_registered = True
+                        entry.is_in_state_dict |= has_state_dict and is_persistent(module, key)
 
     def _find_inside(self, name: str, place: Place, item: Any, depth: int) -> None:
         if isinstance(item, torch.Tensor):
-            self._found.setdefault(id(item), Holding(item, [name])).places.append(place)
+            self._found.setdefault(id(item), ModelTensor(item, [name])).places.append(place)
             return
         table = vars(item) if _is_helper(item) else item
         if depth and (type(item) is tuple or (type(table) in _TABLES and id(table) not in self._tables)):
@@ -151,12 +154,12 @@ class Holdings:
 
     def _find_bases(self) -> None:
         """What a state dict holds is given its values under its own name, so it never counts as a view."""
-        bases = [holding for holding in self.all if holding.is_in_state_dict]
-        others = [holding for holding in self.all if not holding.is_in_state_dict]
-        for holding in sorted(others, key=lambda each: (-each.tensor.numel(), not each.is_registered)):
-            holding.base = next((base for base in bases if is_view_of(holding.tensor, base.tensor)), None)
-            if holding.base is None:
-                bases.append(holding)
+        bases = [entry for entry in self.all if entry.is_in_state_dict]
+        others = [entry for entry in self.all if not entry.is_in_state_dict]
+        for entry in sorted(others, key=lambda each: (-each.tensor.numel(), not each.is_registered)):
+            entry.base = next((base for base in bases if is_view_of(entry.tensor, base.tensor)), None)
+            if entry.base is None:
+                bases.append(entry)
 
 
 class _FunctionVariables(collections.UserDict[str, Any]):
@@ -210,7 +213,7 @@ def _entries(table: Any) -> dict[Any, Any]:
     return dict(table.items() if isinstance(table, Mapping) else enumerate(table))
 
 
-def _entry(container: Any, key: Any) -> Any:
+def _lookup(container: Any, key: Any) -> Any:
     table = vars(container) if _is_helper(container) else container
     return _entries(table).get(key) if isinstance(table, (tuple, *_TABLES)) else None
 

@@ -14,14 +14,14 @@ from .aliasing import written_by
 aten = torch.ops.aten
 
 _GIVE_NUMBERS = (aten.item.default, aten._local_scalar_dense.default)
-_GIVE_VERDICTS = (aten.is_nonzero.default, aten.equal.default, aten.allclose.default)
+_GIVE_BOOLS = (aten.is_nonzero.default, aten.equal.default, aten.allclose.default)
 # They have no tag for it, since they are made of other ops.
 _SIZED_BY_VALUES = (aten.where.default, aten.nonzero_numpy.default, aten.repeat_interleave.self_Tensor)
-_ORDER_OF_SUMS = 1e-5
+_SUMMATION_TOLERANCE = 1e-5
 
 
-class Read(NamedTuple):
-    """`is_per_row` says that a batch gives this value whenever all of its parts do."""
+class ValueRead(NamedTuple):
+    """A value that Python read. `is_per_row` says that a batch gives it whenever all of its parts do."""
 
     value: torch.Tensor
     line: str
@@ -29,11 +29,13 @@ class Read(NamedTuple):
 
     def check(self, got: torch.Tensor, rounding: float) -> None:
         """`rounding` is the relative error that the compiler's options allow a float."""
-        slack = 0.0
+        tolerance = 0.0
         if got.is_floating_point():
-            slack = max(_ORDER_OF_SUMS, rounding, 2 * torch.finfo(got.dtype).eps)
+            tolerance = max(_SUMMATION_TOLERANCE, rounding, 2 * torch.finfo(got.dtype).eps)
         if got.shape != self.value.shape or not (
-            got.double().allclose(self.value.double(), slack, 0, True) if slack else got.equal(self.value)
+            got.double().allclose(self.value.double(), tolerance, 0, True)
+            if tolerance
+            else got.equal(self.value)
         ):
             raise RuntimeError(
                 f"The model's Python read a value at {self.line}, and the trace holds only where that is "
@@ -42,7 +44,7 @@ class Read(NamedTuple):
             )
 
     @classmethod
-    def decode(cls, fields: Any) -> Read:
+    def decode(cls, fields: Any) -> ValueRead:
         match fields:
             case [torch.Tensor(), str(), bool()]:
                 return cls(*fields)
@@ -55,7 +57,7 @@ def return_reads(
     measured: Collection[Node],
     inputs: Collection[Node],
     replay: Callable[[], Sequence[torch.Tensor]],
-) -> tuple[Read, ...]:
+) -> tuple[ValueRead, ...]:
     """Adds an output for each value that Python read, after the model's own.
 
     `copies` hold what it took as lists or arrays, it asked for the sizes of `measured`, and `replay` runs the
@@ -69,7 +71,7 @@ def return_reads(
         for each in added:
             each.meta["origin"] = node.meta["origin"]
         read += added[-1:]
-        if node.target in _GIVE_NUMBERS + _GIVE_VERDICTS and not node.users:
+        if node.target in _GIVE_NUMBERS + _GIVE_BOOLS and not node.users:
             graph.erase_node(node)
     # A value that comes from literals alone is the same in every call.
     is_writing = any(map(written_by, graph.nodes))
@@ -80,7 +82,7 @@ def return_reads(
     module.recompile()
     values = replay()[len(results) :] if read else []
     return tuple(
-        Read(value.clone(), "{1}:{2}".format(*node.meta["origin"]), _is_per_row(node, value, inputs))
+        ValueRead(value.clone(), "{1}:{2}".format(*node.meta["origin"]), _is_per_row(node, value, inputs))
         for node, value in zip(read, values, strict=True)
     )
 
@@ -94,9 +96,11 @@ def _recomputed(node: Node, is_measured: bool) -> list[Node]:
     if node.target is aten.is_nonzero.default:
         return [call(aten.ne.Scalar, (node.args[0], 0))]
     if node.target is aten.allclose.default:
-        return [close := call(aten.isclose.default, node.args, node.kwargs), call(aten.all.default, (close,))]
+        close = call(aten.isclose.default, node.args, node.kwargs)
+        return [close, call(aten.all.default, (close,))]
     if node.target is aten.equal.default and len({x.shape for x in operands if x is not None}) == 1:
-        return [same := call(aten.eq.Tensor, node.args), call(aten.all.default, (same,))]
+        same = call(aten.eq.Tensor, node.args)
+        return [same, call(aten.all.default, (same,))]
     if is_measured and _is_sized_by_values(node):
         first = next(iter(node.users)) if isinstance(node.meta["val"], list | tuple) else node
         with node.graph.inserting_before(first.next):
@@ -123,10 +127,12 @@ def _is_per_row(node: Node, value: torch.Tensor, inputs: Collection[Node]) -> bo
     for each in node.graph.nodes:
         if each in sources and (each in inputs or not reached.isdisjoint(each.all_input_nodes)):
             reached.add(each)
-    folds = [each for each in reached if each.op != "placeholder" and torch.Tag.pointwise not in _tags(each)]
-    if len(folds) > 1 or (reached and value.dtype != torch.bool):
+    reductions = [
+        each for each in reached if each.op != "placeholder" and torch.Tag.pointwise not in _tags(each)
+    ]
+    if len(reductions) > 1 or (reached and value.dtype != torch.bool):
         return False
-    return all(each.target in (aten.any.default, aten.all.default) for each in folds)
+    return all(each.target in (aten.any.default, aten.all.default) for each in reductions)
 
 
 def _tags(node: Node) -> Sequence[torch.Tag]:

@@ -11,8 +11,8 @@ import torch
 from ..aot.model import LoadedModel
 from ..files import Folder
 from ..runtime.fit import check_fits
-from .compiling import compiled, values_of
-from .examples import capture_example, with_twice_the_batch
+from .compiling import compile_graph, copy_weights_and_state
+from .examples import capture_example, with_doubled_batch
 from .flags import Flags
 from .model import Settings, TracedModel
 from .partitioner import PartitionerConfig
@@ -64,8 +64,8 @@ def trace(
         dynamic_shapes=dynamic_shapes,
         freeze_items=partitioner_config is None,
     )
-    executable = compiled(
-        with_twice_the_batch(captured, func),
+    executable = compile_graph(
+        with_doubled_batch(captured, func),
         overrides.get("compiler_args", compiler_args),
         overrides.get("compiler_workdir", compiler_workdir),
         partitioner_config,
@@ -74,7 +74,7 @@ def trace(
     if not cpu_backend:
         # Before the weights are asked for, so that those on the meta device are enough to find out.
         check_fits(executable.footprint(), executable.target)
-    weights, state = values_of(func, captured)
+    weights, state = copy_weights_and_state(func, captured)
     settings = Settings(inline_weights=bool(overrides.get("inline_weights_to_neff", inline_weights_to_neff)))
     model = TracedModel(LoadedModel.of_one_rank([executable], [weights], state), settings)
     module = script(model)

@@ -13,49 +13,49 @@ from .aliasing import written_by
 
 
 class TracedCall(NamedTuple):
-    """Its nodes that stand for inputs and state, those that it made, and its outputs with the next state."""
+    """One call in a graph: the nodes of its inputs and state, those that it made, and its outputs and next state."""
 
     given: Sequence[Node]
     made: Sequence[Node]
     results: Sequence[Node]
 
 
-class Counter(int):
-    """Stands for an int that a call changed, and notes whether the next both moves it on and tests it.
+class WatchedInt(int):
+    """An int that one call changed, which records whether the next call both increments and tests it.
 
     Such a model may take another path in any later call, as one with a warm-up does.
     """
 
     uses: set[str]
 
-    def __new__(cls, value: int, uses: set[str] | None = None) -> "Counter":
+    def __new__(cls, value: int, uses: set[str] | None = None) -> "WatchedInt":
         counter = super().__new__(cls, value)
         counter.uses = set() if uses is None else uses
         return counter
 
     @property
-    def steers(self) -> bool:
-        return self.uses == {"moved", "tested"}
+    def is_counted_and_tested(self) -> bool:
+        return self.uses == {"counted", "tested"}
 
-    def _noting(use: str, method: Any) -> Any:  # type: ignore[misc]
-        def noted(self: "Counter", *args: Any) -> Any:
+    def _recording(use: str, method: Any) -> Any:  # type: ignore[misc]
+        def recorded(self: "WatchedInt", *args: Any) -> Any:
             self.uses.add(use)
             result = method(self, *args)
-            return Counter(result, self.uses) if type(result) is int else result
+            return WatchedInt(result, self.uses) if type(result) is int else result
 
-        return noted
+        return recorded
 
-    __add__, __sub__ = _noting("moved", int.__add__), _noting("moved", int.__sub__)
-    __lt__, __le__ = _noting("tested", int.__lt__), _noting("tested", int.__le__)
-    __gt__, __ge__ = _noting("tested", int.__gt__), _noting("tested", int.__ge__)
-    __eq__, __ne__ = _noting("tested", int.__eq__), _noting("tested", int.__ne__)
-    __mod__, __floordiv__ = _noting("tested", int.__mod__), _noting("tested", int.__floordiv__)
-    __bool__ = _noting("tested", int.__bool__)
+    __add__, __sub__ = _recording("counted", int.__add__), _recording("counted", int.__sub__)
+    __lt__, __le__ = _recording("tested", int.__lt__), _recording("tested", int.__le__)
+    __gt__, __ge__ = _recording("tested", int.__gt__), _recording("tested", int.__ge__)
+    __eq__, __ne__ = _recording("tested", int.__eq__), _recording("tested", int.__ne__)
+    __mod__, __floordiv__ = _recording("tested", int.__mod__), _recording("tested", int.__floordiv__)
+    __bool__ = _recording("tested", int.__bool__)
     __hash__ = int.__hash__
 
 
 def is_repeated(module: GraphModule, first: TracedCall, second: TracedCall) -> bool:
-    """Numbers the values of each call. The second may reuse what the first made from weights and sizes alone."""
+    """Compares the calls by value numbering. The second may reuse what the first made from weights and sizes."""
     table: dict[Hashable, int] = {}
 
     def number_values(call: TracedCall, known: dict[Node, Hashable]) -> dict[Node, Hashable]:

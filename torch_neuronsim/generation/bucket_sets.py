@@ -1,4 +1,4 @@
-"""The graphs of a model: a family for prompts, one for single tokens and one for guesses, each with buckets."""
+"""The graphs of a model: a set of buckets each for prefill, for decode and for verifying draft tokens."""
 
 import math
 from typing import NamedTuple
@@ -16,8 +16,11 @@ SPECULATION_MODEL_TAG = "speculation_model"
 _SHORTEST_BUCKET = 128
 
 
-class Family(NamedTuple):
-    """A prompt fills its bucket. The others take `new_tokens` a row, and their bucket is the cache that they see."""
+class BucketSet(NamedTuple):
+    """The graphs of one phase. In prefill a bucket is the prompt's length, and otherwise the length of cache read.
+
+    `new_tokens` is how many a row takes after prefill.
+    """
 
     tag: str
     batch_size: int
@@ -49,7 +52,7 @@ class Family(NamedTuple):
 
 
 def cache_shape(config: NeuronConfig) -> tuple[int, int]:
-    """Slots, and positions in each. Where a row or a guess may be idle, a spare position takes its writes."""
+    """Slots, and positions in each. Where a row or a draft token may be idle, a spare position takes its writes."""
     slots = max(config.batch_size, config.max_batch_size, config.ctx_batch_size, config.tkg_batch_size)
     return slots, config.max_length + (slots > 1 or config.speculation_length > 1)
 
@@ -59,21 +62,19 @@ def generate_buckets(min_length: int, max_length: int) -> list[int]:
     return [*(2**n for n in powers), max_length]
 
 
-def families(config: NeuronConfig) -> dict[str, Family]:
+def bucket_sets(config: NeuronConfig) -> dict[str, BucketSet]:
     def buckets(given: list[int] | None, longest: int) -> list[int]:
         return (
             (given or generate_buckets(_SHORTEST_BUCKET, longest)) if config.enable_bucketing else [longest]
         )
 
-    slots, prompts = (
-        cache_shape(config)[0],
-        buckets(config.context_encoding_buckets, config.max_context_length),
-    )
-    spans = buckets(config.token_generation_buckets, config.max_length)
+    slots = cache_shape(config)[0]
+    prefill = buckets(config.context_encoding_buckets, config.max_context_length)
+    decode = buckets(config.token_generation_buckets, config.max_length)
     found = [
-        Family(CONTEXT_ENCODING_MODEL_TAG, config.ctx_batch_size, prompts),
-        Family(TOKEN_GENERATION_MODEL_TAG, slots, spans, 1),
+        BucketSet(CONTEXT_ENCODING_MODEL_TAG, config.ctx_batch_size, prefill),
+        BucketSet(TOKEN_GENERATION_MODEL_TAG, slots, decode, 1),
     ]
     if config.speculation_length > 1:
-        found.append(Family(SPECULATION_MODEL_TAG, slots, spans, config.speculation_length))
-    return {family.tag: family for family in found}
+        found.append(BucketSet(SPECULATION_MODEL_TAG, slots, decode, config.speculation_length))
+    return {bucket_set.tag: bucket_set for bucket_set in found}

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from .._torch import capturing
 from .aliasing import shares_storage
-from .holdings import Holdings
+from .model_tensors import ModelTensors
 
 _GIVE_NUMBERS = ("item", "tolist", "__int__", "__float__", "__index__", "__complex__")
 _GIVE_ARRAYS = ("numpy", "__array__")
@@ -24,21 +24,21 @@ class NeedsValues(Exception):
     """The model asked for the values of a tensor that has none."""
 
 
-class Watcher(TorchFunctionMode):
+class Observer(TorchFunctionMode):
     """Gives each node an origin: the innermost module, and file and line outside PyTorch, that made it."""
 
-    def __init__(self, holdings: Holdings, stop_at_reads: bool) -> None:
+    def __init__(self, model_tensors: ModelTensors, stop_at_reads: bool) -> None:
         super().__init__()
         # Copies of the tensors that Python took as lists or arrays, and the tensors whose sizes it asked for.
         self.copies: list[Node] = []
         self.measured: set[Node] = set()
         self._arrays: list[tuple[Any, bytes, str]] = []
-        self._paths = {id(module): path for path, module in reversed(holdings.modules)}
-        self._held = [holding.tensor for holding in holdings.all]
+        self._paths = {id(module): path for path, module in reversed(model_tensors.modules)}
+        self._held = [entry.tensor for entry in model_tensors.all]
         self._stop_at_reads = stop_at_reads
 
-    def note_origins(self) -> None:
-        """From now on, in the caller's callees."""
+    def record_origins(self) -> None:
+        """Give an origin to each node that the caller's callees make from now on."""
         self._outermost = sys._getframe(1).f_code
         self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
         create = self._tracer.create_node
