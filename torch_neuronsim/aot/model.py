@@ -234,12 +234,12 @@ class LoadedModel:
     def run(self, key: str, inputs: ByRank) -> list[list[torch.Tensor]]:
         """Run every local rank. The result has each rank's flat outputs."""
         self._find_hosts(key)
-        own = [list(each) for each in inputs]
-        for n in self.buckets[key].graph.written_inputs:
-            # Ranks that were given one tensor would each write to it.
-            for rank, tensors in enumerate(own):
-                if any(overlap(tensors[n], earlier[n]) for earlier in own[:rank]):
-                    tensors[n] = tensors[n].clone()
+        written, own = self.buckets[key].graph.written_inputs, [list(each) for each in inputs]
+        # Each rank has its own HBM, so a copy of its own. A write reaches the first that was given the tensor.
+        for rank, tensors in enumerate(own[1:], 1):
+            for n, x in enumerate(tensors):
+                if n not in written or any(overlap(x, earlier[n]) for earlier in own[:rank]):
+                    tensors[n] = x.clone()
         with self.queue.idle():
             return self._run_ranks(key, own)
 

@@ -46,10 +46,8 @@ class ParallelModel(torch.nn.Module):
             models_in(module)[0].loaded.load((rank,))
 
     def forward(self, *tensors: Any) -> Any:
-        inputs = [tensors] * self.tp_degree
-        # Every rank writes to its inputs, and the caller sees rank 0's.
-        if any(graph.written_inputs for each in models_in(self) for graph in each.graphs):
-            inputs[1:] = _torch.tree_map_only(torch.Tensor, torch.clone, inputs[1:])
+        # Each rank has its own HBM, so a copy of its own. The caller sees rank 0's writes.
+        inputs = [tensors, *_torch.tree_map_only(torch.Tensor, torch.clone, [tensors] * (self.tp_degree - 1))]
         with self._lock:
             return run_ranks(lambda rank: self.models[rank](*inputs[rank]), range(self.tp_degree))[0]
 
