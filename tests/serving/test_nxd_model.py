@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import torch_neuronsim
 from serving_models import Accumulator, Mlp, loaded, through_builder, through_units
-from torch_neuronsim import serving
-from torch_neuronsim.aot import DoesNotFitError, archive
+from torch_neuronsim import envelope, serving
+from torch_neuronsim.aot import DoesNotFitError
 from torch_neuronsim.parallel import NxDParallelState, shard_checkpoint
 from torch_neuronsim.serving import NxDModel, StateInitializer
 
@@ -268,7 +268,7 @@ def _with_payload(path, change):
         records = [(copy.copy(info), original.read(info)) for info in original.infolist()]
     with zipfile.ZipFile(path, "w") as rewritten:
         for info, data in records:
-            rewritten.writestr(info, change(data) if data.startswith(archive.MAGIC) else data)
+            rewritten.writestr(info, change(data) if data.startswith(envelope.MAGIC) else data)
 
 
 @pytest.mark.parametrize(

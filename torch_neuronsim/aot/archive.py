@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from .. import envelope
-from ..envelope import MAGIC as MAGIC
 from ..envelope import FormatError
 
 VERSION = 2

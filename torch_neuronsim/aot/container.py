@@ -18,8 +18,9 @@ from typing import Any, Protocol
 import torch
 
 from .._torch.modules import scripted
+from ..envelope import MAGIC
 from ..files import refuse_if_too_large, write_together
-from .archive import MAGIC, FormatError
+from .archive import FormatError
 
 
 class Contained(Protocol):
