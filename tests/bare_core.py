@@ -5,7 +5,7 @@ import torch
 from torch_neuronsim.kernel.user_builder import UserKernelBuilder
 from torch_neuronsim.machine.dtypes import FROM_TORCH
 from torch_neuronsim.machine.memory import Memory
-from torch_neuronsim.machine.program import Buffer, Call, Launch, Origin, Program
+from torch_neuronsim.machine.program import Body, Buffer, Call, Launch, Origin, Program
 from torch_neuronsim.machine.targets import PSUM_BANK_BYTES, TARGETS
 from torch_neuronsim.machine.verify import verify
 from torch_neuronsim.simulator.execute.core import Core
@@ -29,7 +29,7 @@ def assemble(kernel, *tensors, target="trn2"):
         tops[tile.memory] = max(tops[tile.memory], tile.address + tile.partition_bytes)
     verify(block, CHIPS[target])
     buffers = [Buffer(view.dtype, view.size) for view in builder.arguments]
-    launch = Launch(Origin("kernel"), (Call(block, tuple((n, 0) for n in range(len(buffers)))),))
+    launch = Launch(Origin("kernel"), tuple((n, 0) for n in range(len(buffers))), Body((Call(block),)))
     return Program(buffers, [launch], frozenset(range(len(tensors))), frozenset())
 
 

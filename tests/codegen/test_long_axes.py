@@ -19,7 +19,7 @@ def test_rows_that_use_their_positions_share_blocks():
     with events.recording() as log:
         torch.compile(masked_rows, backend="neuronsim")(torch.randn(PRIME, 5))
     launches = [x for event in log if isinstance(event, events.ProgramRun) for x in event.program.launches]
-    blocks = {call.block for launch in launches for call in launch.calls}
+    blocks = {block for launch in launches for block in launch.body.blocks}
     assert 0 < sum(len(block.instructions) for block in blocks) < 2000
     check(masked_rows, torch.randn(9001, 5))
 

@@ -12,18 +12,20 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..kernel import limits
-from ..kernel.builder import Builder, TracedCall
+from ..kernel.builder import Builder
 from ..kernel.checker import check
 from ..kernel.user_builder import UserKernelBuilder
 from ..lru import LRUCache
 from ..machine import patterns
+from ..machine.control import Index, Read, mapped, verify_control
 from ..machine.dtypes import DType
 from ..machine.errors import warn
-from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
+from ..machine.program import Block, Body, Buffer, Call, Launch, Origin, Program, calls_in
 from ..machine.targets import Target
 from .context import BlockContext
 from .driver import compile_block
 from .plan import Kernel, Region
+from .rolling import rolled
 from .sbuf_promotion import SbufPlacement, VirtualBlock, promote_to_sbuf
 from .sizes import Bindings
 from .toolchain import Toolchain
@@ -37,35 +39,28 @@ _CACHED_INSTRUCTIONS = 20_000
 class KernelTrace(NamedTuple):
     """A kernel's virtual blocks and the calls to them. Scratch buffers follow its own arguments."""
 
-    calls: list[TracedCall]
+    body: Body
     virtual_blocks: dict[Block, VirtualBlock]
     scratch: list[Buffer]
 
     @classmethod
     def of(cls, builder: Builder) -> KernelTrace:
-        return cls(
-            builder.calls, {call.block: VirtualBlock(call.block) for call in builder.calls}, builder.scratch
-        )
+        verify_control(builder.steps, lambda call: list(call.shifts.values()), builder.name)
+        body = Body(tuple(builder.steps))
+        return cls(body, {block: VirtualBlock(block) for block in body.blocks}, builder.scratch)
 
-    def launch(self, origin: Origin, bases: Sequence[tuple[int, int]], buffers: list[Buffer]) -> Launch:
+    def launch(self, origin: Origin, bases: Sequence[tuple[int, Index]], buffers: list[Buffer]) -> Launch:
         """A launch on the given (buffer, offset) pairs. Its scratch is added to `buffers`."""
         bases = (*bases, *((len(buffers) + n, 0) for n in range(len(self.scratch))))
         buffers += self.scratch
-        calls = (
-            Call(
-                block,
-                tuple((b, at + shifts.get(n, 0)) for n, (b, at) in enumerate(bases)) if shifts else bases,
-                core,
-            )
-            for block, shifts, core in self.calls
-        )
-        return Launch(origin, tuple(calls))
+        return Launch(origin, bases, self.body)
 
 
 _traces: LRUCache[Hashable, KernelTrace] = LRUCache(
     _CACHED_INSTRUCTIONS, lambda trace: sum(len(block.instructions) for block in trace.virtual_blocks)
 )
-# A block lasts as long as some program that calls it.
+# A block or a body lasts as long as some program that calls it.
+_bodies: weakref.WeakValueDictionary[Hashable, Body] = weakref.WeakValueDictionary()
 _blocks: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
 
 
@@ -120,12 +115,11 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
             trace = traced(spec.kernel, distinct, tuple(which), sizes.all(spec.symbols), *settings)
         except limits.LimitError as error:
             raise limits.LimitError(f"{error} (at {spec.origin.line or spec.origin.module})") from None
-        if trace.calls:
+        if trace.virtual_blocks:
             launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
-            written += sum(
-                len(block.instructions) for block in trace.virtual_blocks if block not in virtual_blocks
-            )
-            calls += len(trace.calls)
+            if trace.body.blocks[0] not in virtual_blocks:
+                written += sum(len(block.instructions) for block in trace.virtual_blocks)
+                calls += len(trace.body.steps)
             virtual_blocks |= trace.virtual_blocks
         if written > limits.MAX_INSTRUCTIONS:
             raise limits.too_large(_so_far(spec.origin), limits.MAX_INSTRUCTIONS, "instructions as written")
@@ -148,9 +142,10 @@ def compile_program(
     """Promote buffers to SBUF, and take each virtual block through the program passes and the verifier."""
     target = toolchain.target
     placements, sbuf_limits = promote_to_sbuf(program, virtual_blocks, target)
+    parity = 0
 
     def compiled(
-        virtual: VirtualBlock, promoted: dict[int, tuple[SbufPlacement, int]], limit: int | None, parity: int
+        virtual: VirtualBlock, promoted: dict[int, tuple[SbufPlacement, Any]], limit: int | None, parity: int
     ) -> Block:
         key = (virtual, tuple(promoted.items()), limit, parity, toolchain.binding_key)
         if (block := _blocks.get(key)) is None:
@@ -159,21 +154,41 @@ def compile_program(
             _blocks[key] = block
         return block
 
-    launches, parities = [], itertools.cycle((0, 1))
-    for (origin, calls), limit in zip(program.launches, sbuf_limits, strict=True):
-        finished = []
-        for block, bases, core in calls:
-            virtual, named = virtual_blocks[block], enumerate(bases) if limit else ()
-            promoted = {
-                n: (placements[buffer], base)
-                for n, (buffer, base) in named
-                if buffer in placements and virtual.accesses[n]
+    def compiled_launch(launch: Launch | Read) -> Launch | Read:
+        nonlocal parity
+        if isinstance(launch, Read):
+            return launch
+        limit = sbuf_limits[program.launch_numbers[id(launch)]]
+        named = enumerate(launch.bases) if limit else ()
+        promoted = {n: (placements[buffer], base) for n, (buffer, base) in named if buffer in placements}
+        # A second variant of a block is worth its making only where kernels are small enough to overlap.
+        streams = {
+            block: limit and virtual_blocks[block].streamed - promoted.keys() for block in launch.body.blocks
+        }
+        parities = itertools.cycle((parity, 1 - parity))
+
+        def compiled_call(call: Call | Read) -> Call | Read:
+            if isinstance(call, Read):
+                return call
+            virtual = virtual_blocks[call.block]
+            used = {
+                n: (at, base + call.shifts.get(n, 0))
+                for n, (at, base) in promoted.items()
+                if virtual.accesses[n]
             }
-            # A second variant of a block is worth its making only where kernels are small enough to overlap.
-            parity = next(parities) if limit and virtual.streamed - promoted.keys() else 0
-            finished.append(Call(compiled(virtual, promoted, limit, parity), bases, core))
-        launches.append(Launch(origin, tuple(finished)))
+            return call._replace(
+                block=compiled(virtual, used, limit, next(parities) if streams[call.block] else 0)
+            )
+
+        key = launch.body, tuple(promoted.items()), limit, bool(limit) and parity, toolchain.binding_key
+        if (body := _bodies.get(key)) is None:
+            body = _bodies[key] = Body(rolled(mapped(launch.body.steps, compiled_call)))
+        parity ^= sum(bool(streams[call.block]) for call in calls_in(launch.body.steps)) % 2 if limit else 0
+        return launch._replace(body=body)
+
+    verify_control(program.body, lambda launch: [offset for _, offset in launch.bases], "the program")
+    steps = mapped(program.body, compiled_launch)
     buffers = [
         buffer._replace(size=0) if n in placements else buffer for n, buffer in enumerate(program.buffers)
     ]
-    return Program(buffers, launches, program.inputs, program.outputs)
+    return Program(buffers, steps, program.inputs, program.outputs)

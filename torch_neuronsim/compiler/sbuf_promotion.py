@@ -14,11 +14,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..machine import dtypes, patterns
+from ..machine.control import Read, walk
 from ..machine.instruction import Instruction
 from ..machine.isa.dma import DmaCopy
 from ..machine.isa.vector import TensorCopy
 from ..machine.memory import Argument, Memory, Tile, View
-from ..machine.program import Block, Program, peak_bytes
+from ..machine.program import Block, Call, Program, peak_bytes
 from ..machine.targets import PARTITIONS, Target
 from ..machine.verify import may_start_at
 
@@ -151,16 +152,24 @@ def promote_to_sbuf(
     room = (top - floor) * PARTITIONS if target.cores == 1 else 0
     spans = {
         buffer: range(first, last + 1)
-        for buffer, (first, last) in program.buffer_spans().items()
+        for buffer, (first, last) in program.buffer_spans.items()
         if buffer not in program.inputs
         and buffer not in program.outputs
         and 0 < program.buffers[buffer].nbytes <= room
     }
     users: dict[int, set[tuple[VirtualBlock, int, int]]] = defaultdict(set)
-    for block, bases, _ in program.calls() if spans else ():
-        for position, (buffer, base) in enumerate(bases):
-            if buffer in spans:
-                users[buffer].add((virtual_blocks[block], position, base))
+    # A register is read from HBM, and may move a buffer's tiles anywhere.
+    pinned = {step.buffer for step in walk(program.body) if isinstance(step, Read)}
+    for _, bases, body in program.launches if spans else ():
+        for step in walk(body.steps):
+            if isinstance(step, Read):
+                pinned.add(bases[step.buffer][0])
+            for position, (buffer, base) in enumerate(bases) if isinstance(step, Call) else ():
+                if not isinstance(offset := base + step.shifts.get(position, 0), int):
+                    pinned.add(buffer)
+                elif buffer in spans:
+                    users[buffer].add((virtual_blocks[step.block], position, offset))
+    spans = {buffer: span for buffer, span in spans.items() if buffer not in pinned}
 
     placements: dict[int, SbufPlacement] = {}
     taken: list[list[SbufPlacement]] = [[] for _ in program.launches]
@@ -174,9 +183,9 @@ def promote_to_sbuf(
         ):
             continue
         if any(
-            call.block.is_collective or virtual_blocks[call.block].sbuf_bytes > top * _CROWDED_SHARE
+            block.is_collective or virtual_blocks[block].sbuf_bytes > top * _CROWDED_SHARE
             for n in span
-            for call in program.launches[n].calls
+            for block in program.launches[n].body.blocks
         ):
             continue
         nbytes = -(-size // (PARTITIONS * width)) * width * dtype.itemsize

@@ -35,8 +35,7 @@ def deepened(
     following = {
         earlier: next_
         for one, other in zip(*pattern, strict=True)
-        for pair in zip(one.calls, other.calls, strict=True)
-        for (earlier, _), (next_, _) in zip(pair[0].bases, pair[1].bases, strict=True)
+        for (earlier, _), (next_, _) in zip(one.bases, other.bases, strict=True)
     }
 
     def successor(buffer: int) -> int:
@@ -60,15 +59,12 @@ def deepened(
         deep += [_moved(launch, moved, shift) for launch in launches[first:rest]]
     deep += [_moved(launch, moved, added) for launch in launches[rest:]]
     whole = dataclasses.replace(
-        program, buffers=buffers, launches=deep, inputs=frozenset(inputs), outputs=frozenset(outputs)
+        program, buffers=buffers, body=deep, inputs=frozenset(inputs), outputs=frozenset(outputs)
     )
     return event._replace(program=whole, weights=weights, tensors=tensors)
 
 
 def _moved(launch: Launch, buffers: dict[int, int], layers: int) -> Launch:
     module = _LAYER.sub(lambda found: str(int(found[0]) + layers), launch.origin.module)
-    calls = (
-        call._replace(bases=tuple((buffers.get(buffer, buffer), offset) for buffer, offset in call.bases))
-        for call in launch.calls
-    )
-    return launch._replace(origin=launch.origin._replace(module=module), calls=tuple(calls))
+    bases = tuple((buffers.get(buffer, buffer), offset) for buffer, offset in launch.bases)
+    return Launch(launch.origin._replace(module=module), bases, launch.body)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from ..machine import emission, patterns
+from ..machine import control, emission, patterns
+from ..machine.control import Affine, Assumption, If, Index, Loop, Read
 from ..machine.dtypes import DType, float32
 from ..machine.errors import ProgramError
 from ..machine.instruction import Engine, Instruction
@@ -19,7 +20,7 @@ from ..machine.isa.dma import DmaCopy
 from ..machine.isa.tensor import NcMatmul
 from ..machine.isa.vector import Memset, TensorCopy
 from ..machine.memory import Argument, Memory, Tile, View, new_tile
-from ..machine.program import Block, Buffer
+from ..machine.program import Block, Buffer, Call, KernelStep, calls_in, shifted
 from ..machine.targets import Target
 from . import limits
 
@@ -30,14 +31,6 @@ LANGUAGE = tuple(
 
 _Step = TypeVar("_Step")
 _Result = TypeVar("_Result")
-
-
-class TracedCall(NamedTuple):
-    """A block, how far the base of each argument is shifted, and the core that runs it."""
-
-    block: Block
-    shifts: dict[int, int]
-    core: int = 0
 
 
 class Builder:
@@ -52,13 +45,18 @@ class Builder:
         self.target = target
         self.arguments: list[View] = []
         self.scratch: list[Buffer] = []
-        self.calls: list[TracedCall] = []
+        self.steps: list[KernelStep] = []
         self._open: list[Instruction] = []
         self._block_count = self._written = 0
         self._constants: dict[Hashable, View] = {}
         self._multiplied: set[tuple[Tile | Argument, int]] = set()
         self._accumulating: dict[Engine, Any] = {}
-        self._sequences = itertools.count()
+        self._sequences, self._registers = itertools.count(), itertools.count()
+
+    @property
+    def calls(self) -> list[Call]:
+        """As they are written."""
+        return list(calls_in(self.steps))
 
     @property
     def given(self) -> list[View]:
@@ -160,10 +158,10 @@ class Builder:
             "only a kernel that is launched on two cores can wait for the other; call kernel[2](...)"
         )
 
-    def add_calls(self, calls: Iterable[TracedCall]) -> None:
+    def add_calls(self, calls: Iterable[Call]) -> None:
         """Go on with blocks that were traced elsewhere."""
         self._close_block()
-        self.calls += calls
+        self.steps += calls
 
     def once_per_block(self, key: Hashable, make: Callable[[], View]) -> View:
         """A constant tile, which is made at its first use in each block."""
@@ -184,23 +182,68 @@ class Builder:
         if len(steps) == 1:
             yield steps[0]
             return
-        self._close_block()
-        traced: dict[Hashable, tuple[list[TracedCall], list[int]]] = {}
+        traced: dict[Hashable, tuple[Sequence[KernelStep], list[int]]] = {}
         for number, step in enumerate(steps):
             key, starts = locate(step)
-            first = len(self.calls)
             shifts = self._shifts(starts, traced[key][1]) if key in traced else None
-            if shifts is None:
-                yield step
-                self._close_block()
-                traced[key] = self.calls[first:], [offset for _, offset in starts]
-            else:
-                for block, inner, _ in traced[key][0]:
-                    self.calls.append(
-                        TracedCall(block, {n: shifts.get(n, 0) + inner.get(n, 0) for n in (*shifts, *inner)})
-                    )
-            core = number * self.target.cores // len(steps)
-            self.calls[first:] = [call._replace(core=core) for call in self.calls[first:]]
+            with self.on_core(number * self.target.cores // len(steps)):
+                if shifts is None:
+                    with self._nested() as made:
+                        yield step
+                    traced[key] = made, [offset for _, offset in starts]
+                self.steps += shifted(traced[key][0], shifts or {})
+
+    @contextmanager
+    def _nested(self) -> Iterator[list[KernelStep]]:
+        """What the body emits goes to a list of its own. No tile lives into the body, or out of it."""
+        self._close_block()
+        outer, self.steps = self.steps, []
+        try:
+            yield self.steps
+            self._close_block()
+        finally:
+            self.steps = outer
+
+    @contextmanager
+    def on_core(self, core: int) -> Iterator[None]:
+        """One of the rank's cores runs all of the body."""
+        with self._nested() as body:
+            yield
+        self.steps += control.mapped(body, lambda x: x._replace(core=core) if isinstance(x, Call) else x)
+
+    @contextmanager
+    def moved(self, shifts: Iterable[tuple[View, Index]]) -> Iterator[None]:
+        """In the body, each of these tensors lies that many elements further on, as does any other view of it."""
+        by_position = {cast(Argument, view.buffer).position: shift for view, shift in shifts}
+        with self._nested() as body:
+            yield
+        self.steps += shifted(body, by_position)
+
+    def read(self, element: View, offset: Index = 0) -> Affine:
+        """A register that holds the first integer of a tensor in HBM, or the one `offset` elements on."""
+        if not isinstance(element.buffer, Argument) or element.dtype.is_float:
+            raise ProgramError(f"a register is read from integers in HBM, and not from {element}")
+        self._close_block()
+        self.steps.append(
+            Read(register := next(self._registers), element.buffer.position, element.offset + offset)
+        )
+        return Affine.of(register)
+
+    @contextmanager
+    def loop(self, count: Index, assumption: Assumption | None = None) -> Iterator[Affine]:
+        """The body is traced once, and runs `count` times. A count that was read from HBM needs an assumption."""
+        register = next(self._registers)
+        with self._nested() as body:
+            yield Affine.of(register)
+        if body and count != 0:
+            self.steps.append(Loop(register, count, tuple(body), assumption))
+
+    @contextmanager
+    def when(self, condition: Index, assumption: Assumption | None = None) -> Iterator[None]:
+        """The body runs if the condition is positive."""
+        with self._nested() as body:
+            yield
+        self.steps.append(If(condition, tuple(body), (), assumption))
 
     @staticmethod
     def _shifts(starts: Sequence[tuple[View, int]], originals: list[int]) -> dict[int, int] | None:
@@ -214,7 +257,7 @@ class Builder:
     def _close_block(self) -> None:
         if self._open:
             name = f"{self.name}.{self._block_count}" if self._block_count else self.name
-            self.calls.append(TracedCall(Block(name, self._open), {}))
+            self.steps.append(Call(Block(name, self._open)))
             self._open, self._constants, self._accumulating = [], {}, {}
             self._block_count += 1
 

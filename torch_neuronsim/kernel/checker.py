@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..machine import patterns
+from ..machine.control import If, Read, evaluate
 from ..machine.errors import Site
 from ..machine.instruction import Engine, Instruction, Role
 from ..machine.isa.tensor import NcMatmul
 from ..machine.memory import Argument, Tile, View
-from ..machine.program import Block
+from ..machine.program import Block, Call, KernelStep
 from ..machine.verify import fault, needs_values, verify_instruction
 from .builder import Builder
 from .coverage import Coverage
@@ -39,6 +40,24 @@ def check(builder: Builder, results: Sequence[View] = ()) -> list[Finding]:
     return list(dict.fromkeys(checker.findings))
 
 
+def _unrolled(
+    steps: Sequence[KernelStep], registers: dict[int, int]
+) -> Iterator[tuple[Block, dict[int, int]]]:
+    """Each call with its shifts. What data decides is followed for one turn, with registers that hold 0."""
+    for step in steps:
+        if isinstance(step, Call):
+            yield step.block, {n: evaluate(shift, registers) for n, shift in step.shifts.items()}
+        elif isinstance(step, Read):
+            registers[step.register] = 0
+        elif isinstance(step, If):
+            is_taken = step.assumption or evaluate(step.condition, registers) > 0
+            yield from _unrolled(step.then if is_taken else step.otherwise, registers)
+        else:
+            for turn in range(1 if step.assumption else evaluate(step.turns, registers)):
+                registers[step.counter] = turn
+                yield from _unrolled(step.body, registers)
+
+
 def accesses(
     builder: Builder, repeated: Callable[[Block], list[Instruction]]
 ) -> Iterator[tuple[Instruction, list[tuple[Role, View]]]]:
@@ -48,7 +67,7 @@ def accesses(
     """
     seen: set[Block] = set()
     repeated = functools.cache(repeated)
-    for block, shifts, _ in builder.calls:
+    for block, shifts in _unrolled(builder.steps, {}):
         again = block in seen
         for instruction in repeated(block) if again else block.instructions:
             operands = instruction.operands()

@@ -9,11 +9,10 @@ from typing import Any, cast
 from ..machine import dtypes
 from ..machine.instruction import Engine, Instruction
 from ..machine.memory import Argument, Memory, Tile, View
-from ..machine.program import Block
-from .builder import TracedCall
+from ..machine.program import Block, Call
 
 
-def encode(calls: Sequence[TracedCall]) -> dict[str, Any]:
+def encode(calls: Sequence[Call]) -> dict[str, Any]:
     """An operand is {"at": [buffer, ...]}: a position in HBM, or with ~ the number of a tile."""
     tiles: dict[Tile, int] = {}
     blocks = {block: number for number, block in enumerate(dict.fromkeys(call.block for call in calls))}
@@ -39,7 +38,7 @@ def encode(calls: Sequence[TracedCall]) -> dict[str, Any]:
     }
 
 
-def decode(content: dict[str, Any], arguments: Sequence[Argument], cores: int) -> list[TracedCall]:
+def decode(content: dict[str, Any], arguments: Sequence[Argument], cores: int) -> list[Call]:
     """The calls, with each position in HBM replaced by the argument that is given for it."""
     kinds = {kind.__name__: kind for kind in declarations()}
     tiles = [
@@ -65,7 +64,7 @@ def decode(content: dict[str, Any], arguments: Sequence[Argument], cores: int) -
 
     blocks = [Block(name, [instruction(*row) for row in rows]) for name, rows in content["blocks"]]
     return [
-        TracedCall(blocks[number], {arguments[n].position: shift for n, shift in shifts}, core % cores)
+        Call(blocks[number], {arguments[n].position: shift for n, shift in shifts}, core % cores)
         for number, shifts, core in content["calls"]
     ]
 

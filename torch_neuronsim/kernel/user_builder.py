@@ -14,11 +14,11 @@ from ..machine.errors import ProgramError, Site, located
 from ..machine.instruction import Engine, Instruction
 from ..machine.isa.dma import DmaCopy, SharedConstant
 from ..machine.memory import Argument, Memory, Tile, View
-from ..machine.program import Block
+from ..machine.program import Block, Call
 from ..machine.targets import Target
 from . import limits
 from .budget import InstructionBudget
-from .builder import LANGUAGE, Builder, TracedCall
+from .builder import LANGUAGE, Builder
 from .checker import Finding, check
 from .coverage import Coverage
 
@@ -56,7 +56,7 @@ class UserKernelBuilder(Builder):
         for place in itertools.product(*map(range, self.grid)):
             self.place = place
             self._requests.clear()
-            self._stages.append([len(self.calls)])
+            self._stages.append([len(self.steps)])
             try:
                 self._count(1)
                 results.append(super().trace(body))
@@ -64,7 +64,7 @@ class UserKernelBuilder(Builder):
                 raise ProgramError(located(_users_line(error), error)).with_traceback(
                     error.__traceback__
                 ) from None
-            self._stages[-1].append(len(self.calls))
+            self._stages[-1].append(len(self.steps))
         if len(self._stages) > 1:
             self._assign_cores()
         return results[0]
@@ -91,7 +91,7 @@ class UserKernelBuilder(Builder):
             super().barrier()
         self._count(1)
         self._close_block()
-        self._stages[-1].append(len(self.calls))
+        self._stages[-1].append(len(self.steps))
 
     def _admit(self, instruction: Instruction) -> None:
         for _, view in instruction.operands() if instruction.engine is Engine.dma else ():
@@ -142,12 +142,12 @@ class UserKernelBuilder(Builder):
                 f"the programs of {self.name} wait for each other {sorted(counts)} times, so one would wait for "
                 "ever; let all of them reach each core_barrier and sendrecv"
             )
-        programs: list[list[list[TracedCall]]] = []
+        calls, programs = self.calls, list[list[list[Call]]]()
         for number, starts in enumerate(self._stages):
             core = number * self.target.cores // len(self._stages)
-            stages = (self.calls[start:stop] for start, stop in itertools.pairwise(starts))
+            stages = (calls[start:stop] for start, stop in itertools.pairwise(starts))
             programs.append([[call._replace(core=core) for call in stage] for stage in stages])
-        self.calls = [call for stage in zip(*programs, strict=True) for calls in stage for call in calls]
+        self.steps = [call for stage in zip(*programs, strict=True) for calls in stage for call in calls]
         if counts != {0}:
             self._programs = [[call.block for stage in stages for call in stage] for stages in programs]
 

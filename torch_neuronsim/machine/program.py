@@ -1,9 +1,13 @@
-"""Programs: lists of calls to shared, straight-line blocks."""
+"""Programs: launches of kernels, which call shared, straight-line blocks. Loops and branches may hold either."""
 
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from . import control
+from .control import If, Index, Loop, Read
 from .dtypes import DType
 from .instruction import Instruction
 from .isa.collective import Collective
@@ -91,19 +95,55 @@ class Origin(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A block, and for each of its arguments a buffer of the program and an offset in elements."""
+    """A block, on its kernel's arguments. `shifts` moves some of them by a number of elements."""
 
     block: Block
-    bases: tuple[tuple[int, int], ...]
+    shifts: Mapping[int, Index] = {}
     # Which of a rank's cores runs it. They communicate only through HBM.
     core: int = 0
 
 
+KernelStep = Call | Read | Loop | If
+
+
+def shifted(steps: Sequence[KernelStep], shifts: Mapping[int, Index]) -> tuple[KernelStep, ...]:
+    """The steps, with some of the kernel's arguments further on."""
+
+    def moved(step: Call | Read) -> Call | Read:
+        if isinstance(step, Read):
+            return step._replace(offset=step.offset + shifts.get(step.buffer, 0))
+        return step._replace(
+            shifts={n: step.shifts.get(n, 0) + shifts.get(n, 0) for n in (*step.shifts, *shifts)}
+        )
+
+    return control.mapped(steps, moved)
+
+
+def calls_in(steps: Sequence[KernelStep]) -> Iterator[Call]:
+    """As they are written."""
+    return (step for step in control.walk(steps) if isinstance(step, Call))
+
+
+@dataclass(eq=False)
+class Body:
+    """A kernel at one set of sizes. Equal launches share it."""
+
+    steps: tuple[KernelStep, ...]
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        return list(dict.fromkeys(call.block for call in calls_in(self.steps)))
+
+
 class Launch(NamedTuple):
-    """One run of a kernel."""
+    """One run of a kernel. Each of its arguments is a buffer of the program, from an offset in elements."""
 
     origin: Origin
-    calls: tuple[Call, ...]
+    bases: tuple[tuple[int, Index], ...]
+    body: Body
+
+
+ProgramStep = Launch | Read | Loop | If
 
 
 @dataclass(eq=False)
@@ -116,26 +156,64 @@ class Program:
     """
 
     buffers: list[Buffer]
-    launches: list[Launch]
+    body: Sequence[ProgramStep]
     inputs: frozenset[int]
     outputs: frozenset[int]
 
-    def calls(self) -> Iterator[Call]:
-        return (call for launch in self.launches for call in launch.calls)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.buffers, self.body, self.inputs, self.outputs)
+
+    @functools.cached_property
+    def launches(self) -> list[Launch]:
+        """As they are written. A launch's number is its place here."""
+        return [step for step in control.walk(self.body) if isinstance(step, Launch)]
+
+    @functools.cached_property
+    def launch_numbers(self) -> dict[int, int]:
+        """By the `id` of each launch."""
+        return {id(launch): number for number, launch in enumerate(self.launches)}
 
     def blocks(self) -> list[Block]:
-        return list(dict.fromkeys(call.block for call in self.calls()))
+        bodies = dict.fromkeys(launch.body for launch in self.launches)
+        return list(dict.fromkeys(block for body in bodies for block in body.blocks))
 
+    @functools.cached_property
     def buffer_spans(self) -> dict[int, list[int]]:
-        """Each buffer's first and last launch."""
+        """Each buffer's first and last launch. One that a loop shares with the outside lives through all of it."""
         spans: dict[int, list[int]] = {}
-        for position, launch in enumerate(self.launches):
-            for buffer in {buffer for call in launch.calls for buffer, _ in call.bases}:
-                spans.setdefault(buffer, [position, position])[1] = position
+        loops, number, last = [], 0, len(self.launches) - 1
+        for step in control.walk(self.body):
+            if isinstance(step, Loop):
+                loops.append(
+                    (number, number + sum(isinstance(x, Launch) for x in control.walk(step.body)) - 1)
+                )
+            for buffer in buffers_named(step):
+                spans.setdefault(buffer, [min(number, last)] * 2)[1] = min(number, last)
+            number += isinstance(step, Launch)
+        for (start, stop), (buffer, span) in itertools.product(loops, spans.items()):
+            is_shared = span[0] < start or span[1] > stop or buffer in self.inputs or buffer in self.outputs
+            if is_shared and span[0] <= stop and span[1] >= start:
+                span[:] = min(span[0], start), max(span[1], stop)
         return spans
 
     def listing(self) -> str:
+        def launch_lines(launch: Launch) -> Iterator[str]:
+            def call_lines(call: Call) -> Iterator[str]:
+                bases = (
+                    f"{buffer}+{offset + call.shifts.get(n, 0)}"
+                    for n, (buffer, offset) in enumerate(launch.bases)
+                )
+                yield f"call {call.block.name}({', '.join(bases)})"
+
+            return control.listing(launch.body.steps, call_lines, lambda n: "{}+{}".format(*launch.bases[n]))
+
         lines = [f"buffer {n}: {buffer.dtype}[{buffer.size}]" for n, buffer in enumerate(self.buffers)]
-        for call in self.calls():
-            lines.append(f"call {call.block.name}({', '.join(f'{b}+{offset}' for b, offset in call.bases)})")
+        lines += control.listing(self.body, launch_lines, str)
         return "\n\n".join(["\n".join(lines), *(block.listing() for block in self.blocks())]) + "\n"
+
+
+def buffers_named(step: ProgramStep) -> list[int]:
+    """By the step itself, and not by what it holds."""
+    if isinstance(step, Launch):
+        return [buffer for buffer, _ in step.bases]
+    return [step.buffer] if isinstance(step, Read) else []

@@ -12,7 +12,7 @@ from ..distributed import channels
 from ..machine import dtypes, patterns
 from ..machine.isa.send import Send
 from ..machine.memory import Argument, View
-from ..machine.program import Block, Buffer, Call, Launch, Origin, Program
+from ..machine.program import Block, Body, Buffer, Call, Launch, Origin, Program
 from ..machine.targets import Target
 from ..runtime import device
 from .scheduler import Pass
@@ -84,9 +84,9 @@ class Message(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _sending(sizes: tuple[int, ...], route: Route) -> Program:
-    views = (View(Argument(0, dtypes.uint8), dtypes.uint8, (size,), (1,)) for size in sizes)
-    blocks = (Block("send", [Send(view, *route)]) for view in views)
-    launch = Launch(Origin("send"), tuple(Call(block, ((n, 0),)) for n, block in enumerate(blocks)))
+    views = (View(Argument(n, dtypes.uint8), dtypes.uint8, (size,), (1,)) for n, size in enumerate(sizes))
+    body = Body(tuple(Call(Block("send", [Send(view, *route)])) for view in views))
+    launch = Launch(Origin("send"), tuple((n, 0) for n in range(len(sizes))), body)
     return Program(
         [Buffer(dtypes.uint8, size) for size in sizes], [launch], frozenset(range(len(sizes))), frozenset()
     )

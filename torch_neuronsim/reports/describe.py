@@ -12,7 +12,7 @@ from ..machine.program import Launch, Origin
 from ..machine.targets import DMA_ENGINES, PARTITIONS, Target
 from ..runtime.events import ProgramRun, WorldRun
 from ..runtime.latency import timing_of
-from ..runtime.occupancy import Held, spans_of
+from ..runtime.occupancy import Held
 from ..simulator.timing.block import BlockTiming
 from ..simulator.timing.timeline import block_timings
 from . import record
@@ -31,7 +31,7 @@ def tensor(held: Held) -> record.Tensor:
         dtype, shape, module = (held.allocation and held.allocation.label) or ("uint8", [held.nbytes], "")
         return record.Tensor(held.kind, dtype, shape, held.nbytes, "", module, "")
     program, source = held.run.program, held.run.source
-    buffer, span = program.buffers[held.buffer], spans_of(program).get(held.buffer)
+    buffer, span = program.buffers[held.buffer], program.buffer_spans.get(held.buffer)
     origin, shape = program.launches[span[0]].origin if span else Origin(""), [buffer.size]
     if source and held.buffer < len(source[0].tensors):
         region, sizes = source
@@ -76,7 +76,7 @@ class Kernels:
 def _lines_run_by(launch: Launch) -> str:
     """From each file, the stretch of source that emitted the launch's instructions."""
     lines: dict[str, set[int]] = {}
-    for block in dict.fromkeys(call.block for call in launch.calls):
+    for block in launch.body.blocks:
         for file, line in (each.site for each in block.instructions if each.site):
             lines.setdefault(file, set()).add(line)
     return "\n".join(
@@ -87,11 +87,11 @@ def _lines_run_by(launch: Launch) -> str:
 
 def program(run: ProgramRun, levels: Sequence[Mapping[str, int]], kernels: Kernels) -> record.Program:
     timing = timing_of(run)
-    ends, launches = [0, *timing.launch_ends_ps], []
-    for n, (launch, kernel) in enumerate(zip(run.program.launches, kernels.of(run), strict=True)):
-        origin, done = launch.origin, timing.launch_usages[n].work
+    ends, numbers, launches = [0, *timing.launch_ends_ps], kernels.of(run), []
+    for place, (n, usage) in enumerate(zip(timing.launches, timing.launch_usages, strict=True)):
+        (_, module, line), time_ps = run.program.launches[n].origin, ends[place + 1] - ends[place]
         held = levels[n]["activations"], levels[n]["scratch"]
-        launches.append(record.Launch(kernel, origin.module, origin.line, ends[n + 1] - ends[n], done, *held))
+        launches.append(record.Launch(numbers[n], module, line, time_ps, usage.work, *held))
     return record.Program(picoseconds(run.target.start_ns), launches)
 
 
@@ -116,7 +116,7 @@ def timeline(runs: Iterable[ProgramRun]) -> record.Timeline:
     calls = [
         [
             record.Call(launch, core, at, number(take))
-            for launch, core, at, take in block_timings(run.program, run.target)
+            for launch, core, at, take in block_timings(run.program, run.target, run.decisions)
         ]
         for run in runs
     ]

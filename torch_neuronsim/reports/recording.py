@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from ..frontend.dynamo import recompiles
 from ..machine.costs import picoseconds
-from ..machine.program import Program
 from ..runtime import events, fit
 from ..runtime.latency import host_times, timing_of
 from ..runtime.occupancy import Occupancy
@@ -33,6 +32,10 @@ def profile_of(log: Sequence[events.Event]) -> Profile:
     return Profile(_Growing(log))
 
 
+def _likeness(run: events.ProgramRun) -> object:
+    return run.program, run.decisions
+
+
 class _Growing:
     """The record of a log as it is now."""
 
@@ -51,10 +54,10 @@ class _Recording:
     def __init__(self, log: Sequence[events.Event]) -> None:
         self.log, self._occupancy, self._host_times = log, Occupancy(log), host_times(log)
         self._runs = self._occupancy.runs
-        # The numbers of each program's runs.
-        self._repeats: dict[Program, list[int]] = {}
+        # The numbers of the runs that are alike.
+        self._repeats: dict[object, list[int]] = {}
         for number, run in enumerate(self._runs):
-            self._repeats.setdefault(run.program, []).append(number)
+            self._repeats.setdefault(_likeness(run), []).append(number)
         self._distinct = [self._runs[numbers[0]] for numbers in self._repeats.values()]
         self._targets = list(dict.fromkeys(run.target for run in self._distinct))
         self._plans = Counter(event.plan for event in self._events(events.PlanRun))
@@ -66,11 +69,11 @@ class _Recording:
     def summary(self) -> dict[str, Any]:
         usage, device_ps, start_up_ps, kernels = Usage(), 0, 0, 0
         for run in self._distinct:
-            timing, times = timing_of(run), len(self._repeats[run.program])
+            timing, times = timing_of(run), len(self._repeats[_likeness(run)])
             usage.add(timing.usage, times)
             device_ps += times * timing.device_ps
             start_up_ps += times * picoseconds(run.target.start_ns)
-            kernels += times * len(run.program.launches)
+            kernels += times * len(timing.launches)
         launch_ps = sum(host.launch_ps for host in self._host_times)
         transfer_ps = sum(host.upload_ps + host.download_ps for host in self._host_times)
         worlds = self._events(events.WorldRun)
@@ -104,6 +107,8 @@ class _Recording:
         added = {
             key: value for each in self._events(events.Annotation) for key, value in each.figures.items()
         }
+        if assumed := [text for run in self._distinct for text in timing_of(run).assumptions]:
+            totals["assumptions"] = list(dict.fromkeys(assumed))
         assert added.keys().isdisjoint(totals), "an annotation would replace one of the runtime's figures"
         return totals | copy.deepcopy(added)
 
@@ -111,7 +116,7 @@ class _Recording:
     def ledger(self) -> record.Ledger:
         kernels, occupancy = describe.Kernels(), self._occupancy
         programs = [
-            describe.program(run, occupancy.levels(occupancy.fullest(self._repeats[run.program])), kernels)
+            describe.program(run, occupancy.levels(occupancy.fullest(self._repeats[_likeness(run)])), kernels)
             for run in self._distinct
         ]
         numbers = {program: number for number, program in enumerate(self._repeats)}
@@ -122,7 +127,7 @@ class _Recording:
             list(map(describe.chip, self._targets)),
             kernels.listed,
             programs,
-            [record.Run(numbers[run.program], x.upload_ps, x.launch_ps, x.download_ps) for run, x in runs],
+            [record.Run(numbers[_likeness(run)], x.upload_ps, x.launch_ps, x.download_ps) for run, x in runs],
             sorted(tensors, key=lambda tensor: -tensor.nbytes),
             self._fallbacks(),
             [record.Recompile(*cause) for cause in causes],
@@ -134,7 +139,7 @@ class _Recording:
         found = (
             record.Advice("{}:{}".format(*each.site), each.kind, len(numbers) * each.wasted_ps, each.text)
             for run, numbers in zip(self._distinct, self._repeats.values(), strict=True)
-            for each in advise(run.program, run.target)
+            for each in advise(run.program, run.target, run.decisions)
         )
         return sorted(found, key=lambda each: -each.wasted_ps)
 

@@ -24,6 +24,7 @@ _COSTLIEST = 8
 def verdict(summary: Mapping[str, Any]) -> list[str]:
     """Sentences on what the host did, on whether the rest fits, and on its speed."""
     sentences = [_fit(summary), _speed(summary)] if summary["target"] else ["Nothing ran on a device."]
+    sentences += [f"It assumes {text}." for text in summary.get("assumptions", ())]
     if summary["host_ops"]:
         sentences.insert(0, host_ops_notice(f"{op} x{count}" for op, count in summary["host_ops"].items()))
     return sentences
@@ -70,7 +71,9 @@ def facts(summary: Mapping[str, Any], chips: Sequence[Chip]) -> dict[str, str]:
 
 
 def added(summary: Mapping[str, Any]) -> dict[str, str]:
-    return dict(figure(name, value) for name, value in summary.items() if name not in Totals._fields)
+    return dict(
+        figure(name, value) for name, value in summary.items() if name not in (*Totals._fields, "assumptions")
+    )
 
 
 def _described(chip: Chip) -> str:

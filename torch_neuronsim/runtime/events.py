@@ -12,6 +12,7 @@ from ..compiler.sizes import Bindings
 from ..distributed.timeline import Schedule
 from ..machine.program import Program
 from ..machine.targets import Target
+from ..simulator.timing.timeline import Decisions
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +33,8 @@ class Allocation:
 class ProgramRun(NamedTuple):
     """`weights` and `tensors` have the allocation behind each input and output buffer. `new` are made for this run.
 
-    `source` is what the program was bound from, unless it is a kernel that ran by itself.
+    `source` is what the program was bound from, unless it is a kernel that ran by itself. `decisions` are those that
+    data made about its loops and branches, and None if it was not executed.
     """
 
     program: Program
@@ -41,6 +43,7 @@ class ProgramRun(NamedTuple):
     tensors: Mapping[int, Allocation] = {}
     new: Sequence[Allocation] = ()
     source: tuple[Region, Bindings] | None = None
+    decisions: Decisions = None
 
 
 class LoadRun(NamedTuple):

@@ -5,20 +5,23 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..distributed import timeline
+from ..lru import LRUCache
 from ..machine.costs import picoseconds
 from ..machine.isa.collective import Collective
 from ..machine.program import Program
-from ..simulator.timing.timeline import Timing, simulate
+from ..simulator.timing.timeline import Decisions, Timing, simulate
 from . import events
 from .occupancy import Occupancy
 
-_timings: weakref.WeakKeyDictionary[Program, Timing] = weakref.WeakKeyDictionary()
+_timings: weakref.WeakKeyDictionary[Program, LRUCache[Decisions, Timing]] = weakref.WeakKeyDictionary()
+_TIMINGS_A_PROGRAM = 256
 
 
 def timing_of(run: events.ProgramRun | events.LoadRun | events.SendRun) -> Timing:
+    decisions = getattr(run, "decisions", None)
     if run.program not in _timings:
-        _timings[run.program] = simulate(run.program, run.target)
-    return _timings[run.program]
+        _timings[run.program] = LRUCache(_TIMINGS_A_PROGRAM)
+    return _timings[run.program].get(decisions, lambda: simulate(run.program, run.target, decisions))
 
 
 @dataclass
@@ -71,16 +74,15 @@ def rank_steps(log: Sequence[events.Event], rank: int) -> list[timeline.Step]:
                 for at_ps, group in _collectives(event, rank):
                     steps += [timeline.Compute(phase, at_ps - done_ps, held), timeline.Collective(group)]
                     done_ps = at_ps
-                steps.append(
-                    timeline.Compute(phase, timing.launch_ends_ps[-1] - done_ps + host.download_ps, held)
-                )
+                end_ps = max(timing.launch_ends_ps, default=0) + host.download_ps
+                steps.append(timeline.Compute(phase, end_ps - done_ps, held))
     return steps
 
 
 def _collectives(run: events.ProgramRun, rank: int) -> Iterator[tuple[int, tuple[int, ...]]]:
     """When the rank reaches each collective of the program, and its group there."""
-    starts = [0, *timing_of(run).launch_ends_ps]
-    for start_ps, launch in zip(starts, run.program.launches, strict=False):
-        for call in launch.calls:
-            if call.block.is_collective and isinstance(collective := call.block.instructions[0], Collective):
+    timing = timing_of(run)
+    for start_ps, number in zip([0, *timing.launch_ends_ps], timing.launches, strict=False):
+        for block in run.program.launches[number].body.blocks:
+            if block.is_collective and isinstance(collective := block.instructions[0], Collective):
                 yield from ((start_ps, group) for group in collective.groups if rank in group)

@@ -6,7 +6,7 @@ again whenever a hash of the weights' contents changes.
 """
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -14,7 +14,7 @@ import xxhash
 from ..machine import fabric
 from ..machine.isa.dma import DmaCopy
 from ..machine.memory import Argument
-from ..machine.program import Launch, Program
+from ..machine.program import Call, Launch, Program, buffers_named
 from ..machine.targets import Target
 from ..simulator.execute.alias import Alias
 from .device import core_for
@@ -30,19 +30,17 @@ class Loaded(NamedTuple):
 class Loader:
     def __init__(self, program: Program, target: Target) -> None:
         self._target = target
-        uses = Counter(
-            b for launch in program.launches for b in {b for c in launch.calls for b, _ in c.bases}
-        )
+        uses = Counter(buffer for launch in program.launches for buffer in set(buffers_named(launch)))
         self._copies: dict[int, tuple[int, Alias]] = {}
         computed = []
-        for launch in program.launches:
-            copy = _as_copy(launch, target)
+        for launch in program.body:
+            copy = _as_copy(launch, target) if isinstance(launch, Launch) else None
             if copy and copy[0] in program.outputs and uses[copy[0]] == 1 and copy[1] in program.inputs:
                 self._copies[copy[0]] = copy[1:]
             else:
                 computed.append(launch)
         self._rest = Program(program.buffers, computed, program.inputs, program.outputs - self._copies.keys())
-        self._hashed = sorted(program.inputs & self._rest.buffer_spans().keys())
+        self._hashed = sorted(program.inputs & self._rest.buffer_spans.keys())
         self._latest: dict[int, tuple[bytes, dict[int, Loaded]]] = {}  # by rank
 
     def load(self, weights: dict[int, torch.Tensor]) -> dict[int, Loaded]:
@@ -68,8 +66,11 @@ class Loader:
 
 def _as_copy(launch: Launch, target: Target) -> tuple[int, int, Alias] | None:
     """The buffer written, the buffer read and their alias, if the launch is one DMA that keeps the bits."""
-    block, bases, _ = launch.calls[0]
-    copy = block.instructions[0] if len(launch.calls) == len(block.instructions) == 1 else None
+    call, *others = launch.body.steps
+    if others or not isinstance(call, Call) or call.shifts or len(call.block.instructions) > 1:
+        return None
+    bases: Any = launch.bases
+    (copy,) = call.block.instructions
     if not isinstance(copy, DmaCopy) or copy.moved(target) is None:
         return None
     dst, src = copy.dst.buffer, copy.src.buffer

@@ -1,19 +1,15 @@
 """How full HBM is during each program run of a log."""
 
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from ..compiler.plan import Role
-from ..machine.program import Program
 from .events import Allocation, Event, Free, ProgramRun, Resident
 
 SCRATCH = "scratch"
 _KINDS = (*map(str, Role), SCRATCH)
-
-_spans: weakref.WeakKeyDictionary[Program, dict[int, list[int]]] = weakref.WeakKeyDictionary()
 
 
 class Held(NamedTuple):
@@ -118,7 +114,7 @@ class Occupancy:
     def _transients(self, number: int) -> Iterator[_Transient]:
         run, passing = self.runs[number], self._passing(number)
         program, end = run.program, len(run.program.launches) - 1
-        for buffer, (first, last) in spans_of(program).items():
+        for buffer, (first, last) in program.buffer_spans.items():
             is_input, is_output = buffer in program.inputs, buffer in program.outputs
             if buffer in passing or not (buffer in run.tensors or buffer in run.weights):
                 kind = SCRATCH if first == last and not is_input and not is_output else Role.ACTIVATION
@@ -169,12 +165,6 @@ class Occupancy:
         for buffer, kind, first, last in self._transients(number):
             if first <= totals.index(max(totals)) <= last:
                 yield Held(kind, run.program.buffers[buffer].nbytes, run, buffer, None)
-
-
-def spans_of(program: Program) -> dict[int, list[int]]:
-    if program not in _spans:
-        _spans[program] = program.buffer_spans()
-    return _spans[program]
 
 
 def _total(changes: Iterable[tuple[Allocation, int]]) -> Counter[str]:

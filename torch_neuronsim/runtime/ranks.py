@@ -34,6 +34,6 @@ def run_ranks(
 
 
 def _programs(log: Sequence[events.Event]) -> tuple[object, ...]:
-    """Ranks that were compiled apart share their blocks."""
+    """Ranks that were compiled apart share their kernels."""
     runs = (event for event in log if isinstance(event, events.ProgramRun))
-    return tuple(tuple(run.program.calls()) for run in runs)
+    return tuple((run.decisions, *(launch.body for launch in run.program.launches)) for run in runs)

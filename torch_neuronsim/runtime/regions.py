@@ -58,10 +58,10 @@ class RegionRunner:
                 )
         else:
             outputs = {buffer: _allocate(specs[buffer], sizes) for buffer in region.outputs}
-            if not dry:
-                self._execute(program, inputs | outputs, sizes)
+            decisions = None if dry else self._execute(program, inputs | outputs, sizes)
             if program.launches:
-                self._account(program, inputs, outputs, sizes, is_backward)
+                run = self._account(program, inputs, outputs, is_backward)
+                events.emit(run._replace(source=(region, sizes), decisions=decisions))
         slots.update((specs[buffer].slot, value) for buffer, value in outputs.items())
 
     def _bind(self, sizes: Bindings) -> tuple[Program, Loader | None]:
@@ -76,22 +76,17 @@ class RegionRunner:
     def _flatten(self, program: Program, values: dict[int, Any], sizes: Bindings) -> dict[int, torch.Tensor]:
         return {b: _flat(x, self._region.tensors[b], program.buffers[b], sizes) for b, x in values.items()}
 
-    def _execute(self, program: Program, values: dict[int, Any], sizes: Bindings) -> None:
+    def _execute(self, program: Program, values: dict[int, Any], sizes: Bindings) -> tuple[int, ...]:
         prepared = {buffer: x.loaded for buffer, x in values.items() if isinstance(x, _Prepared) and x.loaded}
         aliases = {buffer: loaded.alias for buffer, loaded in prepared.items() if loaded.alias}
         buffers = self._flatten(program, values, sizes)
         with without_dispatch_modes():
-            device.core_for(self._toolchain.target).run(program, buffers, aliases, self._rounding)
+            return device.core_for(self._toolchain.target).run(program, buffers, aliases, self._rounding)
 
     def _account(
-        self,
-        program: Program,
-        inputs: dict[int, Any],
-        outputs: dict[int, Any],
-        sizes: Bindings,
-        is_backward: bool,
-    ) -> None:
-        """Enter the run in the record of HBM, and tell the logs."""
+        self, program: Program, inputs: dict[int, Any], outputs: dict[int, Any], is_backward: bool
+    ) -> events.ProgramRun:
+        """Enter the run in the record of HBM."""
         specs, weights = self._region.tensors, {}
         tensors = {buffer: hbm.written(x, program.buffers[buffer].nbytes) for buffer, x in outputs.items()}
         new = list(tensors.values())
@@ -106,9 +101,7 @@ class RegionRunner:
         hbm.note_update([value for buffer, value in inputs.items() if specs[buffer].role is Role.STATE])
         # A long log would otherwise hold a mapping of every weight for each run.
         shared = self._weights = self._weights if weights == self._weights else weights
-        events.emit(
-            events.ProgramRun(program, self._toolchain.target, shared, tensors, new, (self._region, sizes))
-        )
+        return events.ProgramRun(program, self._toolchain.target, shared, tensors, new)
 
 
 def _allocate(spec: TensorSpec, sizes: Bindings) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """Loops over tiles, and over steps that share a block."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from torch_neuronsim.kernel import builder
+from torch_neuronsim.machine.control import Affine, Assumption, Index
 from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.targets import Target
 
@@ -39,3 +41,24 @@ def as_slice(span: range) -> slice:
 def shared(steps: Sequence[_Step], locate: Callable[[_Step], tuple[Hashable, Starts]]) -> Iterator[_Step]:
     """See `Builder.shared`."""
     return builder.current().shared(steps, locate)
+
+
+def loop(count: Index, assumption: Assumption | None = None) -> AbstractContextManager[Affine]:
+    """See `Builder.loop`, and likewise for the functions below."""
+    return builder.current().loop(count, assumption)
+
+
+def when(condition: Index, assumption: Assumption | None = None) -> AbstractContextManager[None]:
+    return builder.current().when(condition, assumption)
+
+
+def read(element: View, offset: Index = 0) -> Affine:
+    return builder.current().read(element, offset)
+
+
+def moved(*shifts: tuple[View | None, Index]) -> AbstractContextManager[None]:
+    return builder.current().moved((view, shift) for view, shift in shifts if view)
+
+
+def on_core(core: int) -> AbstractContextManager[None]:
+    return builder.current().on_core(core)

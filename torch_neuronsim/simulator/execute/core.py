@@ -7,16 +7,17 @@ import functools
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ...machine.control import If, Read, evaluate, walk
 from ...machine.dependences import overlaps_itself
 from ...machine.dtypes import DType
 from ...machine.errors import AssertionFault, DivisionFault, IndexFault
 from ...machine.instruction import Generators, Meaning, copy
 from ...machine.memory import Argument, Memory, View
-from ...machine.program import Block, Call, Program
+from ...machine.program import Block, Call, Launch, Program, buffers_named
 from ...machine.targets import PARTITIONS, Target
 from ...machine.verify import capacity
 from . import merge
@@ -28,6 +29,21 @@ _HbmOperand = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
 _Bound = list[tuple[Meaning, list[Any], list[_HbmOperand]]]
 # Arguments that are read through an alias, with the alias.
 _Redirection = tuple[tuple[int, Alias], ...]
+_Bases = Sequence[tuple[int, int]]
+
+
+class _Run(NamedTuple):
+    """One run of a program. `decisions` has the turns of each loop, and each condition, that depended on data."""
+
+    program: Program
+    hbm: dict[int, torch.Tensor]
+    aliases: dict[int, Alias]
+    decisions: list[int]
+
+    def materialize(self, buffer: int) -> None:
+        if buffer in self.aliases:
+            size = self.program.buffers[buffer].size
+            self.hbm[buffer] = _copy_out(self.hbm[buffer], self.aliases.pop(buffer), size)
 
 
 class Core:
@@ -58,56 +74,83 @@ class Core:
         hbm: dict[int, torch.Tensor],
         aliases: Mapping[int, Alias] | None = None,
         rounding: torch.Generator | None = None,
-    ) -> None:
-        """Execute a program on flat tensors, one for each of its inputs and outputs.
+    ) -> tuple[int, ...]:
+        """Execute a program on flat tensors, one for each of its inputs and outputs, and return what data decided.
 
         Where `aliases` has a buffer, `hbm` holds the alias's source in its place. Casts round stochastically
         if there is a generator for `rounding`.
         """
-        hbm, aliases = dict(hbm), dict(aliases or {})
+        run = _Run(program, dict(hbm), dict(aliases or {}), [])
         with self._lock, torch.inference_mode(), torch.autocast("cpu", enabled=False):
             self._generators.rounding, self._generators.warned = rounding, set()
-            for launch, (allocated, freed) in zip(program.launches, _allocations(program), strict=True):
+            registers: dict[int, int] = {}
+            whole = [(buffer, 0) for buffer in range(len(program.buffers))]
+            for step, (allocated, freed) in zip(program.body, _allocations(program), strict=True):
                 for buffer in allocated:
                     dtype, size = program.buffers[buffer]
-                    hbm[buffer] = torch.empty(size, dtype=dtype.storage)
-                try:
-                    for call in launch.calls:
-                        self._call(call, program, hbm, aliases)
-                except (IndexFault, DivisionFault, AssertionFault) as fault:
-                    where = launch.origin.line or f"kernel {launch.origin.kernel}"
-                    raise type(fault)(f"{fault}, at {where}") from None
+                    run.hbm[buffer] = torch.empty(size, dtype=dtype.storage)
+                self._execute([step], whole, registers, run)
                 for buffer in freed:
-                    del hbm[buffer]
+                    del run.hbm[buffer]
+        return tuple(run.decisions)
 
-    def _call(
-        self, call: Call, program: Program, hbm: dict[int, torch.Tensor], aliases: dict[int, Alias]
-    ) -> None:
+    def _execute(self, steps: Sequence[Any], bases: _Bases, registers: dict[int, int], run: _Run) -> None:
+        for step in steps:
+            if isinstance(step, Call):
+                moved = list(bases)
+                for n, shift in step.shifts.items():
+                    moved[n] = bases[n][0], bases[n][1] + evaluate(shift, registers)
+                self._call(step.block, moved, run)
+            elif isinstance(step, Launch):
+                try:
+                    self._execute(
+                        step.body.steps, [(b, evaluate(at, registers)) for b, at in step.bases], {}, run
+                    )
+                except (IndexFault, DivisionFault, AssertionFault) as fault:
+                    where = step.origin.line or f"kernel {step.origin.kernel}"
+                    raise type(fault)(f"{fault}, at {where}") from None
+            elif isinstance(step, Read):
+                buffer, base = bases[step.buffer]
+                run.materialize(buffer)
+                registers[step.register] = int(run.hbm[buffer][base + evaluate(step.offset, registers)])
+            elif isinstance(step, If):
+                is_taken = evaluate(step.condition, registers) > 0
+                run.decisions.extend([int(is_taken)] if step.assumption else [])
+                self._execute(step.then if is_taken else step.otherwise, bases, registers, run)
+            else:
+                # Its count comes before the decisions of its body, and is known only after them.
+                place, registers[step.counter] = len(run.decisions), 0
+                while registers[step.counter] < evaluate(step.turns, registers):
+                    self._execute(step.body, bases, registers, run)
+                    registers[step.counter] += 1
+                run.decisions[place:place] = [registers[step.counter]] if step.assumption else []
+
+    def _call(self, block: Block, bases: _Bases, run: _Run) -> None:
+        hbm, aliases = run.hbm, run.aliases
         # An alias is shifted so that the block's offsets, which start at its base, apply as they are.
         redirection = tuple(
             (position, aliases[buffer]._replace(offset=aliases[buffer].offset - base))
-            for position, (buffer, base) in enumerate(call.bases)
+            for position, (buffer, base) in enumerate(bases)
             if buffer in aliases
         )
-        steps = self._bind(call.block, redirection)
+        steps = self._bind(block, redirection)
         if steps is None:
             for position, _ in redirection:
-                if (buffer := call.bases[position][0]) in aliases:
-                    hbm[buffer] = _copy_out(hbm[buffer], aliases.pop(buffer), program.buffers[buffer].size)
-            steps = self._bind(call.block, ())
+                run.materialize(bases[position][0])
+            steps = self._bind(block, ())
         assert steps is not None
-        tensors = [hbm[buffer] for buffer, _ in call.bases]
-        bases = [
+        tensors = [hbm[buffer] for buffer, _ in bases]
+        starts = [
             tensor.storage_offset() + (0 if buffer in aliases else base)
-            for tensor, (buffer, base) in zip(tensors, call.bases, strict=True)
+            for tensor, (buffer, base) in zip(tensors, bases, strict=True)
         ]
-        with self._unlocked() if call.block.is_collective else contextlib.nullcontext():
+        with self._unlocked() if block.is_collective else contextlib.nullcontext():
             for meaning, operands, in_hbm in steps:
                 if in_hbm:
                     operands = operands.copy()
                     for place, argument, shape, strides, offset in in_hbm:
                         operands[place] = tensors[argument].as_strided(
-                            shape, strides, bases[argument] + offset
+                            shape, strides, starts[argument] + offset
                         )
                 meaning(*operands)
 
@@ -179,10 +222,14 @@ _known_allocations: weakref.WeakKeyDictionary[Program, Sequence[tuple[list[int],
 
 
 def _allocations(program: Program) -> Sequence[tuple[list[int], list[int]]]:
-    """For each launch, the buffers to make before it and those to free after it."""
+    """For each step of the program's body, the buffers to make before it and those to free after it."""
     if program not in _known_allocations:
-        changes: list[tuple[list[int], list[int]]] = [([], []) for _ in program.launches]
-        for buffer, (first, last) in program.buffer_spans().items():
+        spans: dict[int, list[int]] = {}
+        for place, step in enumerate(program.body):
+            for buffer in (buffer for inner in walk([step]) for buffer in buffers_named(inner)):
+                spans.setdefault(buffer, [place, place])[1] = place
+        changes: list[tuple[list[int], list[int]]] = [([], []) for _ in program.body]
+        for buffer, (first, last) in spans.items():
             if buffer not in program.inputs and buffer not in program.outputs:
                 changes[first][0].append(buffer)
                 changes[last][1].append(buffer)

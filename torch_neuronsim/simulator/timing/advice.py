@@ -16,7 +16,7 @@ from ...machine.memory import Memory
 from ...machine.program import Program
 from ...machine.targets import DMA_ENGINES, PARTITIONS, Target
 from .block import BlockTiming
-from .timeline import block_timings
+from .timeline import Decisions, block_timings
 
 # A remark is made of a line that wastes this much of the kernels' time, on a unit with this much of the busiest's load.
 _MIN_WASTED_SHARE = 0.1
@@ -40,13 +40,13 @@ class _Waste(NamedTuple):
     unit: Engine | None
 
 
-def advise(program: Program, target: Target) -> list[Advice]:
+def advise(program: Program, target: Target, decisions: Decisions = None) -> list[Advice]:
     """Generated kernels get none, unless they were checked."""
     if not any(each.checked for block in program.blocks() for each in block.instructions):
         return []
     repeats: Counter[BlockTiming] = Counter()
     spans: dict[int, tuple[int, int]] = {}
-    for launch, _, at, timing in block_timings(program, target):
+    for launch, _, at, timing in block_timings(program, target, decisions):
         if any(each.checked for each in timing.instructions):
             repeats[timing] += 1
             start, end = at + min(timing.starts), at + max(timing.ends)
