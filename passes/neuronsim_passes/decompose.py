@@ -28,7 +28,7 @@ def decompose(module: GraphModule, context: Context) -> None:
             continue
         rule = _rule(node, context) if refusal(node, context) else split_reduction(node)
         if rule and not is_forced_to_host(node, context) and not unsupported_operands(node, known):
-            pending += [new for new in _expand(module, node, rule, context) if new.op == "call_function"]
+            pending += [new for new in expand(module, node, rule, context) if new.op == "call_function"]
 
 
 def _rule(node: Node, context: Context) -> Callable[..., Any] | None:
@@ -38,7 +38,7 @@ def _rule(node: Node, context: Context) -> Callable[..., Any] | None:
     return context.toolchain.decompositions.get(op, op.decompose if is_composite(op) else None)
 
 
-def _expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: Context) -> list[Node]:
+def expand(module: GraphModule, node: Node, rule: Callable[..., Any], context: Context) -> list[Node]:
     """Put the rule's ops in the node's place, and return them. A rule may decline with NotImplemented."""
 
     def apply(*values: Any) -> Any:

@@ -76,12 +76,17 @@ def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int, abre
 
 
 def matmul(
-    a: View, b: View, walked: Sequence[View], live: int = 1, dtype: DType | None = None
+    a: View,
+    b: View,
+    walked: Sequence[View],
+    live: int = 1,
+    dtype: DType | None = None,
+    load: Callable[..., View] = Matrix.load_folded,
 ) -> Iterator[tuple[Window, View]]:
     """The tiles of a @ b, for [M, K] and [K, N] or for batches of them.
 
     The windows lie on the `walked` tensors, which have the product's shape. A `dtype` narrows the operands.
-    Without one, `b` is multiplied in the dtype of `a`.
+    Without one, `b` is multiplied in the dtype of `a`. `load` brings in each chunk of an operand.
     """
     if a.ndim == 2:
         a, b = a.expand_dim(0), b.expand_dim(0)
@@ -119,7 +124,7 @@ def matmul(
     for group, band, stripe in shared(list(steps), locate):
         for batch in group:
             left, right = Matrix.of(a[batch], depth).transposed, Matrix.of(b[batch], columns)
-            for lanes, panel, sums in _multiply(left, right, band, stripe, depth, blocking, dtype):
+            for lanes, panel, sums in _multiply(left, right, band, stripe, depth, blocking, dtype, load):
                 yield (
                     Window(tiling, range(batch * rows + lanes.start, batch * rows + lanes.stop), panel),
                     sums,
@@ -134,12 +139,13 @@ def _multiply(
     depth: int,
     blocking: _Blocking,
     dtype: DType | None,
+    load: Callable[..., View],
 ) -> Iterator[tuple[range, range, View]]:
     """Both matrices have the summed axis as their rows."""
 
     def loader(matrix: Matrix, stays: bool) -> Callable[[range, range], View]:
-        load = functools.partial(matrix.load_folded, dtype=dtype or left.tensor.dtype, exact=dtype is None)
-        return functools.cache(load) if stays else load
+        chunk = functools.partial(load, matrix, dtype=dtype or left.tensor.dtype, exact=dtype is None)
+        return functools.cache(chunk) if stays else chunk
 
     stationary = loader(left, blocking.left_stays)
     groups = first_groups = pieces(band, LANES * (1 if blocking.right_stays else _OPEN_SUMS))
