@@ -17,6 +17,13 @@ EDGES = (1, 5, 16, 127, 128, 129, 511, 512, 513)
 TOO_LONG_FOR_SBUF = (33_000, 70_001)
 MOST_ELEMENTS = 300_000
 HOST_OP = "aten::flip"
+NAMES = {"torch": torch, "F": torch.nn.functional, "grouped_mm": torch.nn.functional.grouped_mm}
+
+
+def grouped_mm_in_any_dtype(rows, experts, offs):
+    return torch.cat(
+        [part @ expert for part, expert in zip(rows.tensor_split(offs.tolist()), experts, strict=False)]
+    )
 
 
 class Input(NamedTuple):
@@ -46,7 +53,7 @@ class Variable:
 
 
 class Program:
-    def __init__(self, seed, dtype=torch.float32, writes=True, host_ops=False):
+    def __init__(self, seed, dtype=torch.float32, writes=True, host_ops=False, experts=False):
         self.random, self.dtype = random.Random(seed), dtype
         self.inputs, self.variables, self.lines = {}, [], []
         shape = [self.random.choice(SMALL if self.chance(0.5) else EDGES) for _ in range(self.between(1, 4))]
@@ -58,7 +65,7 @@ class Program:
         steps = [self.unary, self.binary, self.view, self.reduction] * 3
         steps += [self.binary, self.along_rows, self.product, self.movement, self.exact_op, self.cast] * 2
         steps += [self.lookup, self.stencil, self.attention, self.integer_op]
-        steps += [self.write] * 3 * writes + [self.host_op] * 3 * host_ops
+        steps += [self.write] * 3 * writes + [self.host_op] * 3 * host_ops + [self.experts] * 8 * experts
         length = self.between(3, 14)
         while len(self.lines) < length:
             self.add(self.random.choice(steps))
@@ -71,13 +78,13 @@ class Program:
 
     def function(self, wide=False):
         """If `wide`, every float is a float64."""
-        names = {"torch": torch, "F": torch.nn.functional}
+        names = NAMES | ({"grouped_mm": grouped_mm_in_any_dtype} if wide else {})
         widened = re.sub(r"torch\.b?float\d+", "torch.float64", self.source).replace(".float()", ".double()")
         exec(widened if wide else self.source, names)
         return names["program"]
 
-    def arguments(self, resized=None, wide=False):
-        torch.manual_seed(0)
+    def arguments(self, resized=None, wide=False, seed=0):
+        torch.manual_seed(seed)
         made = [spec.make(resized or {}) for spec in self.inputs.values()]
         return [x.double() if wide and x.is_floating_point() else x for x in made]
 
@@ -92,7 +99,7 @@ class Program:
         """Keep the step's line if eager takes it."""
         x = self.variables[-1] if self.chance(0.6) else self.random.choice(self.variables)
         text, exact = step(x)
-        names = {"torch": torch, "F": torch.nn.functional} | {v.name: v.tensor for v in self.variables}
+        names = NAMES | {v.name: v.tensor for v in self.variables}
         try:
             tensor = eval(text, names)
         except (RuntimeError, IndexError):
@@ -232,6 +239,20 @@ class Program:
             case 2 if batch and batch[-1] * math.prod(batch) < MOST_ELEMENTS:
                 return f"{x} @ {x}.mT / {depth}", False
         return f"{x} @ ({self.new_input((depth, width), dtype)} * {scale})", False
+
+    def experts(self, x):
+        """The routing comes from an input's values. PyTorch wants bfloat16, in rows of a multiple of 16 bytes."""
+        if not x.tensor.dim() or x.tensor.shape[-1] > 513:
+            return self.unary(x)
+        count, depth, width = self.pick(1, 2, 7, 32), x.tensor.shape[-1], self.pick(8, 24, 136)
+        pad = f"(0, 8 - {x}.shape[-1] % 8)"
+        rows = f"F.pad({x}.to(torch.bfloat16).reshape(-1, {x}.shape[-1]), {pad}).contiguous()"
+        weights = f"F.pad({self.new_input((count, width, depth), torch.bfloat16)}, {pad}).contiguous().mT"
+        choices = self.new_input([self.pick(1, 5, 16)], torch.int64)
+        routing = f"{choices}[torch.arange({x}.numel() // {x}.shape[-1]) % len({choices})] % {count}"
+        ends = f"({routing}).float().histc({count}, 0, {count}).cumsum(0).int()"
+        product = f"grouped_mm({rows}, {weights}{self.pick('', '.contiguous()')}, offs={ends})"
+        return f"({product}.flatten() * {depth**-0.5:.3}).view(*{x}.shape[:-1], -1)", False
 
     def movement(self, x):
         axis = self.axis(x)

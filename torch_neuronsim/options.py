@@ -39,6 +39,7 @@ class Options:
     saturate_infinity: bool = False
     native_int64: Literal["default", "enabled", "disabled", None] = None
     implicit_integer_downcast: str | None = None
+    expert_skew: float = 0.0
 
     fallback: Literal["warn", "allow", "error"] = "warn"
     ops_to_partition: tuple[str, ...] = ()
@@ -72,6 +73,8 @@ class Options:
         share = self.model_support_percentage_threshold
         if not 0 <= share <= 1:
             raise OptionError(f"model_support_percentage_threshold is {share}; give a fraction from 0 to 1.")
+        if not 0 <= self.expert_skew <= 100:
+            raise OptionError(f"expert_skew is {self.expert_skew}; give 0 for an even routing, or up to 100.")
         for op in self.downcast_ops() - set(_DOWNCAST_OPS):
             raise OptionError(
                 f"implicit_integer_downcast has {op!r}, and takes 'all', 'none' or ops with commas between them. "

@@ -16,6 +16,7 @@ from .fuse import fuse
 from .narrow_writes import narrow_writes
 from .partition import partition
 from .prepare_weights import prepare_weights
+from .route_experts import route_experts
 from .simplify import simplify
 from .trim_attention import trim_attention
 
@@ -29,6 +30,7 @@ def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
 @hookimpl
 def neuronsim_graph_passes() -> list[GraphPass]:
     return [
+        GraphPass("route_experts", route_experts, before=("decompose",)),
         GraphPass("decompose", _downcast_and_decompose),
         GraphPass("simplify", simplify, after=("decompose",)),
         GraphPass("trim_attention", trim_attention, after=("simplify",), before=("partition",)),

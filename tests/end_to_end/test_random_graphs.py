@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -30,34 +31,37 @@ def tolerance(want, dtype):
     }
 
 
-def agrees_with_eager(seed):
+def agrees_with_eager(seed, experts=False):
     choose = random.Random(seed).choice
     dtype = choose([torch.float32] * 4 + [torch.bfloat16, torch.float16])
     backward, dynamic, host_ops = (choose([False, False, False, True]) for _ in range(3))
     target = choose(["trn1", "trn2", "trn3", "inf2"])
     cores = choose([1, 1, 2]) if target == "trn2" else 1
-    program = Program(seed, dtype, writes=not backward, host_ops=host_ops)
+    dtype = torch.bfloat16 if experts else dtype
+    program = Program(seed, dtype, writes=not backward, host_ops=host_ops, experts=experts)
     print(f"# {seed=} {target=} {cores=} {backward=} {dynamic=}\n{program}")
 
     options = {"target": target, "fallback": "allow", "ops_to_partition": [HOST_OP] * host_ops}
     options["logical_nc_config"] = cores
     eager = program.function()
     compiled = torch.compile(eager, backend="neuronsim", fullgraph=True, dynamic=dynamic, options=options)
-    for resized in [{}, program.growth()][: 1 + dynamic]:
+    # Other values give another routing.
+    for resized, values in [({}, 0), *[({}, 1)] * experts, *[(program.growth(), 0)] * dynamic]:
+        arguments = functools.partial(program.arguments, resized, seed=values)
         try:
-            wanted = run(eager, program.arguments(resized), backward)
+            wanted = run(eager, arguments(), backward)
         except RuntimeError:
             # The program may tie the size to another, as a reshape does.
             assert resized
             continue
         with torch_neuronsim.profile() as profile:
-            results = run(compiled, program.arguments(resized), backward)
+            results = run(compiled, arguments(), backward)
         on_host = set(profile.summary()["host_ops"])
         assert on_host <= ({"aten.flip"} if host_ops else set()), on_host
         for position, (got, want) in enumerate(zip(results, wanted, strict=True)):
             if want.is_floating_point() and not torch.allclose(got, want, **tolerance(want, dtype)):
                 # Eager may be the one that has strayed: its sums round, and overflow, in the narrow dtype.
-                exact = run(program.function(wide=True), program.arguments(resized, wide=True), backward)
+                exact = run(program.function(wide=True), arguments(wide=True), backward)
                 want = exact[position].to(want.dtype)
             torch.testing.assert_close(got, want, **tolerance(want, dtype))
 
@@ -67,9 +71,14 @@ def test_a_random_graph_agrees_with_eager(seed):
     agrees_with_eager(seed)
 
 
+@pytest.mark.parametrize("seed", [2, 6, 8, 11])
+def test_a_random_graph_with_experts_agrees_with_eager(seed):
+    agrees_with_eager(seed, experts=True)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("hundred", range(100))
 def test_ten_thousand_random_graphs_agree_with_eager(hundred):
     for seed in range(100 * hundred, 100 * hundred + 100):
         torch.compiler.reset()
-        agrees_with_eager(seed)
+        agrees_with_eager(seed, experts=seed % 10 == 0)

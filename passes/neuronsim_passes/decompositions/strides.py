@@ -27,11 +27,11 @@ def with_strides_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result
         if op in _FORMAT_KEEPERS:
             like = like.contiguous(memory_format=suggest_memory_format(args[0]))
     if isinstance(result, Tensor):
-        return _laid_out(result, like)
-    return tuple(_laid_out(*pair) for pair in zip(result, like, strict=True))
+        return laid_out(result, like)
+    return tuple(laid_out(*pair) for pair in zip(result, like, strict=True))
 
 
-def _laid_out(x: Tensor | None, like: Tensor | None) -> Tensor | None:
+def laid_out(x: Tensor | None, like: Tensor | None) -> Tensor | None:
     if x is None or like is None or x.dim() != like.dim():
         return x
     strides, wanted = significant_strides(x), significant_strides(like)

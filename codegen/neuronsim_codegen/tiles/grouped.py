@@ -1,0 +1,175 @@
+"""Grouped products: a loop over the blocks in use, each a plain matmul whose operands registers have moved.
+
+A block loads a whole window of rows, of which some may be another group's. See `BlockTable`.
+"""
+
+import functools
+from typing import Any
+
+import torch_neuronsim.nki.isa as nisa
+import torch_neuronsim.nki.language as nl
+from torch_neuronsim.compiler.grouped import BlockTable
+from torch_neuronsim.kernel import builder, limits
+from torch_neuronsim.machine.control import Index
+from torch_neuronsim.machine.dtypes import DType
+from torch_neuronsim.machine.memory import View
+
+from .copies import copy, fill
+from .integers import exact
+from .lookup import take
+from .loops import as_slice, ceil_div, loop, moved, pieces, read, target, when
+from .matmul import matmul
+from .matrix import Matrix, folded_tile
+from .routing import Routing
+from .transpose import LANES, panels
+
+# Rows are counted in float32, and a partition holds several values for each group.
+_MOST_ROWS = 1 << 23
+_MOST_GROUPS = 4096
+_DEEPEST_SUM = 2048
+_ZEROS_WIDTH = 4096
+
+
+def row_blocks(out: View, ends: View, rows: int) -> None:
+    if rows and ends.size:
+        _write_table(out, ends, BlockTable.for_rows(rows, ends.size), fewest=0)
+
+
+def _write_table(out: View, ends: View, table: BlockTable, fewest: int) -> None:
+    """Each partition works out one block. Every group has at least the `fewest`."""
+    rows, groups, height = table
+    if rows > _MOST_ROWS:
+        raise limits.too_large("a grouped product", _MOST_ROWS, "rows")
+    if groups > _MOST_GROUPS:
+        raise limits.too_large("a grouped product", _MOST_GROUPS, "groups")
+    most = table.most_blocks if fewest else min(rows, table.most_blocks)
+    lanes = min(most, LANES)
+    bounds, firsts = (nl.full((lanes, table.header), value, nl.float32) for value in (rows, 0))
+    nisa.memset(bounds[:, :1], 0)
+    nisa.dma_copy(bounds[:, 1:-1], ends.expand_dim(0).broadcast(0, lanes))
+    bounds = nl.minimum(bounds, rows)
+    counts = sizes = nl.subtract(bounds[:, 1:], bounds[:, :-1])
+    if height > 1:
+        counts = exact("floor_divide", nl.add(sizes, height - 1), height)
+    counts = nl.maximum(counts, fewest) if fewest else counts
+    nisa.tensor_tensor_scan(
+        firsts[:, 1:], nl.full(counts.shape, 1, nl.float32), counts, 0, nl.multiply, nl.add
+    )
+    # Where each group's block 0 would start, if the group had every block.
+    origins = nl.subtract(bounds, nl.multiply(firsts, height))
+    for span in pieces(most, lanes):
+        number, steps = nl.ndarray((lanes, 1), nl.float32), nl.ndarray((lanes, height), nl.float32)
+        nisa.iota(number, [[1, 1]], span.start, 1)
+        nisa.iota(steps, [[1, height]])
+        record = nl.ndarray((lanes, table.record), nl.int32)
+        nisa.tensor_reduce(record[:, :1], nl.add, nl.less_equal(firsts[:, 1:-1], number, nl.float32), 1)
+        top = nl.add(take(origins, record[:, :1]), nl.multiply(number, height))
+        first = nl.minimum(top, rows - height)
+        loaded = nl.add(steps, first)
+        is_own = nl.logical_and(
+            nl.greater_equal(loaded, top), nl.less(loaded, take(bounds[:, 1:], record[:, :1]))
+        )
+        nisa.tensor_copy(record[:, 1:2], first)
+        nisa.memset(record[:, 2:], -1)
+        nisa.tensor_copy_predicated(record[:, 2:], nl.copy(loaded, nl.int32), is_own)
+        start = table.header + span.start * table.record
+        nisa.dma_copy(out.ap([(table.record, len(span)), (1, table.record)], start), record[: len(span)])
+    nisa.dma_copy(out[: table.header].expand_dim(0), nl.copy(firsts[:1], nl.int32))
+    is_sorted = nl.greater_equal(nl.min(sizes[:1], 1, keepdims=True), 0)
+    nisa.gpsimd_assert(is_sorted, "the offsets of grouped_mm are negative or decrease; give each group's end")
+
+
+def _own_rows(blocks: View, table: BlockTable) -> View:
+    """The row numbers in the first record."""
+    return blocks[table.header + 2 : table.header + table.record]
+
+
+def _first_row(blocks: View, table: BlockTable, block: Index) -> Index:
+    return read(blocks, table.header + 1 + block * table.record)
+
+
+def grouped_rows(
+    out: View, a: View, b: View, blocks: View, top_k: int, skew: float, *, dtype: DType | None = None
+) -> None:
+    if not (a.size and b.size):
+        fill(out, 0)
+        return
+    table, routing = BlockTable.for_rows(a.shape[0], b.shape[0]), Routing(top_k, skew)
+    in_use, total = read(blocks, table.groups), read(blocks, table.groups + 1)
+    # A result's row goes where its number says, so only its columns move with the matmul's steps.
+    shape = (table.height, out.shape[1])
+    numbers, columns = (nl.broadcast_to(x, shape) for x in (_own_rows(blocks, table).expand_dim(1), out[:1]))
+
+    def scatter(tile: View, rows: range, part: range) -> None:
+        index = builder.current().once_per_block(rows, lambda: nl.load(numbers[as_slice(rows), :1]))
+        nisa.dma_copy(out[:, as_slice(part)].vector_select(0, index), tile, oob_mode=nisa.oob_mode.skip)
+
+    with loop(in_use, routing.assume(sum(routing.blocks(*table)))) as block:
+        group, first = read(blocks, table.header + block * table.record), _first_row(blocks, table, block)
+        with moved((a, first * a.strides[0]), (b, group * b.strides[0]), (blocks, block * table.record)):
+            for tile, sums in matmul(a[: table.height], b[0], [numbers, columns], dtype=dtype, load=_load):
+                scatter(nl.copy(sums, out.dtype), tile.rows, tile.columns)
+    with loop(total - in_use, routing.assume(0)) as block, moved((blocks, (in_use + block) * table.record)):
+        for rows in pieces(table.height, LANES):
+            for part in pieces(out.shape[1], _ZEROS_WIDTH):
+                scatter(nl.full((len(rows), len(part)), 0, out.dtype), rows, part)
+
+
+def _load(matrix: Matrix, rows: range, columns: range, dtype: DType, exact: bool) -> View:
+    """Experts are read as they lie, and each only once, so DMA transposes them where it can do so at speed."""
+    is_fast = target().generation >= 3 and matrix.tensor.dtype is dtype and dtype.itemsize in (2, 4)
+    if not (is_fast and matrix.is_column_major and len(matrix.row_dims) == len(matrix.column_dims) == 1):
+        return matrix.load_folded(rows, columns, dtype, exact)
+    tile, across = folded_tile(len(rows), len(columns), dtype), matrix.column_dims[0][1]
+    for span, height in panels(len(rows)):
+        start = rows.start + span.start * LANES + columns.start * across
+        source = matrix.tensor.ap([(across, len(columns)), (LANES, len(span)), (1, height)], start)
+        nisa.dma_transpose(tile[:height, as_slice(span)], source)
+    return tile
+
+
+def grouped_sums(
+    out: View, a: View, b: View, ends: View, top_k: int, skew: float, *, dtype: DType | None = None
+) -> None:
+    """A sum cannot stay in PSUM from block to block, so blocks are deep enough for most groups to need one."""
+    if not (out.size and b.size):
+        fill(out, 0)
+        return
+    if a is b:
+        # The two move apart.
+        copy(b := nl.ndarray(b.shape, b.dtype, nl.hbm), a)
+    rows, groups, routing = b.shape[0], ends.size, Routing(top_k, skew)
+    table = BlockTable(rows, groups, min(rows, _DEEPEST_SUM, LANES * ceil_div(5 * rows, 4 * groups * LANES)))
+    blocks = nl.ndarray((table.header + table.most_blocks * table.record,), nl.int32, nl.hbm)
+    _write_table(blocks, ends, table, fewest=1)
+    load = functools.partial(_load_own, Matrix.of(_own_rows(blocks, table), 1))
+
+    def multiply(block: Index, result: View, *, adds: bool) -> None:
+        first = _first_row(blocks, table, block)
+        with moved((a, first * a.strides[1]), (b, first * b.strides[0]), (blocks, block * table.record)):
+            for tile, sums in matmul(a[:, : table.height], b[: table.height], [result], 2, dtype, load):
+                tile.store(result, nl.add(sums, tile.load(result)) if adds else sums)
+
+    counts = [max(1, count) for count in routing.blocks(*table)]
+    with loop(groups) as group, moved((out, group * out.strides[0])):
+        block = read(blocks, group)
+        count = read(blocks, group + 1) - block
+        with when(2 - count, routing.assume(*(int(n == 1) for n in counts))):
+            multiply(block, out[0], adds=False)
+        if rows > table.height:
+            total = nl.ndarray(out.shape[1:], nl.float32, nl.hbm)
+            with when(count - 1, routing.assume(*(int(n > 1) for n in counts))):
+                fill(total, 0)
+                with loop(count, routing.assume(*([n for n in counts if n > 1] or [2]))) as turn:
+                    multiply(block + turn, total, adds=True)
+                copy(out[0], total)
+
+
+def _load_own(numbers: Matrix, matrix: Matrix, rows: range, columns: range, **how: Any) -> View:
+    """Other groups' rows become zeros in both operands, since zero times their Inf would be NaN."""
+    is_foreign = builder.current().once_per_block(
+        rows, lambda: nl.less(numbers.load_folded(rows, range(1), nl.int32), 0)
+    )
+    tile = _load(matrix, rows, columns, **how)
+    nisa.tensor_copy_predicated(tile, 0, nl.broadcast_to(is_foreign, tile.shape))
+    return tile

@@ -1,0 +1,106 @@
+"""The primitives that `grouped_mm` is decomposed into, and the table of blocks that their kernels loop over.
+
+Rows come sorted by group, and `ends` has where each group stops. Each group is cut into blocks of one height. The
+rows past the last end are one group more.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .primitives import define
+
+_TALLEST_BLOCK = 512
+
+
+class BlockTable(NamedTuple):
+    """The layout of a flat int32 tensor: the number of each group's first block, the count of all, then the records.
+
+    A block's record is its group, the first of the `height` rows to load, and the number of each of those rows, or
+    -1 if it is not the block's own.
+    """
+
+    rows: int
+    groups: int
+    height: int
+
+    @classmethod
+    def for_rows(cls, rows: int, groups: int) -> "BlockTable":
+        """Each block loads its group's matrix, so most groups should fit in one, until the multiplies hide that."""
+        if rows <= 8 and 8 * rows <= groups:
+            # One token's rows all differ in their group.
+            return cls(rows, groups, 1)
+        mean = rows // max(1, groups)
+        height = 32 if mean <= 8 else 128 if mean <= 96 else 256 if mean <= 1024 else _TALLEST_BLOCK
+        return cls(rows, groups, max(1, min(rows, height)))
+
+    @property
+    def header(self) -> int:
+        return self.groups + 2
+
+    @property
+    def record(self) -> int:
+        return self.height + 2
+
+    @property
+    def most_blocks(self) -> int:
+        return self.rows // self.height + self.groups + 1
+
+
+def _table_bound(rows: Any, groups: Any) -> Any:
+    """Room for any height, so that choosing one adds no guard."""
+    return 3 * rows + (groups + 1) * (_TALLEST_BLOCK + 4)
+
+
+def _spans(ends: Tensor, rows: int) -> list[range]:
+    return [range(rows)[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist(), rows])]
+
+
+def _row_blocks(ends: Tensor, rows: int) -> Tensor:
+    height, firsts, records = BlockTable.for_rows(rows, len(ends)).height, [0], []
+    for group, span in enumerate(_spans(ends, rows)):
+        for top in span[::height]:
+            first, own = min(top, rows - height), range(top, span.stop)
+            records += [group, first, *(row if row in own else -1 for row in range(first, first + height))]
+        firsts.append(firsts[-1] + len(span[::height]))
+    table = ends.new_tensor(firsts + records)
+    return torch.nn.functional.pad(table, (0, _table_bound(rows, len(ends)) - len(table)))
+
+
+def _grouped_rows(a: Tensor, b: Tensor, blocks: Tensor, *routing: Any) -> Tensor:
+    table, out = BlockTable.for_rows(len(a), len(b)), a.new_zeros(len(a), b.shape[2])
+    records = blocks[table.header :][: int(blocks[len(b)]) * table.record].view(-1, table.record)
+    for record in records:
+        own = record[2:][record[2:] >= 0]
+        out[own] = a[own] @ b[record[0]]
+    return out
+
+
+def _grouped_sums(a: Tensor, b: Tensor, ends: Tensor, *routing: Any) -> Tensor:
+    return torch.stack([a[:, x.start : x.stop] @ b[x.start : x.stop] for x in _spans(ends, len(b))[:-1]])
+
+
+# What an estimate is told about the routing: how many groups each token picks, and the option `expert_skew`.
+_ROUTING = "int top_k=1, float skew=0.0"
+
+row_blocks = define(
+    "row_blocks(Tensor ends, SymInt rows) -> Tensor",
+    _row_blocks,
+    lambda ends, rows: ends.new_empty(_table_bound(rows, ends.shape[0])),
+)
+
+# Each row of [M, K] times its group's matrix of [G, K, N]. Rows past the last end are zero.
+grouped_rows = define(
+    f"grouped_rows(Tensor a, Tensor b, Tensor blocks, {_ROUTING}) -> Tensor",
+    _grouped_rows,
+    lambda a, b, *_: a.new_empty(a.shape[0], b.shape[2]),
+)
+
+# For each group, [P, M] times [M, N] over that group's part of M.
+grouped_sums = define(
+    f"grouped_sums(Tensor a, Tensor b, Tensor ends, {_ROUTING}) -> Tensor",
+    _grouped_sums,
+    lambda a, b, ends, *_: a.new_empty(ends.shape[0], a.shape[0], b.shape[1]),
+)
