@@ -75,10 +75,12 @@ def killed_past(nbytes, function):
     assert in_processes(run) == [-signal.SIGXFSZ]
 
 
-def is_in_a_guard(frame):
-    """Dynamo takes any exception there for a guard that fails."""
+def drops_exceptions(frame):
+    """Dynamo takes any exception in a guard for its failing, and Python ignores one in a weak reference's callback."""
     nearest = itertools.islice(traceback.walk_stack(frame), 3)
-    return any(each.f_code.co_qualname == "guard_open_blocks.<locals>.holds" for each, _ in nearest)
+    return any(
+        each.f_code.co_qualname in ("guard_scoped_request.<locals>.holds", "_forget") for each, _ in nearest
+    )
 
 
 def calls_into_us(function, interrupt_at=None):
@@ -90,7 +92,7 @@ def calls_into_us(function, interrupt_at=None):
         # A generator may be resumed only to be closed, and Python drops an exception from that.
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE) and not is_generator:
-            count += not is_in_a_guard(frame)
+            count += not drops_exceptions(frame)
             if count == interrupt_at:
                 raise KeyboardInterrupt
 

@@ -72,7 +72,7 @@ def test_the_example_of_each_hook_has_its_effect(tmp_path, capsys):
     assert_same(results, ((1.2 * x).tanh(), *model(x, y)[1:]), rtol=1e-5, atol=1e-4)
     compiled, ran = capsys.readouterr().out.splitlines()
     assert "swiglu_kernel" in compiled and "sigmoid" not in compiled
-    assert ran == f"inference took {profile.summary()['latency_s']}"
+    assert ran == f"inference took {profile.summary()['device_time_s']}"
     assert set(engines) == {"scalar"} and "trn2-slow" in str(profile)
 
 

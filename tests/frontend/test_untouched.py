@@ -110,3 +110,26 @@ def test_a_real_call_refuses_a_fake_tensor():
         table = torch.ones(4)
     with pytest.raises(RuntimeError, match="fake tensor, which has no values"):
         on_device(lambda x: x * table)(torch.ones(4))
+
+
+FEATURES = {}
+
+
+def keep_features(module, args, output):
+    FEATURES["hidden"] = output
+
+
+class ReadsWhatItsHookKept(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.linear.register_forward_hook(keep_features)
+
+    def forward(self, x):
+        self.linear(x)
+        return FEATURES["hidden"].exp()
+
+
+def test_a_hook_and_a_method_share_their_copy_of_a_global():
+    explanation = explain(ReadsWhatItsHookKept(), (torch.randn(3, 4),))
+    assert ("aten.addmm", "aten.exp") in explanation.fusions and not FEATURES

@@ -87,7 +87,8 @@ def test_an_estimate_leaves_the_model_and_open_profiles_alone():
         summary = estimate(lambda x: model(x), (x,), train=True).summary()
     torch.testing.assert_close(model.state_dict(), before)
     assert model.weight is weight and weight.grad is None
-    assert summary["hbm_bytes"]["state"] == 2 * 4 * 4 + 8 and profile.summary()["kernels"] == 0
+    statistics, gradients = 2 * 4 * 4 + 8, 2 * 4 * 4
+    assert summary["hbm_bytes"]["state"] == statistics + gradients and profile.summary()["kernels"] == 0
 
 
 def test_a_model_that_branches_on_values_needs_real_ones():

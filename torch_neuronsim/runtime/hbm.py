@@ -8,6 +8,7 @@ Host memory stands for both sides, and this module tells them apart by storage:
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,6 +64,8 @@ class _Call:
 
 
 _storages: dict[int, _Storage] = {}
+# Calls on several threads may be given one tensor.
+_uploads_lock = threading.RLock()
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 _is_on_device = ContextVar("is_on_device", default=False)
 _awaiting_gradients = weakref.WeakValueDictionary[int, Tensor]()
@@ -107,9 +110,10 @@ def call(owner: object, function: Callable[[], _Result], *, returns_to_host: boo
         return result
     finally:
         _call.reset(token)
-        for storage, offset in current.uploads:
-            if storage.uploads.pop(offset, None):
-                events.emit_free(storage.parts.pop(offset))
+        with _uploads_lock:
+            for storage, offset in current.uploads:
+                if storage.uploads.pop(offset, None):
+                    events.emit_free(storage.parts.pop(offset))
         current.uploads.clear()
 
 
@@ -164,6 +168,13 @@ def read(tensor: Tensor, role: Role, is_saved: bool) -> tuple[Allocation, bool]:
         # The host has used a result to find the gradient that a backward graph starts from.
         storage.is_download_open &= not is_saved
         return _read_resident(storage, storage.whole, tensor, role, current), False
+    with _uploads_lock:
+        return _read_from_host(storage, tensor, role, current, is_saved)
+
+
+def _read_from_host(
+    storage: _Storage, tensor: Tensor, role: Role, current: _Call, is_saved: bool
+) -> tuple[Allocation, bool]:
     offset, needed = _offset(tensor), _new(tensor, role)
     start = next(
         (at for at, part in storage.parts.items() if at <= offset <= at + part.nbytes - needed.nbytes), None

@@ -36,12 +36,19 @@ class Replicator:
         # Holding each original keeps its id from being given to another.
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._shared: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        self._copied_globals: set[int] = set()
+        self._is_copying = False
 
     def __call__(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if id(value) not in self._copies:
+            is_outermost = not self._is_copying
+            self._is_copying = True
             self._record(value, self._copy(value))
+            if is_outermost:
+                self._rebind_methods()
+                self._is_copying = False
         return self._copies[id(value)][1]
 
     def originals(self) -> dict[int, Any]:
@@ -63,6 +70,15 @@ class Replicator:
                     setattr(holder, key, before[key]) if is_class else holder.update({key: before[key]})
                 else:
                     delattr(holder, key) if is_class else holder.pop(key)
+
+    def _rebind_methods(self) -> None:
+        """Where a hook or another function got a copy of a global container, the modules' methods use that too."""
+        twins = [twin for _, twin in self._copies.values()] if self._copied_globals else []
+        for twin in (each for each in twins if isinstance(each, torch.nn.Module)):
+            for name, method in _methods(type(twin)).items():
+                used = (method.__globals__.get(each) for each in _names(method.__code__))
+                if name not in vars(twin) and not self._copied_globals.isdisjoint(map(id, used)):
+                    vars(twin)[name] = types.MethodType(self(method), twin)
 
     def _record(self, original: Any, twin: Any) -> Any:
         self._copies[id(original)] = original, twin
@@ -160,6 +176,7 @@ class Replicator:
         if not _is_library(scope.get("__name__")):
             self._watch(scope)
             used = {name: self(scope[name]) for name in _names(function.__code__) if name in scope}
+            self._copied_globals |= {id(scope[name]) for name in used if type(scope[name]) in _CONTAINERS}
             if any(twin is not scope[name] for name, twin in used.items()):
                 # Dynamo looks for the globals of a scope with a name in the module of that name.
                 scope = {name: held for name, held in (scope | used).items() if name != "__name__"}
@@ -202,6 +219,14 @@ def _holds_state(value: object) -> bool:
         or cls.__module__.startswith(_STATEFUL)
         or not _is_library(cls.__module__)
     )
+
+
+@functools.lru_cache
+def _methods(cls: type) -> dict[str, types.FunctionType]:
+    """Those that are not a library's, and that an instance can override."""
+    held = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
+    functions = {name: each for name, each in held.items() if inspect.isfunction(each)}
+    return {n: f for n, f in functions.items() if not n.startswith("__") and not _is_library(f.__module__)}
 
 
 def _slots(cls: type) -> list[types.MemberDescriptorType]:
