@@ -119,7 +119,7 @@ def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Progra
             launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
             if trace.body.blocks[0] not in virtual_blocks:
                 written += sum(len(block.instructions) for block in trace.virtual_blocks)
-                calls += len(trace.body.steps)
+                calls += sum(1 for _ in calls_in(trace.body.steps))
             virtual_blocks |= trace.virtual_blocks
         if written > limits.MAX_INSTRUCTIONS:
             raise limits.too_large(_so_far(spec.origin), limits.MAX_INSTRUCTIONS, "instructions as written")

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ..machine import control
-from ..machine.control import Affine, If, Index, Loop
+from ..machine.control import Affine, Fork, If, Index, Loop
 from ..machine.program import Call, shifted
 
 _LONGEST_BODY = 8
@@ -21,7 +21,12 @@ def rolled(body: Sequence[Any]) -> tuple[Any, ...]:
         step.counter if isinstance(step, Loop) else getattr(step, "register", -1)
         for step in control.walk(body)
     )
-    return _rolled(tuple(body), max(used, default=-1) + 1)
+    register = max(used, default=-1) + 1
+    steps = (
+        Fork(tuple(_rolled(x, register) for x in step.branches)) if isinstance(step, Fork) else step
+        for step in body
+    )
+    return _rolled(tuple(steps), register)
 
 
 def _rolled(body: tuple[Any, ...], register: int) -> tuple[Any, ...]:
@@ -65,7 +70,7 @@ def _run(
 def _shape(step: Any) -> Hashable:
     """Equal for steps that differ only in where their arguments lie."""
     if isinstance(step, Call):
-        return step.block, step.core
+        return step.block
     if isinstance(step, Loop) and not step.assumption and not any(isinstance(x, If) for x in step.body):
         return step.counter, step.turns, *map(_shape, step.body)
     return object()

@@ -104,7 +104,7 @@ class VirtualBlock:
                 assert isinstance(instruction, DmaCopy)
                 instruction = TensorCopy(instruction.dst, instruction.src, site=instruction.site)
             instructions.append(instruction)
-        return Block(self.block.name, instructions, sbuf_bytes, parity)
+        return Block(self.block.name, instructions, self.block.sbuf_bytes or sbuf_bytes, parity)
 
 
 def _by_partition(transfer: Instruction, in_hbm: View) -> View | None:
@@ -183,7 +183,7 @@ def promote_to_sbuf(
         ):
             continue
         if any(
-            block.is_collective or virtual_blocks[block].sbuf_bytes > top * _CROWDED_SHARE
+            block.is_collective or block.sbuf_bytes or virtual_blocks[block].sbuf_bytes > top * _CROWDED_SHARE
             for n in span
             for block in program.launches[n].body.blocks
         ):

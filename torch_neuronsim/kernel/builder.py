@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 from ..machine import control, emission, patterns
-from ..machine.control import Affine, Assumption, If, Index, Loop, Read
+from ..machine.control import Affine, Assumption, Fork, If, Index, Loop, Read
 from ..machine.dtypes import DType, float32
 from ..machine.errors import ProgramError
 from ..machine.instruction import Engine, Instruction
@@ -28,6 +28,8 @@ from . import limits
 LANGUAGE = tuple(
     f"torch_neuronsim.{part}" for part in ("nki.isa", "nki", "frontend.kernels", "kernel", "machine")
 )
+
+_ALIGNMENT = 64
 
 _Step = TypeVar("_Step")
 _Result = TypeVar("_Result")
@@ -48,15 +50,21 @@ class Builder:
         self.steps: list[KernelStep] = []
         self._open: list[Instruction] = []
         self._block_count = self._written = 0
+        # What resident tiles leave of a partition.
+        self._sbuf_bytes: int | None = None
         self._constants: dict[Hashable, View] = {}
         self._multiplied: set[tuple[Tile | Argument, int]] = set()
         self._accumulating: dict[Engine, Any] = {}
         self._sequences, self._registers = itertools.count(), itertools.count()
 
     @property
-    def calls(self) -> list[Call]:
-        """As they are written."""
-        return list(calls_in(self.steps))
+    def calls(self) -> list[tuple[Call, int]]:
+        """As they are written, each with its core."""
+        forks = (step for step in control.walk(self.steps) if isinstance(step, Fork))
+        cores = {
+            id(call): n for fork in forks for n, part in enumerate(fork.branches) for call in calls_in(part)
+        }
+        return [(call, cores.get(id(call), 0)) for call in calls_in(self.steps)]
 
     @property
     def given(self) -> list[View]:
@@ -158,10 +166,11 @@ class Builder:
             "only a kernel that is launched on two cores can wait for the other; call kernel[2](...)"
         )
 
-    def add_calls(self, calls: Iterable[Call]) -> None:
-        """Go on with blocks that were traced elsewhere."""
-        self._close_block()
-        self.steps += calls
+    def add_calls(self, calls: Iterable[tuple[Call, int]]) -> None:
+        """Go on with blocks that were traced elsewhere, each on its core."""
+        for core, run in itertools.groupby(calls, lambda pair: pair[1]):
+            with self.on_core(core):
+                self.steps += (call for call, _ in run)
 
     def once_per_block(self, key: Hashable, make: Callable[[], View]) -> View:
         """A constant tile, which is made at its first use in each block."""
@@ -183,15 +192,17 @@ class Builder:
             yield steps[0]
             return
         traced: dict[Hashable, tuple[Sequence[KernelStep], list[int]]] = {}
-        for number, step in enumerate(steps):
-            key, starts = locate(step)
-            shifts = self._shifts(starts, traced[key][1]) if key in traced else None
-            with self.on_core(number * self.target.cores // len(steps)):
-                if shifts is None:
-                    with self._nested() as made:
-                        yield step
-                    traced[key] = made, [offset for _, offset in starts]
-                self.steps += shifted(traced[key][0], shifts or {})
+        numbers = range(len(steps))
+        for core, own in itertools.groupby(numbers, lambda n: n * self.target.cores // len(steps)):
+            with self.on_core(core):
+                for step in map(steps.__getitem__, own):
+                    key, starts = locate(step)
+                    shifts = self._shifts(starts, traced[key][1]) if key in traced else None
+                    if shifts is None:
+                        with self._nested() as made:
+                            yield step
+                        traced[key] = made, [offset for _, offset in starts]
+                    self.steps += shifted(traced[key][0], shifts or {})
 
     @contextmanager
     def _nested(self) -> Iterator[list[KernelStep]]:
@@ -206,10 +217,33 @@ class Builder:
 
     @contextmanager
     def on_core(self, core: int) -> Iterator[None]:
-        """One of the rank's cores runs all of the body."""
+        """One of the rank's cores runs all of the body, beside lower cores that got their work just before."""
         with self._nested() as body:
             yield
-        self.steps += control.mapped(body, lambda x: x._replace(core=core) if isinstance(x, Call) else x)
+        if self.target.cores == 1:
+            self.steps += body
+            return
+        last = self.steps[-1] if self.steps else None
+        lower = last.branches if isinstance(last, Fork) and len(last.branches) <= core else ()
+        fork = Fork((*lower, *[()] * (core - len(lower)), tuple(control.on_one_core(body))))
+        self.steps[len(self.steps) - bool(lower) :] = [fork]
+
+    @contextmanager
+    def residents(self) -> Iterator[Callable[[Sequence[int], DType], View]]:
+        """Gives a maker of tiles that keep their values from block to block, until the body ends."""
+
+        def resident(shape: Sequence[int], dtype: DType) -> View:
+            view = new_tile(shape, dtype, Memory.SBUF)
+            tile, top = cast(Tile, view.buffer), self._sbuf_bytes or self.target.sbuf_partition_bytes
+            self._sbuf_bytes = (top - tile.partition_bytes) // _ALIGNMENT * _ALIGNMENT
+            tile.address, tile.resident = self._sbuf_bytes, True
+            return view
+
+        self._close_block()
+        outer = self._sbuf_bytes
+        yield resident
+        self._close_block()
+        self._sbuf_bytes = outer
 
     @contextmanager
     def moved(self, shifts: Iterable[tuple[View, Index]]) -> Iterator[None]:
@@ -257,7 +291,7 @@ class Builder:
     def _close_block(self) -> None:
         if self._open:
             name = f"{self.name}.{self._block_count}" if self._block_count else self.name
-            self.steps.append(Call(Block(name, self._open)))
+            self.steps.append(Call(Block(name, self._open, self._sbuf_bytes)))
             self._open, self._constants, self._accumulating = [], {}, {}
             self._block_count += 1
 

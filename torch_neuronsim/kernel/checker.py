@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..machine import patterns
-from ..machine.control import If, Read, evaluate
+from ..machine.control import Fork, If, Read, evaluate
 from ..machine.errors import Site
 from ..machine.instruction import Engine, Instruction, Role
 from ..machine.isa.tensor import NcMatmul
@@ -49,6 +49,8 @@ def _unrolled(
             yield step.block, {n: evaluate(shift, registers) for n, shift in step.shifts.items()}
         elif isinstance(step, Read):
             registers[step.register] = 0
+        elif isinstance(step, Fork):
+            yield from _unrolled([each for branch in step.branches for each in branch], registers)
         elif isinstance(step, If):
             is_taken = step.assumption or evaluate(step.condition, registers) > 0
             yield from _unrolled(step.then if is_taken else step.otherwise, registers)
@@ -112,7 +114,7 @@ class _Checker:
         self._verified: set[Instruction] = set()
         self._last_use = {
             view.buffer: instruction
-            for block in dict.fromkeys(call.block for call in builder.calls)
+            for block in dict.fromkeys(call.block for call, _ in builder.calls)
             for instruction in block.instructions
             for _, view in instruction.operands()
         }

@@ -12,10 +12,10 @@ from ..machine.memory import Argument, Memory, Tile, View
 from ..machine.program import Block, Call
 
 
-def encode(calls: Sequence[Call]) -> dict[str, Any]:
+def encode(calls: Sequence[tuple[Call, int]]) -> dict[str, Any]:
     """An operand is {"at": [buffer, ...]}: a position in HBM, or with ~ the number of a tile."""
     tiles: dict[Tile, int] = {}
-    blocks = {block: number for number, block in enumerate(dict.fromkeys(call.block for call in calls))}
+    blocks = {block: number for number, block in enumerate(dict.fromkeys(call.block for call, _ in calls))}
 
     def plain(value: Any) -> Any:
         if type(value) is View:
@@ -34,11 +34,11 @@ def encode(calls: Sequence[Call]) -> dict[str, Any]:
     return {
         "blocks": [(block.name, list(map(row, block.instructions))) for block in blocks],
         "tiles": [(t.memory, t.partitions, t.partition_bytes, t.address, t.name) for t in tiles],
-        "calls": [(blocks[block], list(shifts.items()), core) for block, shifts, core in calls],
+        "calls": [(blocks[block], list(shifts.items()), core) for (block, shifts), core in calls],
     }
 
 
-def decode(content: dict[str, Any], arguments: Sequence[Argument], cores: int) -> list[Call]:
+def decode(content: dict[str, Any], arguments: Sequence[Argument], cores: int) -> list[tuple[Call, int]]:
     """The calls, with each position in HBM replaced by the argument that is given for it."""
     kinds = {kind.__name__: kind for kind in declarations()}
     tiles = [
@@ -64,7 +64,7 @@ def decode(content: dict[str, Any], arguments: Sequence[Argument], cores: int) -
 
     blocks = [Block(name, [instruction(*row) for row in rows]) for name, rows in content["blocks"]]
     return [
-        Call(blocks[number], {arguments[n].position: shift for n, shift in shifts}, core % cores)
+        (Call(blocks[number], {arguments[n].position: shift for n, shift in shifts}), core % cores)
         for number, shifts, core in content["calls"]
     ]
 

@@ -14,7 +14,7 @@ from ..machine.errors import ProgramError, Site, located
 from ..machine.instruction import Engine, Instruction
 from ..machine.isa.dma import DmaCopy, SharedConstant
 from ..machine.memory import Argument, Memory, Tile, View
-from ..machine.program import Block, Call
+from ..machine.program import Block, calls_in
 from ..machine.targets import Target
 from . import limits
 from .budget import InstructionBudget
@@ -142,14 +142,15 @@ class UserKernelBuilder(Builder):
                 f"the programs of {self.name} wait for each other {sorted(counts)} times, so one would wait for "
                 "ever; let all of them reach each core_barrier and sendrecv"
             )
-        calls, programs = self.calls, list[list[list[Call]]]()
-        for number, starts in enumerate(self._stages):
-            core = number * self.target.cores // len(self._stages)
-            stages = (calls[start:stop] for start, stop in itertools.pairwise(starts))
-            programs.append([[call._replace(core=core) for call in stage] for stage in stages])
-        self.steps = [call for stage in zip(*programs, strict=True) for calls in stage for call in calls]
+        programs = [[self.steps[slice(*span)] for span in itertools.pairwise(x)] for x in self._stages]
+        self.steps = []
+        for stage in zip(*programs, strict=True):
+            numbers = range(len(stage))
+            for core, own in itertools.groupby(numbers, lambda n: n * self.target.cores // len(programs)):
+                with self.on_core(core):
+                    self.steps += (step for n in own for step in stage[n])
         if counts != {0}:
-            self._programs = [[call.block for stage in stages for call in stage] for stages in programs]
+            self._programs = [[call.block for x in stages for call in calls_in(x)] for stages in programs]
 
     def _spill_across_barriers(self, blocks: list[Block]) -> None:
         """A tile does not outlive its block, so one that is live across a barrier is spilled to HBM."""

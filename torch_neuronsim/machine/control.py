@@ -6,6 +6,7 @@ Registers hold integers. Each kernel has its own, numbered from 0, and the progr
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -105,27 +106,50 @@ class If(NamedTuple):
     assumption: Assumption | None = None
 
 
+class Fork(NamedTuple):
+    """Each of a rank's cores runs one branch. They share only HBM, and no branch reads what another writes."""
+
+    branches: tuple[tuple[Any, ...], ...]
+
+
+def parts(step: Any) -> Sequence[tuple[Any, ...]]:
+    """The bodies that a step holds."""
+    if isinstance(step, Loop):
+        return [step.body]
+    if isinstance(step, If):
+        return [step.then, step.otherwise]
+    return step.branches if isinstance(step, Fork) else ()
+
+
+def with_parts(step: Any, bodies: Sequence[tuple[Any, ...]]) -> Any:
+    if isinstance(step, Loop):
+        return step._replace(body=bodies[0])
+    if isinstance(step, If):
+        return step._replace(then=bodies[0], otherwise=bodies[1])
+    return Fork(tuple(bodies)) if isinstance(step, Fork) else step
+
+
 def walk(body: Sequence[Any]) -> Iterator[Any]:
     """Every step as it is written, each loop or branch before what it holds."""
     for step in body:
         yield step
-        if isinstance(step, Loop):
-            yield from walk(step.body)
-        elif isinstance(step, If):
-            yield from walk((*step.then, *step.otherwise))
+        for part in parts(step):
+            yield from walk(part)
 
 
 def mapped(body: Sequence[Any], change: Callable[[Any], Any]) -> tuple[Any, ...]:
     """The same loops and branches around `change(step)` of each other step."""
+    return tuple(
+        with_parts(step, [mapped(part, change) for part in held]) if (held := parts(step)) else change(step)
+        for step in body
+    )
 
-    def rebuilt(step: Any) -> Any:
-        if isinstance(step, Loop):
-            return step._replace(body=mapped(step.body, change))
-        if isinstance(step, If):
-            return step._replace(then=mapped(step.then, change), otherwise=mapped(step.otherwise, change))
-        return change(step)
 
-    return tuple(map(rebuilt, body))
+def on_one_core(body: Sequence[Any]) -> Iterator[Any]:
+    """The steps, with the branches of each fork one after another."""
+    for step in body:
+        held = [tuple(on_one_core(part)) for part in parts(step)]
+        yield from itertools.chain(*held) if isinstance(step, Fork) else [with_parts(step, held)]
 
 
 def listing(
@@ -149,6 +173,9 @@ def listing(
                     *["else:"] * bool(otherwise),
                     *indented(otherwise),
                 )
+            case Fork(branches):
+                for core, steps in enumerate(branches):
+                    yield from (f"on core {core}:", *indented(steps))
             case _:
                 yield from leaf(step)
 
@@ -163,7 +190,10 @@ def verify_control(body: Sequence[Any], indices: Callable[[Any], Sequence[Index]
 
     def check(steps: Sequence[Any], from_data: dict[int, bool]) -> None:
         for step in steps:
-            if isinstance(step, Loop | If):
+            if isinstance(step, Fork):
+                for branch in step.branches:
+                    check(branch, dict(from_data))
+            elif isinstance(step, Loop | If):
                 inner = from_data | ({step.counter: False} if isinstance(step, Loop) else {})
                 if (
                     require_set(step.turns if isinstance(step, Loop) else step.condition, inner)
@@ -172,7 +202,7 @@ def verify_control(body: Sequence[Any], indices: Callable[[Any], Sequence[Index]
                     raise ProgramError(
                         f"{where} has a loop or a branch that data steers, and no assumption for it"
                     )
-                for part in [step.body] if isinstance(step, Loop) else [step.then, step.otherwise]:
+                for part in parts(step):
                     check(part, dict(inner))
             elif isinstance(step, Read):
                 require_set(step.offset, from_data)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from . import control
-from .control import If, Index, Loop, Read
+from .control import Fork, If, Index, Loop, Read
 from .dtypes import DType
 from .instruction import Instruction
 from .isa.collective import Collective
@@ -99,11 +99,9 @@ class Call(NamedTuple):
 
     block: Block
     shifts: Mapping[int, Index] = {}
-    # Which of a rank's cores runs it. They communicate only through HBM.
-    core: int = 0
 
 
-KernelStep = Call | Read | Loop | If
+KernelStep = Call | Read | Loop | If | Fork
 
 
 def shifted(steps: Sequence[KernelStep], shifts: Mapping[int, Index]) -> tuple[KernelStep, ...]:

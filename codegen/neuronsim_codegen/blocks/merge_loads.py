@@ -67,8 +67,9 @@ def _alike(block: Block, target: Target) -> dict[Hashable, list[_Loaded]]:
     found: dict[Hashable, list[_Loaded]] = defaultdict(list)
     for tile, writers in list(uses.writers.items()):
         loads = [each for each in map(block.instructions.__getitem__, writers) if isinstance(each, DmaCopy)]
-        is_only_loaded = len(loads) == len(writers)
-        if not (isinstance(tile, Tile) and is_only_loaded and 2 * tile.partition_bytes <= _MERGED_BYTES):
+        if not isinstance(tile, Tile) or tile.resident or len(loads) < len(writers):
+            continue
+        if 2 * tile.partition_bytes > _MERGED_BYTES:
             continue
         if all(_is_small(load, target) and not uses.writers[load.src.buffer] for load in loads):
             start = loads[0].src.offset

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch_neuronsim.kernel import builder
 from torch_neuronsim.machine.control import Affine, Assumption, Index
+from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.targets import Target
 
@@ -62,3 +63,7 @@ def moved(*shifts: tuple[View | None, Index]) -> AbstractContextManager[None]:
 
 def on_core(core: int) -> AbstractContextManager[None]:
     return builder.current().on_core(core)
+
+
+def residents() -> AbstractContextManager[Callable[[Sequence[int], DType], View]]:
+    return builder.current().residents()

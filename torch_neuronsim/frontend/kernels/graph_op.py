@@ -130,7 +130,9 @@ def _bind(
         else x
         for x in traced.leaves
     )
-    is_random = any(each.uses_generator for call in traced.builder.calls for each in call.block.instructions)
+    is_random = any(
+        each.uses_generator for call, _ in traced.builder.calls for each in call.block.instructions
+    )
     return (
         base64.b64encode(zlib.compress(text.encode())).decode(),
         tuple(made),

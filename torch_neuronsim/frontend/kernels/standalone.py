@@ -76,7 +76,7 @@ def run(
     toolchain = load_toolchain(options)
     traced = trace(fn, grid, structure, leaves, toolchain.target)
     # A neighbour with no work would halve every share of a peak.
-    if options.logical_nc_config is None and not any(call.core for call in traced.builder.calls):
+    if options.logical_nc_config is None and not any(core for _, core in traced.builder.calls):
         toolchain = load_toolchain(replace(options, logical_nc_config=1))
     text = traced.text(hbm=repr(traced.builder.arguments), results=repr(traced.results))
     key = (hashlib.sha256(text.encode()).digest(), len(given), toolchain.binding_key)
@@ -99,11 +99,13 @@ def run(
     for n in program.outputs:
         dtype, size = program.buffers[n]
         hbm[n] = torch.zeros(size, dtype=dtype.storage, device="meta" if dry else "cpu")
+    decisions = None
     if not dry:
-        device.core_for(toolchain.target).run(program, hbm, rounding=device.rounding_noise(toolchain.options))
+        rounding = device.rounding_noise(toolchain.options)
+        decisions = device.core_for(toolchain.target).run(program, hbm, rounding=rounding)
         for each in updated.values():
             each.write_back()
-    events.emit(events.ProgramRun(program, toolchain.target))
+    events.emit(events.ProgramRun(program, toolchain.target, decisions=decisions))
 
     kinds = {isinstance(x, np.ndarray) for x in tensors.values()}
     as_arrays = False not in kinds and (prefers_arrays or bool(kinds))

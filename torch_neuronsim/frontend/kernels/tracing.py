@@ -27,7 +27,7 @@ class Traced(NamedTuple):
 
     def written(self) -> set[int]:
         """The positions of the tensors in HBM that it writes to."""
-        blocks = {call.block for call in self.builder.calls}
+        blocks = {call.block for call, _ in self.builder.calls}
         operands = (
             pair
             for block in blocks

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...machine.control import If, Read, evaluate, walk
+from ...machine.control import Fork, If, Read, evaluate, walk
 from ...machine.dependences import overlaps_itself
 from ...machine.dtypes import DType
 from ...machine.errors import AssertionFault, DivisionFault, IndexFault
@@ -113,6 +113,9 @@ class Core:
                 buffer, base = bases[step.buffer]
                 run.materialize(buffer)
                 registers[step.register] = int(run.hbm[buffer][base + evaluate(step.offset, registers)])
+            elif isinstance(step, Fork):
+                for branch in step.branches:
+                    self._execute(branch, bases, registers, run)
             elif isinstance(step, If):
                 is_taken = evaluate(step.condition, registers) > 0
                 run.decisions.extend([int(is_taken)] if step.assumption else [])

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...machine import control
-from ...machine.control import Assumption, If, Index, Loop, Read
+from ...machine.control import Assumption, Fork, If, Index, Loop, Read
 from ...machine.costs import picoseconds
 from ...machine.memory import Memory
 from ...machine.program import Block, Body, Call, Launch, Program
@@ -83,17 +83,23 @@ class _PreparedCall(NamedTuple):
     released: list[int]
 
 
-class _PreparedControl(NamedTuple):
-    """A loop with its body, or a branch with its two sides."""
+class _PreparedRead(NamedTuple):
+    key: int
+    cores: Sequence[int]
 
-    step: Loop | If
+
+class _PreparedControl(NamedTuple):
+    """A loop, a branch or a fork, with what it holds."""
+
+    step: Loop | If | Fork
     parts: list[_Steps]
 
 
 class _Steps:
     """A part of a kernel, prepared for the timeline. `aliases` has for each argument the first of its buffer.
 
-    `steering` are the registers that its loops and branches read, and that it does not set.
+    `steering` are the registers that its loops and branches read, and that it does not set. `core` is that of
+    the fork's branch that it lies in.
     """
 
     awaited: list[int]
@@ -101,27 +107,35 @@ class _Steps:
     steering: list[int]
 
     def __init__(
-        self, body: Sequence[Any], aliases: tuple[int, ...], target: Target, is_loop: bool = False
+        self,
+        body: Sequence[Any],
+        aliases: tuple[int, ...],
+        target: Target,
+        core: int | None = None,
+        is_loop: bool = False,
     ) -> None:
-        self.steps: list[_PreparedCall | _PreparedControl | _Steps | Read] = []
+        self.steps: list[_PreparedCall | _PreparedControl | _Steps | _PreparedRead] = []
         self.effects: dict[Hashable, _Machine] = {}
         self.is_dynamic = False
         awaited, cores, steering, parts = set[int](), set[int](), set[int](), list[_Steps]()
         for step in body:
             if isinstance(step, Call):
-                self.steps.append(call := _prepared_call(step.block, step.core, aliases, target))
+                self.steps.append(call := _prepared_call(step.block, core or 0, aliases, target))
                 awaited.update(call.awaited)
                 cores.add(call.core)
             elif isinstance(step, Read):
                 awaited.add(key := _key(Resource(Memory.HBM, aliases[step.buffer], True), 0))
-                self.steps.append(step._replace(buffer=key))
+                self.steps.append(read := _PreparedRead(key, range(target.cores) if core is None else [core]))
+                cores.update(read.cores)
+            elif isinstance(step, Fork):
+                parts += (own := [_Steps(x, aliases, target, n) for n, x in enumerate(step.branches)])
+                self.steps.append(_PreparedControl(step, own))
             elif isinstance(step, Loop) and not is_loop:
                 # Its resources are kept apart, so that skipping turns moves only those that it released.
-                parts.append(_Steps([step], aliases, target, is_loop=True))
+                parts.append(_Steps([step], aliases, target, core, is_loop=True))
                 self.steps.append(parts[-1])
             else:
-                sides = [step.body] if isinstance(step, Loop) else [step.then, step.otherwise]
-                parts += (own := [_Steps(side, aliases, target) for side in sides])
+                parts += (own := [_Steps(side, aliases, target, core) for side in control.parts(step)])
                 self.steps.append(_PreparedControl(step, own))
                 self.is_dynamic |= step.assumption is not None
                 steering |= set() if step.assumption else control.registers_in(_deciding(step))
@@ -188,7 +202,7 @@ class _Simulation:
                     known[key] = _Steps(step.body.steps, aliases, self._target)
                 yield step, self._run_apart(known[key], machine, {}, buffers)
             elif isinstance(step, Read):
-                self._wait(machine, _key(Resource(Memory.HBM, step.buffer, True), 0))
+                self._wait(machine, _key(Resource(Memory.HBM, step.buffer, True), 0), list(machine.cores))
             elif isinstance(step, If):
                 yield from self.launches(
                     step.then if self._decide(step, registers) > 0 else step.otherwise, registers
@@ -206,11 +220,12 @@ class _Simulation:
         self._assumed[assumption] += 1
         return assumption.values[(self._assumed[assumption] - 1) % len(assumption.values)]
 
-    def _wait(self, machine: _Machine, key: int) -> None:
+    def _wait(self, machine: _Machine, key: int, cores: Sequence[int]) -> None:
         """No later block starts before a register has been read from HBM."""
         if written := machine.ready.get(key):
             time = written + picoseconds(self._target.dma_latency_ns)
-            for number, (state, ends) in machine.cores.items():
+            for number in cores:
+                state, ends = machine.cores[number]
                 if time > ends[0]:
                     machine.cores[number] = _Core(
                         state.later(time - ends[0]), tuple(max(time, x) for x in ends)
@@ -271,12 +286,23 @@ class _Simulation:
                 self._call(step, machine)
             elif isinstance(step, _Steps):
                 self._run_apart(step, machine, registers)
-            elif isinstance(step, Read):
-                self._wait(machine, step.buffer)
+            elif isinstance(step, _PreparedRead):
+                self._wait(machine, *step)
+            elif isinstance(step.step, Fork):
+                self._fork(step.parts, machine, registers)
             elif isinstance(step.step, If):
                 self._run(step.parts[self._decide(step.step, registers) <= 0], machine, registers)
             else:
                 self._loop(step.step, step.parts[0], machine, registers)
+
+    def _fork(self, branches: Sequence[_Steps], machine: _Machine, registers: dict[int, int]) -> None:
+        """No branch waits for another's stores, though they may be to the same tensor."""
+        before, after = machine.ready, dict(machine.ready)
+        for branch in branches:
+            machine.ready = dict(before)
+            self._run(branch, machine, registers)
+            after |= {key: time for key, time in machine.ready.items() if time > after.get(key, 0)}
+        machine.ready = after
 
     def _call(self, call: _PreparedCall, machine: _Machine) -> None:
         schedule, number, awaited, released = call
