@@ -143,3 +143,36 @@ def test_two_cores_share_the_queries_of_one_key_head():
     q, k, v = operands(heads=4, key_heads=1, length=600)
     one, two = (check(attend(enable_gqa=True), q, k, v, logical_nc_config=cores) for cores in (1, 2))
     assert two["device_time_s"] < 0.7 * one["device_time_s"]
+
+
+@pytest.mark.parametrize(
+    ("length", "key_length", "is_causal"),
+    [
+        (3100, 3100, True),
+        (2100, 2050, False),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [
+                (4300, 1100, True),
+                (2100, 4200, True),
+                (4200, 2048, True),
+                (9000, 300, True),
+                (3, 140_000, False),
+            ]
+        ),
+    ],
+)
+def test_a_long_head_is_a_loop_of_loops(length, key_length, is_causal, tmp_path):
+    q, k, v = operands(heads=8, key_heads=2, length=length, key_length=key_length, width=8)
+    mask = None if is_causal else torch.randn(length, key_length)
+    check_gradients(
+        attend(attn_mask=mask, is_causal=is_causal, enable_gqa=True), q, k, v, dump_dir=str(tmp_path)
+    )
+    assert all("loop r" in listing.read_text() for listing in tmp_path.rglob("program_*"))
+
+
+def test_long_causal_attention_does_half_the_work():
+    q = torch.empty(1, 2, 65_536, 64, dtype=torch.bfloat16, device="meta")
+    causal, full = (torch_neuronsim.estimate(attend(is_causal=c), (q, q, q)).summary() for c in (True, False))
+    assert full["matmul_flops"] == 2 * 2 * 2 * 65_536**2 * 64
+    assert causal["device_time_s"] / full["device_time_s"] == pytest.approx(0.5, abs=0.02)

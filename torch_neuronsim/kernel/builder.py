@@ -229,11 +229,10 @@ class Builder:
         self.steps[len(self.steps) - bool(lower) :] = [fork]
 
     @contextmanager
-    def residents(self) -> Iterator[Callable[[Sequence[int], DType], View]]:
-        """Gives a maker of tiles that keep their values from block to block, until the body ends."""
+    def residents(self) -> Iterator[Callable[[View], View]]:
+        """Gives `keep`. A new SBUF tile that is passed to it lives from block to block, until the body ends."""
 
-        def resident(shape: Sequence[int], dtype: DType) -> View:
-            view = new_tile(shape, dtype, Memory.SBUF)
+        def keep(view: View) -> View:
             tile, top = cast(Tile, view.buffer), self._sbuf_bytes or self.target.sbuf_partition_bytes
             self._sbuf_bytes = (top - tile.partition_bytes) // _ALIGNMENT * _ALIGNMENT
             tile.address, tile.resident = self._sbuf_bytes, True
@@ -241,7 +240,7 @@ class Builder:
 
         self._close_block()
         outer = self._sbuf_bytes
-        yield resident
+        yield keep
         self._close_block()
         self._sbuf_bytes = outer
 

@@ -1,22 +1,41 @@
-"""Attention with an online softmax. Scores exist only as tiles on chip, and never go to HBM."""
+"""Attention with an online softmax. Scores exist only as tiles on chip, and never go to HBM.
+
+A short head is one block. A long one is a loop of loops: a band of queries stays in SBUF while spans of keys pass by.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple, Self
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol, Self
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine.control import Index
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
-from .loops import Starts, as_slice, ceil_div, pieces, shared, step_size, target
+from .loops import (
+    Starts,
+    as_slice,
+    ceil_div,
+    looped,
+    moved,
+    pieces,
+    residents,
+    shared,
+    step_size,
+    target,
+    turns,
+)
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
 from .transpose import LANES, transpose_to_folded
 
 _SCORE_TILES_PER_STEP = 48
+_MOST_UNROLLED_TILES = 256
+BAND = 1024
 
 
 def attention(
@@ -36,13 +55,97 @@ def attention(
     if key.shape[:2] == (1, 1) and query.shape[1] % cores == 0 and query.shape[2] > LANES:
         # Cores share out key heads, so with only one, each takes it for some of the queries.
         key, value = key.broadcast(1, cores), value.broadcast(1, cores)
-    for (k, v), (q, bias, out, log_sum) in key_heads(
-        [key, value], [query, broadcast_mask(mask, query, key), *results]
-    ):
+    mask = broadcast_mask(mask, query, key)
+    for (k, v), (q, bias, out, log_sum) in key_heads([key, value], [query, mask, *results]):
         assert q and k and v
-        attend = _Head(q, k, v, Scores.of(q, bias, scale), dtype)
+        if is_long(query, key, mask):
+            _attend_in_loops(q, k, v, bias, out, log_sum, is_causal, scale, dtype)
+            continue
+        keys = Keys(k, v, Scores.of(q, bias, scale), dtype or q.dtype, dtype is None)
         for rows, position in row_tiles(q, is_causal):
-            attend.fill(out, log_sum, rows, position)
+            keys.attend(load_queries(q, rows, dtype), rows, position).store(out, log_sum, rows)
+
+
+def _attend_in_loops(
+    query: View,
+    key: View,
+    value: View,
+    mask: View | None,
+    out: View | None,
+    log_sum: View | None,
+    is_causal: bool,
+    scale: float | None,
+    dtype: DType | None,
+) -> None:
+    length, key_length = query.shape[1], key.shape[0]
+    for heads, head in query_heads(query):
+        for rows, turn in bands(length, key_length if is_causal else 0):
+            down = Part(heads, rows, head, turn * BAND)
+            with resident_band(query, out, log_sum, down, value.shape[1], dtype, is_causal) as band:
+                for keys, shift, is_diagonal in _keys_seen(rows, turn, len(heads), key_length, is_causal):
+                    with moved(*moves([key, value], shift), down.score_move(mask, shift)):
+                        scores = Scores.of(query, mask and down.of(mask)[..., as_slice(keys)], scale)
+                        k, v = key[as_slice(keys)], value[as_slice(keys)]
+                        band.attend(Keys(k, v, scores, dtype or query.dtype, dtype is None), is_diagonal)
+
+
+def _keys_seen(
+    rows: range, turn: Index, heads: int, key_length: int, is_causal: bool
+) -> Iterator[tuple[range, Index, bool]]:
+    """Each span of keys that a band sees, how far on it lies, and whether it starts where the band does."""
+    if is_causal and rows.start < key_length:
+        yield from ((range(BAND), before * BAND, False) for before in turns(turn + rows.start // BAND))
+        yield range(rows.start, min(rows.stop, key_length)), turn * BAND, True
+    else:
+        span = BAND * max(1, BAND // LANES // ceil_div(heads * len(rows), LANES))
+        yield from ((keys, before * span, False) for keys, before in looped(range(key_length), span))
+
+
+def is_long(query: View, key: View, mask: View | None) -> bool:
+    """Whether a key head has too many scores for one block. A loop moves the mask apart from the other tensors."""
+    rows = query.shape[1] // key.shape[1] * query.shape[2]
+    has_many = ceil_div(rows, LANES) * ceil_div(key.shape[2], PANEL) > _MOST_UNROLLED_TILES
+    return has_many and not (mask and key.shape[2] == key.shape[3])
+
+
+def query_heads(stacked: View) -> Iterator[tuple[range, Index]]:
+    """A loop over the heads, unless all their rows fit in one band."""
+    group, length, _ = stacked.shape
+    return looped(range(group), group if group * length <= BAND else 1)
+
+
+def bands(length: int, other_length: int) -> Iterator[tuple[range, Index]]:
+    """Loops over bands of one axis. Those of a loop meet the diagonal alike, as it ends at `other_length`."""
+    square = min(length, other_length) // BAND * BAND
+    beyond = min(length, square + BAND) if other_length > square else square
+    for run in (range(square), range(square, beyond), range(beyond, length)):
+        yield from looped(run, BAND)
+
+
+def moves(tensors: Sequence[View | None], shift: Index) -> list[tuple[View, Index]]:
+    """For `moved`: each tensor, that far along its first axis."""
+    return [(x, shift * x.strides[0]) for x in tensors if x]
+
+
+class Part(NamedTuple):
+    """Some rows of stacked query heads, and by how many heads and rows the loops around have moved them."""
+
+    heads: range
+    rows: range
+    head_shift: Index
+    row_shift: Index
+
+    def of(self, stacked: View) -> View:
+        return stacked[as_slice(self.heads), as_slice(self.rows)]
+
+    def move(self, stacked: View | None) -> tuple[View | None, Index]:
+        return self.score_move(stacked, 0)
+
+    def score_move(self, stacked: View | None, key_shift: Index) -> tuple[View | None, Index]:
+        shifts = zip(
+            (self.head_shift, self.row_shift, key_shift), stacked.strides if stacked else (), strict=False
+        )
+        return stacked, sum(shift * stride for shift, stride in shifts)
 
 
 def broadcast_mask(mask: View | None, query: View, key: View) -> View | None:
@@ -51,11 +154,12 @@ def broadcast_mask(mask: View | None, query: View, key: View) -> View | None:
 
 
 def key_heads(
-    like_key: Sequence[View | None], like_query: Sequence[View | None]
+    like_key: Sequence[View | None], like_query: Sequence[View | None], tiles: int = _SCORE_TILES_PER_STEP
 ) -> Iterator[tuple[list[View | None], list[View | None]]]:
     """The part of each tensor that belongs to one key head, with the query heads that share it stacked.
 
-    The key and the query come first. Equal heads share a block, so only some are yielded.
+    The key and the query come first. Equal heads share a block, so only some are yielded. A block
+    has as many heads as make that many `tiles` of scores.
     """
     key, query = like_key[0], like_query[0]
     assert key and query
@@ -69,9 +173,7 @@ def key_heads(
             (x, batch * x.strides[0] + first * x.strides[1]) for x, first in heads_in if x
         ]
 
-    together = max(
-        1, _SCORE_TILES_PER_STEP // (ceil_div(group * length, LANES) * ceil_div(key_length, PANEL))
-    )
+    together = max(1, tiles // (ceil_div(group * length, LANES) * ceil_div(key_length, PANEL)))
     steps = itertools.product(
         pieces(batches, step_size(batches, max(1, together // heads))),
         pieces(heads, together if batches > 1 else step_size(heads, together)),
@@ -92,6 +194,13 @@ def row_tiles(stacked: View, is_causal: bool) -> Iterator[tuple[range, int | Non
             yield rows, rows.start - run.start if is_causal else None
 
 
+class ScoreSource(Protocol):
+    def tile(
+        self, queries: View, keys: View, rows: range, seen: range, position: int | None
+    ) -> tuple[View, float]:
+        """The masked scores, and a positive factor that is still to be applied to them."""
+
+
 class Scores(NamedTuple):
     """How the scores of one key head are made."""
 
@@ -108,7 +217,6 @@ class Scores(NamedTuple):
     def tile(
         self, queries: View, keys: View, rows: range, seen: range, position: int | None
     ) -> tuple[View, float]:
-        """The masked scores, and a positive factor that is still to be applied to them."""
         scores, factor = nl.ndarray((len(rows), len(seen)), nl.float32, nl.psum), self.scale
         accumulate(scores, queries, keys, self.width)
         on_diagonal = position is not None and seen.stop - 1 > position
@@ -125,15 +233,42 @@ class Scores(NamedTuple):
         return scores, factor
 
 
-class _Head:
-    """One key head, and the queries that attend to it."""
+def load_queries(stacked: View, rows: range, dtype: DType | None) -> View:
+    width = stacked.shape[-1]
+    return Matrix.of(stacked, width).transposed.load_folded(
+        range(width), rows, dtype or stacked.dtype, dtype is None
+    )
 
-    def __init__(self, query: View, key: View, value: View, scores: Scores, dtype: DType | None) -> None:
-        (self.key_length, self.width), self.value_width = key.shape, value.shape[1]
-        self.query, self.key = (Matrix.of(x, self.width).transposed for x in (query, key))
-        self.value = Matrix.of(value, self.value_width)
-        self.scores, self.exact, self.dtype = scores, dtype is None, dtype or query.dtype
-        resident_bytes = 2 * self.key_length * ceil_div(self.width, LANES) * self.dtype.itemsize
+
+class Softmax(NamedTuple):
+    """Some rows, as far as the keys so far: minus their largest score, the sum of weights, and the weighted values."""
+
+    shift: View
+    total: View
+    result: View
+
+    def store(self, out: View | None, log_sum: View | None, rows: range) -> None:
+        # The largest weight is 1, so a smaller total means that the row is fully masked.
+        total, width = nl.maximum(self.total, 1.0), self.result.shape[1]
+        if out:
+            normalised = nl.multiply(self.result, nl.reciprocal(total), dtype=out.dtype)
+            Matrix.of(out, width).store(rows, range(width), normalised)
+        if log_sum:
+            Matrix.of(log_sum, 1).store(rows, range(1), nl.subtract(nl.log(total), self.shift))
+
+
+# A row with no key to attend to keeps this finite shift, so its weights are zero and not NaN.
+_NO_SHIFT = nl.float32.largest
+
+
+class Keys:
+    """Some keys of one head, with their values."""
+
+    def __init__(self, key: View, value: View, scores: ScoreSource, dtype: DType, exact: bool) -> None:
+        (self.length, self.width), self.value_width = key.shape, value.shape[1]
+        self.key, self.value = Matrix.of(key, self.width).transposed, Matrix.of(value, self.value_width)
+        self.scores, self.exact, self.dtype = scores, exact, dtype
+        resident_bytes = 2 * self.length * ceil_div(self.width, LANES) * self.dtype.itemsize
         stays = resident_bytes <= nl.tile_size.total_available_sbuf_size // 2
         self.keys_and_values = functools.cache(self._load) if stays else self._load
 
@@ -143,42 +278,68 @@ class _Head:
             self.value.load_folded(keys, range(self.value_width), self.dtype, self.exact),
         )
 
-    def fill(self, out: View | None, log_sum: View | None, rows: range, position: int | None) -> None:
-        """Finish some rows. If causal, the first is at `position`, and keys that none of them sees are skipped."""
-        queries = self.query.load_folded(range(self.width), rows, self.dtype, self.exact)
-        visible = self.key_length if position is None else min(self.key_length, position + len(rows))
-        # A row with no key to attend to keeps this finite shift, so its weights are zero and not NaN.
-        shift: View | float = nl.float32.largest
-        total = result = None
-        for chunk in pieces(self.key_length, PANEL)[: ceil_div(visible, PANEL)]:
+    def attend(
+        self, queries: View, rows: range, position: int | None, so_far: Softmax | None = None
+    ) -> Softmax:
+        """If causal, the first row is at `position`, and keys that no row sees are skipped.
+
+        The sums of `so_far` are added to in place.
+        """
+        visible = self.length if position is None else min(self.length, position + len(rows))
+        for chunk in pieces(self.length, PANEL)[: ceil_div(visible, PANEL)]:
             keys, values = self.keys_and_values(chunk)
             seen = range(chunk.start, min(chunk.stop, visible))
             scores, factor = self.scores.tile(queries, keys[:, :, : len(seen)], rows, seen, position)
-            earlier, shift = shift, nl.ndarray((len(rows), 1), nl.float32)
-            nisa.tensor_scalar(
-                shift,
-                nl.max(scores, 1, keepdims=True),
-                nl.multiply,
-                -factor,
-                op1=nl.minimum,
-                operand1=earlier,
-            )
+            shift, earlier = nl.ndarray((len(rows), 1), nl.float32), so_far.shift if so_far else _NO_SHIFT
+            largest = nl.max(scores, 1, keepdims=True)
+            nisa.tensor_scalar(shift, largest, nl.multiply, -factor, op1=nl.minimum, operand1=earlier)
             weights, part = nl.ndarray(scores.shape, self.dtype), nl.ndarray(shift.shape, nl.float32)
             nisa.activation_reduce(weights, nl.exp, scores, nl.add, part, shift, factor)
             stationary = folded_tile(len(seen), len(rows), self.dtype)
             transpose_to_folded(stationary, weights, self.exact)
             mixed = nl.ndarray((len(rows), self.value_width), nl.float32, nl.psum)
             accumulate(mixed, stationary, values, len(seen))
-            if total is None or result is None:
-                total, result = part, mixed if visible <= PANEL else nl.copy(mixed)
+            if so_far is None:
+                so_far = Softmax(shift, part, mixed if visible <= PANEL else nl.copy(mixed))
             else:
+                _, total, result = so_far = so_far._replace(shift=shift)
                 decay = nl.exp(nl.subtract(shift, earlier))
                 nisa.tensor_scalar(total, total, nl.multiply, decay, op1=nl.add, operand1=part)
                 nisa.scalar_tensor_tensor(result, result, nl.multiply, decay, nl.add, mixed)
-        # The largest weight is 1, so a smaller total means that the row is fully masked.
-        total = nl.maximum(total, 1.0)
-        if out:
-            normalised = nl.multiply(result, nl.reciprocal(total), dtype=out.dtype)
-            Matrix.of(out, self.value_width).store(rows, range(self.value_width), normalised)
-        if log_sum:
-            Matrix.of(log_sum, 1).store(rows, range(1), nl.subtract(nl.log(total), shift))
+        assert so_far
+        return so_far
+
+
+class Band(NamedTuple):
+    """Tiles of queries that stay in SBUF, each with its rows, its first row's position and its softmax."""
+
+    tiles: list[tuple[View, range, int | None, Softmax]]
+
+    def attend(self, keys: Keys, is_diagonal: bool = False) -> None:
+        for queries, rows, position, softmax in self.tiles:
+            later = keys.attend(queries, rows, position if is_diagonal else None, softmax)
+            nisa.tensor_copy(softmax.shift, later.shift)
+
+
+@contextmanager
+def resident_band(
+    query: View,
+    out: View | None,
+    log_sum: View | None,
+    part: Part,
+    width: int,
+    dtype: DType | None,
+    is_causal: bool,
+) -> Iterator[Band]:
+    """Load a part of the queries for the body to attend with, and then store its results."""
+    with residents() as keep:
+        band = Band([])
+        with moved(part.move(query)):
+            for rows, position in row_tiles(part.of(query), is_causal):
+                starts = ((1, _NO_SHIFT), (1, 0.0), (width, 0.0))
+                softmax = Softmax(*(keep(nl.full((len(rows), n), start, nl.float32)) for n, start in starts))
+                band.tiles.append((keep(load_queries(part.of(query), rows, dtype)), rows, position, softmax))
+        yield band
+        with moved(part.move(out), part.move(log_sum)):
+            for _, rows, _, softmax in band.tiles:
+                softmax.store(out and part.of(out), log_sum and part.of(log_sum), rows)

@@ -5,22 +5,41 @@
     delta = sum(d_out * out) along each row          d_query = d_scores @ key * scale
 
 A stripe of keys stays in SBUF with its gradients while all the queries pass by. If there are several
-stripes, the queries' gradients wait in HBM between them, in fp32.
+stripes, the queries' gradients wait in HBM between them, in fp32. A long head is a loop over stripes,
+around one over bands of queries.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
+from torch_neuronsim.machine.control import Index
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
-from .attention import Scores, broadcast_mask, key_heads, row_tiles
-from .loops import as_slice, ceil_div, pieces
+from .attention import (
+    BAND,
+    Part,
+    Scores,
+    bands,
+    broadcast_mask,
+    is_long,
+    key_heads,
+    moves,
+    query_heads,
+    row_tiles,
+)
+from .copies import copy
+from .iteration import elements
+from .loops import as_slice, ceil_div, looped, moved, pieces, residents, turns
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
 from .transpose import LANES, transpose_from_folded, transpose_to_folded
+
+_Views = Sequence[View | None]
 
 
 def attention_backward(
@@ -40,26 +59,82 @@ def attention_backward(
 ) -> None:
     """Fill the gradients of the query, the key and the value."""
     _, _, key_length, width = key.shape
+    mask = broadcast_mask(mask, query, key)
+    in_loops, d_query = is_long(query, key, mask), results[0]
     chunk_bytes = PANEL * ceil_div(width, LANES) * (3 * (dtype or query.dtype).itemsize + 2 * 4)
-    chunks = max(1, nl.tile_size.total_available_sbuf_size // 2 // chunk_bytes)
-    stripes = pieces(key_length, chunks * PANEL)
-    waiting = nl.ndarray(query.shape, nl.float32, nl.hbm) if len(stripes) > 1 and results[0] else None
+    stripes = pieces(key_length, PANEL * max(1, nl.tile_size.total_available_sbuf_size // 2 // chunk_bytes))
+    waiting = nl.ndarray(query.shape, nl.float32, nl.hbm) if d_query and (in_loops or stripes[1:]) else None
+    for tile in elements([waiting], 1) if waiting and in_loops else ():
+        tile.store(cast(View, waiting), tile.full(0.0, nl.float32))
 
-    like_query = [query, broadcast_mask(mask, query, key), log_sum, grad_out, out, results[0], waiting]
-    for by_key, (q, bias, sums, *by_query) in key_heads([key, value, *results[1:]], like_query):
+    def head_of(by_key: _Views, by_query: _Views, bias: View | None) -> _Head:
+        q, sums = by_query[0], by_query[-1]
         assert q and sums
-        matrices: list[Any] = [x and Matrix.of(x, width) for x in (*by_key, q, *by_query)]
-        head = _Head(
+        matrices: list[Any] = [x and Matrix.of(x, width) for x in (*by_key, *by_query[:-1])]
+        return _Head(
             Scores.of(q, bias, scale), dtype or q.dtype, dtype is None, Matrix.of(sums, 1), *matrices
         )
+
+    like_query = [query, grad_out, out, waiting if in_loops else d_query, waiting, log_sum, mask]
+    for by_key, (*by_query, bias) in key_heads([key, value, *results[1:]], like_query):
+        if in_loops:
+            _in_loops(by_key, by_query, bias, is_causal, head_of)
+            continue
+        head = head_of(by_key, by_query, bias)
         for stripe in stripes:
             resident = [head.load(keys) for keys in pieces(stripe, PANEL)]
-            for rows, position in row_tiles(q, is_causal):
+            for rows, position in row_tiles(cast(View, by_query[0]), is_causal):
                 visible = key_length if position is None else min(key_length, position + len(rows))
                 if visible > stripe.start:
-                    head.visit(resident, rows, position, visible)
+                    head.visit(resident, rows, position, visible, goes_on=stripe.start > 0)
             for chunk in resident:
                 head.store(chunk)
+    if d_query and waiting and in_loops:
+        copy(d_query, waiting)
+
+
+def _in_loops(
+    by_key: _Views,
+    by_query: _Views,
+    mask: View | None,
+    is_causal: bool,
+    head_of: Callable[[_Views, _Views, View | None], _Head],
+) -> None:
+    query, key = cast(View, by_query[0]), cast(View, by_key[0])
+    length = query.shape[1]
+    for keys, turn in bands(key.shape[0], length if is_causal else 0):
+        stripe = [x and x[as_slice(keys)] for x in by_key]
+        with residents() as keep:
+            with moved(*moves(by_key, turn * BAND)):
+                resident = [head_of(stripe, by_query, None).load(span) for span in pieces(len(keys), PANEL)]
+                for tile in (tile for chunk in resident for tile in chunk[1:] if tile):
+                    keep(cast(View, tile))
+            for heads, head in query_heads(query):
+                for rows, shift, is_diagonal in _rows_seeing(keys, turn, length, is_causal):
+                    part = Part(heads, rows, head, shift)
+                    with moved(*map(part.move, by_query), part.score_move(mask, turn * BAND)):
+                        bias = mask and part.of(mask)[..., as_slice(keys)]
+                        block = head_of(stripe, [x and part.of(x) for x in by_query], bias)
+                        for span, position in row_tiles(part.of(query), is_diagonal):
+                            visible = len(keys) if position is None else min(len(keys), position + len(span))
+                            block.visit(resident, span, position, visible, goes_on=True)
+            with moved(*moves(by_key, turn * BAND)):
+                for chunk in resident:
+                    head_of(stripe, by_query, None).store(chunk)
+
+
+def _rows_seeing(
+    keys: range, turn: Index, length: int, is_causal: bool
+) -> Iterator[tuple[range, Index, bool]]:
+    """Each band of rows that sees a stripe, how far on it lies, and whether it starts where the stripe does."""
+    if not is_causal:
+        yield from ((rows, band * BAND, False) for rows, band in looped(range(length), BAND))
+    elif keys.start < length:
+        yield range(keys.start, min(keys.start + BAND, length)), turn * BAND, True
+        below, whole = keys.start // BAND + 1 + turn, length // BAND
+        yield from ((range(BAND), (below + band) * BAND, False) for band in turns(whole - below))
+        if keys.start < whole * BAND < length:
+            yield range(whole * BAND, length), 0, False
 
 
 class _Chunk(NamedTuple):
@@ -103,8 +178,13 @@ class _Head(NamedTuple):
         by_position = self.d_query and self.key.load_folded(span, self.features, self.dtype, self.exact)
         return _Chunk(span, keys, values, by_position, d_keys, d_values)
 
-    def visit(self, resident: list[_Chunk], rows: range, position: int | None, visible: int) -> None:
-        """Add what some rows, which see the first `visible` keys, give to every gradient."""
+    def visit(
+        self, resident: list[_Chunk], rows: range, position: int | None, visible: int, goes_on: bool
+    ) -> None:
+        """Add what some rows, which see the first `visible` keys, give to every gradient.
+
+        If it `goes_on`, the queries' gradients from other stripes are waiting.
+        """
         queries, d_out = (x.load(rows, self.features, self.dtype) for x in (self.query, self.d_out))
         stationary_queries, stationary_d_out = self._stationary(queries), self._stationary(d_out)
         shift = nl.multiply(self.log_sum.load(rows, range(1)), -1.0, dtype=nl.float32)
@@ -129,7 +209,7 @@ class _Head(NamedTuple):
                 accumulate(d_queries, self._stationary(d_scores), chunk.by_position, len(seen))
         if self.d_query:
             total = nl.multiply(d_queries, self.scores.scale)
-            if self.waiting and resident[0].span.start:
+            if self.waiting and goes_on:
                 total = nl.add(total, self.waiting.load(rows, self.features))
             is_whole = visible <= resident[-1].span.stop
             (self.waiting if self.waiting and not is_whole else self.d_query).store(

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from torch_neuronsim.kernel import builder
 from torch_neuronsim.machine.control import Affine, Assumption, Index
-from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.targets import Target
 
@@ -49,6 +48,22 @@ def loop(count: Index, assumption: Assumption | None = None) -> AbstractContextM
     return builder.current().loop(count, assumption)
 
 
+def turns(count: Index) -> Iterator[Index]:
+    """The counter of a loop, as one item that stands for all."""
+    if isinstance(count, int) and count <= 1:
+        yield from range(count)
+    else:
+        with loop(count) as counter:
+            yield counter
+
+
+def looped(span: range, size: int) -> Iterator[tuple[range, Index]]:
+    """Like `pieces`, but the first stands for all the whole ones, which lie `size` times the turn further on."""
+    whole = len(span) // size
+    yield from ((span[:size], turn) for turn in turns(whole))
+    yield from ((rest, 0) for rest in pieces(span[whole * size :], size))
+
+
 def when(condition: Index, assumption: Assumption | None = None) -> AbstractContextManager[None]:
     return builder.current().when(condition, assumption)
 
@@ -65,5 +80,5 @@ def on_core(core: int) -> AbstractContextManager[None]:
     return builder.current().on_core(core)
 
 
-def residents() -> AbstractContextManager[Callable[[Sequence[int], DType], View]]:
+def residents() -> AbstractContextManager[Callable[[View], View]]:
     return builder.current().residents()
