@@ -13,12 +13,15 @@ from .auto_cast import auto_cast
 from .decompose import decompose
 from .downcast_integers import downcast_integers
 from .fuse import fuse
+from .index_experts import index_experts
 from .narrow_writes import narrow_writes
 from .partition import partition
 from .prepare_weights import prepare_weights
 from .route_experts import route_experts
 from .simplify import simplify
+from .sort_by_counting import sort_by_counting
 from .trim_attention import trim_attention
+from .unroll_sums import unroll_sums
 
 
 def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
@@ -31,6 +34,9 @@ def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
 def neuronsim_graph_passes() -> list[GraphPass]:
     return [
         GraphPass("route_experts", route_experts, before=("decompose",)),
+        GraphPass("index_experts", index_experts, after=("route_experts",), before=("decompose",)),
+        GraphPass("sort_by_counting", sort_by_counting, after=("index_experts",), before=("decompose",)),
+        GraphPass("unroll_sums", unroll_sums, before=("decompose",)),
         GraphPass("decompose", _downcast_and_decompose),
         GraphPass("simplify", simplify, after=("decompose",)),
         GraphPass("trim_attention", trim_attention, after=("simplify",), before=("partition",)),

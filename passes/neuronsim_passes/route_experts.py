@@ -15,12 +15,11 @@ from torch.fx import GraphModule, Node
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.grouped import grouped_rows, grouped_sums
-from torch_neuronsim.compiler.symbols import symbol_sources
 
 from .decompose import expand
 from .decompositions.grouped import grouped_mm
 from .decompositions.strides import laid_out
-from .support import is_forced_to_host, unsupported_operands
+from .rewriting import may_rewrite
 
 aten = torch.ops.aten
 
@@ -40,8 +39,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 def route_experts(module: GraphModule, context: Context) -> None:
     for node in [node for node in module.graph.nodes if str(node.target) in _RULES]:
-        known = symbol_sources(module.graph).keys()
-        if not is_forced_to_host(node, context) and not unsupported_operands(node, known):
+        if node.target not in context.toolchain.lowerings and may_rewrite(node, context):
             expand(module, node, _RULES[str(node.target)], context)
     for op in (grouped_rows, grouped_sums):
         for node in module.graph.find_nodes(op="call_function", target=op):

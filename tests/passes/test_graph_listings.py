@@ -62,9 +62,20 @@ def normalized_product(x, w):
     return hidden / hidden.sum(-1, keepdim=True)
 
 
+def routed(x, scores, weights):
+    ids, order = scores.topk(2).indices.view(-1).sort()
+    ends = ids.float().histc(4, 0, 3).cumsum(0, dtype=torch.int32)
+    rows = F.grouped_mm(x.bfloat16()[order // 2], weights.bfloat16(), offs=ends)
+    return torch.empty_like(rows).index_copy(0, order, rows)
+
+
 SQUARE = (4, 4)
 # The pass, a function, the shapes of its arguments, and options.
 CASES = {
+    "route_experts": ("route_experts", routed, [(3, 8), (3, 4), (4, 8, 8)], {"expert_skew": 1}),
+    "index_experts": ("index_experts", routed, [(1, 8), (1, 4), (4, 8, 8)], {}),
+    "sort_by_counting": ("sort_by_counting", routed, [(3, 8), (3, 4), (4, 8, 8)], {}),
+    "unroll_sums": ("unroll_sums", lambda x, w: (x * w).sum(1), [(17, 2, 128), (17, 2, 1)], {}),
     "decompose an integer matmul": ("decompose", lambda x: x.int() @ x.int(), [SQUARE], {}),
     "decompose a long reduction": ("decompose", lambda x: x.amax(), [(32768,)], {}),
     "simplify": ("simplify", lambda x: (x.clone() * 1).exp() + x.exp(), [SQUARE], {}),

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from .primitives import define
 
+# These stay whole while a graph is traced, for a pass to recognise a routing in them. `decompose` takes the rest.
+ROUTING_OPS = (torch.ops.aten.sort.default, torch.ops.aten.sort.stable, torch.ops.aten.histc.default)
+
 _TALLEST_BLOCK = 512
 
 
@@ -103,4 +106,11 @@ grouped_sums = define(
     f"grouped_sums(Tensor a, Tensor b, Tensor ends, {_ROUTING}) -> Tensor",
     _grouped_sums,
     lambda a, b, ends, *_: a.new_empty(ends.shape[0], a.shape[0], b.shape[1]),
+)
+
+# bmm(a, b[ids]), for ids that are known to be in range.
+indexed_bmm = define(
+    "indexed_bmm(Tensor a, Tensor b, Tensor ids) -> Tensor",
+    lambda a, b, ids: torch.bmm(a, b[ids]),
+    lambda a, b, ids: a.new_empty(*a.shape[:2], b.shape[2]),
 )

@@ -4,7 +4,8 @@ A block loads a whole window of rows, of which some may be another group's. See 
 """
 
 import functools
-from typing import Any
+import math
+from typing import Any, cast
 
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
@@ -12,6 +13,7 @@ from torch_neuronsim.compiler.grouped import BlockTable
 from torch_neuronsim.kernel import builder, limits
 from torch_neuronsim.machine.control import Index
 from torch_neuronsim.machine.dtypes import DType
+from torch_neuronsim.machine.isa.dma import Transfer
 from torch_neuronsim.machine.memory import View
 
 from .copies import copy, fill
@@ -19,7 +21,7 @@ from .integers import exact
 from .lookup import take
 from .loops import as_slice, ceil_div, loop, moved, pieces, read, target, when
 from .matmul import matmul
-from .matrix import Matrix, folded_tile
+from .matrix import Matrix
 from .routing import Routing
 from .transpose import LANES, panels
 
@@ -28,6 +30,8 @@ _MOST_ROWS = 1 << 23
 _MOST_GROUPS = 4096
 _DEEPEST_SUM = 2048
 _ZEROS_WIDTH = 4096
+# From one block to the next, SBUF is handed over in pieces of this size.
+_GRANULE_BYTES = 2048
 
 
 def row_blocks(out: View, ends: View, rows: int) -> None:
@@ -101,30 +105,66 @@ def grouped_rows(
     numbers, columns = (nl.broadcast_to(x, shape) for x in (_own_rows(blocks, table).expand_dim(1), out[:1]))
 
     def scatter(tile: View, rows: range, part: range) -> None:
-        index = builder.current().once_per_block(rows, lambda: nl.load(numbers[as_slice(rows), :1]))
+        index = builder.current().once_per_block(
+            rows, lambda: _copy_apart(numbers[as_slice(rows), :1], nl.int32)
+        )
         nisa.dma_copy(out[:, as_slice(part)].vector_select(0, index), tile, oob_mode=nisa.oob_mode.skip)
 
+    load = functools.partial(_load, ahead=b)
     with loop(in_use, routing.assume(sum(routing.blocks(*table)))) as block:
         group, first = read(blocks, table.header + block * table.record), _first_row(blocks, table, block)
         with moved((a, first * a.strides[0]), (b, group * b.strides[0]), (blocks, block * table.record)):
-            for tile, sums in matmul(a[: table.height], b[0], [numbers, columns], dtype=dtype, load=_load):
-                scatter(nl.copy(sums, out.dtype), tile.rows, tile.columns)
+            for tile, sums in matmul(a[: table.height], b[0], [numbers, columns], dtype=dtype, load=load):
+                scatter(_copy_apart(sums, out.dtype), tile.rows, tile.columns)
     with loop(total - in_use, routing.assume(0)) as block, moved((blocks, (in_use + block) * table.record)):
         for rows in pieces(table.height, LANES):
             for part in pieces(out.shape[1], _ZEROS_WIDTH):
                 scatter(nl.full((len(rows), len(part)), 0, out.dtype), rows, part)
 
 
-def _load(matrix: Matrix, rows: range, columns: range, dtype: DType, exact: bool) -> View:
-    """Experts are read as they lie, and each only once, so DMA transposes them where it can do so at speed."""
+def indexed_bmm(out: View, a: View, b: View, ids: View, *, dtype: DType | None = None) -> None:
+    if not (a.size and b.size):
+        fill(out, 0)
+        return
+    if a is b:
+        copy(a := nl.ndarray(a.shape, a.dtype, nl.hbm), b)
+    result, load = out[0], functools.partial(_load, ahead=b)
+    with loop(ids.size) as n:
+        expert = read(ids, n * ids.strides[0])
+        with moved((out, n * out.strides[0]), (a, n * a.strides[0]), (b, expert * b.strides[0])):
+            for tile, sums in matmul(a[0], b[0], [result], dtype=dtype, load=load):
+                tile.store(result, _copy_apart(sums, out.dtype))
+
+
+def _tile_apart(shape: tuple[int, ...], dtype: DType) -> View:
+    """A tile that shares no granule, so that the loop's next turn may fill it while its neighbours are in use."""
+    size, unit = math.prod(shape[1:]), _GRANULE_BYTES // dtype.itemsize
+    return nl.ndarray((shape[0], unit * ceil_div(size, unit)), dtype)[:, :size].reshape(shape)
+
+
+def _copy_apart(values: View, dtype: DType) -> View:
+    tile = _tile_apart(values.shape, dtype)
+    tile[...] = values
+    return tile
+
+
+def _load(
+    matrix: Matrix, rows: range, columns: range, dtype: DType, exact: bool, ahead: View | None = None
+) -> View:
+    """Experts are read as they lie, and each only once, so DMA transposes them where it can do so at speed.
+
+    Only the tensor `ahead` is prefetched: the other is read to the end of a block, so its next load waits.
+    """
     is_fast = target().generation >= 3 and matrix.tensor.dtype is dtype and dtype.itemsize in (2, 4)
-    if not (is_fast and matrix.is_column_major and len(matrix.row_dims) == len(matrix.column_dims) == 1):
+    if not is_fast or [stride for _, stride in matrix.row_dims] != [1] or len(matrix.column_dims) > 1:
         return matrix.load_folded(rows, columns, dtype, exact)
-    tile, across = folded_tile(len(rows), len(columns), dtype), matrix.column_dims[0][1]
+    tile = _tile_apart((min(len(rows), LANES), ceil_div(len(rows), LANES), len(columns)), dtype)
+    across = matrix.column_dims[0][1] if matrix.column_dims else 0
     for span, height in panels(len(rows)):
         start = rows.start + span.start * LANES + columns.start * across
         source = matrix.tensor.ap([(across, len(columns)), (LANES, len(span)), (1, height)], start)
-        nisa.dma_transpose(tile[:height, as_slice(span)], source)
+        load = cast(Transfer, nisa.dma_transpose(tile[:height, as_slice(span)], source))
+        load.prefetch = ahead is not None and source.buffer is ahead.buffer
     return tile
 
 

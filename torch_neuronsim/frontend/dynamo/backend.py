@@ -14,6 +14,7 @@ from ...compiler import graph
 from ...compiler.context import Context, Phase
 from ...compiler.driver import compile_graph
 from ...compiler.dump import Dump
+from ...compiler.grouped import ROUTING_OPS
 from ...compiler.joint import cut_joint
 from ...compiler.rewrites import rewrite_calls
 from ...compiler.toolchain import Toolchain
@@ -83,7 +84,9 @@ def compile_module(
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=compile_backward,
         partition_fn=cut_joint,
-        decompositions=toolchain.tracing_decompositions,
+        decompositions={
+            op: rule for op, rule in toolchain.tracing_decompositions.items() if op not in ROUTING_OPS
+        },
         keep_inference_input_mutations=True,
     )
     with _torch.upsampling_kept_whole():
