@@ -10,10 +10,10 @@ from torch_neuronsim.compiler.iteration_space import IterationSpace, find_iterat
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.compiler.plan import Group, KernelCall
 from torch_neuronsim.compiler.sizes import size_of
-from torch_neuronsim.machine.dtypes import FROM_TORCH
+from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH, DType, float32
 
 from . import tiles
-from .expression import Value, constant
+from .expression import Value, constant, from_float8, to_float8
 from .loops import Load, Store, write_loop
 from .lowerings.registry import LoweringSite, parameters
 from .source import Source, sequence
@@ -71,11 +71,17 @@ def _lower(
             if isinstance(argument, list | tuple):
                 return [operand(each, hint) for each in argument]
             return size_of(graph.value(argument)) if isinstance(argument, Node) else argument
+        kind = FLOAT8.get(graph.value(argument).dtype)
+        stored = as_stored(argument, hint, kind)
+        return from_float8(stored, kind) if kind and argument not in multiplied else stored
+
+    def as_stored(argument: Node, hint: str, kind: DType | None) -> Value:
         memory, dtype = graph.base_of(argument), context.storage_dtype(argument)
         if memory in values:
             return values[memory]
         if graph.is_fill(memory) and argument not in multiplied:
-            return constant(operand(memory.args[-1], hint), dtype)
+            number = operand(memory.args[-1], hint)
+            return to_float8(constant(number, float32), kind) if kind else constant(number, dtype)
         return Value(".load", (Load(argument, index_map, hint),), dtype, per_row=index_map.repeat != 1)
 
     lowering, index_map = context.lowering(node), space.index_maps[node]
@@ -85,7 +91,9 @@ def _lower(
     results = {}
     in_order = computed if isinstance(computed, tuple) else (computed,)
     for result, value in zip(graph.results(node), in_order, strict=True):
-        if result:
+        if result and graph.value(result).dtype in FLOAT8:
+            results[result] = to_float8(value, FLOAT8[graph.value(result).dtype])
+        elif result:
             dtype = context.stored_as.get(result) or FROM_TORCH[graph.value(result).dtype]
             is_operand = any(value is each for each in given.values())
             results[result] = value.to(dtype) if is_operand else value.rounded(dtype)

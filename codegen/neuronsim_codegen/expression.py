@@ -184,6 +184,18 @@ def is_nan(x: Value) -> Value:
     return x.ne(x)
 
 
+def from_float8(stored: Value, kind: DType) -> Value:
+    """The values of the bytes of an fp8 tensor."""
+    return call("tiles.from_float8", stored, kind, dtype=float32)
+
+
+def to_float8(x: Value, kind: DType) -> Value:
+    """The bytes that hold x. A value that was only moved keeps its own."""
+    if x.op == "tiles.from_float8" and x.args[1] is kind:
+        return x.args[0]
+    return call("tiles.to_float8", x if x.dtype.is_float else x.to(float32), kind, dtype=dtypes.uint8)
+
+
 def column_index(dtype: DType) -> Value:
     """Each element's position in its row."""
     return Value(".column_index", (), dtype)

@@ -48,7 +48,9 @@ def write_loop(source: Source, stores: list[Store], columns: Size | None, contex
 
     if product is not None:
         keywords = [
-            f"{name}={source.literal(item)}" for name, item in product.keywords.items() if item is not None
+            f"{name}={source.literal(item, name)}"
+            for name, item in product.keywords.items()
+            if item is not None
         ]
         words = ", ".join([*operands, walked, *keywords, f"live={live}"])
         header = f"for tile, product in {source.function(product.args[0])}({words}):"

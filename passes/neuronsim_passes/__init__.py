@@ -14,9 +14,11 @@ from .decompose import decompose
 from .downcast_integers import downcast_integers
 from .fuse import fuse
 from .index_experts import index_experts
+from .lower_complex import lower_complex
 from .narrow_writes import narrow_writes
 from .partition import partition
 from .prepare_weights import prepare_weights
+from .quantize_products import quantize_products
 from .route_experts import route_experts
 from .simplify import simplify
 from .sort_by_counting import sort_by_counting
@@ -27,6 +29,7 @@ from .unroll_sums import unroll_sums
 def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
     """The integer flags name ops, such as a matmul of integers, that decomposing takes apart."""
     downcast_integers(module, context)
+    lower_complex(module, context)
     decompose(module, context)
 
 
@@ -39,6 +42,7 @@ def neuronsim_graph_passes() -> list[GraphPass]:
         GraphPass("unroll_sums", unroll_sums, before=("decompose",)),
         GraphPass("decompose", _downcast_and_decompose),
         GraphPass("simplify", simplify, after=("decompose",)),
+        GraphPass("quantize_products", quantize_products, after=("simplify",), before=("partition",)),
         GraphPass("trim_attention", trim_attention, after=("simplify",), before=("partition",)),
         GraphPass("narrow_writes", narrow_writes, after=("simplify",), before=("partition",)),
         GraphPass("partition", partition, after=("simplify",)),

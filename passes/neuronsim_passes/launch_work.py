@@ -8,7 +8,7 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.primitives import draw_seed
 
-from .support import unsupported_tensor
+from .support import COMPLEX_VIEWS, unsupported_tensor
 
 prims = torch.ops.prims
 
@@ -18,7 +18,7 @@ def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
     constants = module.graph.find_nodes(op="get_attr")
     # NumPy's numbers, as in `x / np.sqrt(d)`, are constants of the graph.
     floats = context.float_inputs | {x for x in constants if graph.is_lone_double(x) or _feeds_doubles(x)}
-    work = set()
+    work, mutated = set(), graph.mutated_inputs(module.graph)
     for node in list(module.graph.nodes):
         if node.op != "call_function" or graph.is_item(node) or isinstance(node.target, HigherOrderOperator):
             continue
@@ -27,7 +27,8 @@ def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
         has_axes = any(x.dim() for x in results)
         from_scalars = not has_axes and floats.issuperset(map(graph.base_of, tensors))
         is_double = _is_double(node) or (from_scalars and _feeds_doubles(node))
-        if graph.is_size_query(node) or node.target is draw_seed or (from_scalars and not results):
+        is_free = graph.is_size_query(node) or node.target is draw_seed or _only_reinterprets(node, mutated)
+        if is_free or (from_scalars and not results):
             work.add(node)
         elif from_scalars and (tensors or (is_double and not node.is_impure())):
             work.add(node)
@@ -35,6 +36,11 @@ def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
         elif not is_double:
             work.update(_narrowed(node, source) for source in _scalar_operands(node, tensors, floats))
     return work
+
+
+def _only_reinterprets(node: Node, mutated: set[Node]) -> bool:
+    """A view between complex numbers and their pairs. The order of its readers and of a write is not followed."""
+    return node.target in COMPLEX_VIEWS and graph.base_of(graph.first_input(node)) not in mutated
 
 
 def _scalar_operands(node: Node, tensors: list[Node], floats: set[Node]) -> list[Node]:

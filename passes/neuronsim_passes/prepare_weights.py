@@ -2,11 +2,13 @@
 
     y = addmm(b, x, permute(w))   ->   load: p = pack(permute(w));   run: y = addmm(b, x, p)
 
-Only inference graphs have a load program. In training the weights change with every step.
+Only inference graphs have a load program. In training the weights change with every step. A quantised weight
+is never widened there.
 """
 
 from collections.abc import Sequence
 
+import torch
 from torch.fx import GraphModule, Node
 
 from torch_neuronsim.compiler import graph
@@ -14,6 +16,8 @@ from torch_neuronsim.compiler.context import Context, Place, Placement
 from torch_neuronsim.compiler.primitives import pack
 from torch_neuronsim.compiler.sizes import symbols_in
 from torch_neuronsim.compiler.weights import stored_weights
+
+from .dequantization import BIT_FIELD_OPS, is_quantized
 
 _LOADED = Placement(Place.LOAD, stage=-1)
 
@@ -49,8 +53,18 @@ def _can_run_early(node: Node, context: Context) -> bool:
         context.is_on_device(node)
         and not node.is_impure()
         and all(_has_fixed_layout(tensor) for tensor in tensors if tensor)
+        and not _widens(node)
         and all(map(context.is_on_device, graph.readers(node)))
     )
+
+
+def _widens(node: Node) -> bool:
+    """Whether the node unpacks or widens a quantised tensor, which would then stay in HBM at that size."""
+    if getattr(node.target, "overloadpacket", None) in BIT_FIELD_OPS:
+        return graph.value(node).dtype is not torch.bool
+    read = [x for source in node.all_input_nodes for x in graph.tensors_of(source)]
+    made, given = (sum(x.numel() * x.itemsize for x in each) for each in (graph.tensors_of(node), read))
+    return any(map(is_quantized, read)) and made > given
 
 
 def _pack_operands(from_weights: set[Node], context: Context) -> None:

@@ -17,6 +17,8 @@ from torch_neuronsim.compiler.collectives import drop_idle_waits
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.sizes import size_of
 
+from .support import COMPLEX_VIEWS
+
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _COPIES = (
@@ -33,7 +35,7 @@ _NEUTRAL_SECOND_OPERAND: dict[Any, int] = {
 
 def simplify(module: GraphModule, context: Context) -> None:
     drop_idle_waits(module)
-    returned = {graph.producer(node) for node in module.graph.output_node().all_input_nodes}
+    returned = {_owner(node) for node in module.graph.output_node().all_input_nodes}
     mutated = graph.mutated_inputs(module.graph)
     seen: dict[Hashable, Node] = {}
     for node in list(module.graph.nodes):
@@ -53,6 +55,11 @@ def simplify(module: GraphModule, context: Context) -> None:
             if same is not node:
                 node.replace_all_uses_with(same)
     module.graph.eliminate_dead_code()
+
+
+def _owner(node: Node) -> Node:
+    node = graph.producer(node)
+    return _owner(graph.first_input(node)) if node.target in COMPLEX_VIEWS else node
 
 
 def _copied_value(write: Node, mutated: set[Node]) -> Any:

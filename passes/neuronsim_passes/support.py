@@ -7,10 +7,40 @@ import torch
 from torch.fx import Node
 
 from torch_neuronsim._torch import OpOverload
-from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler import collectives, graph, primitives, quantization
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.sizes import size_of, symbols_in
-from torch_neuronsim.machine.dtypes import FROM_TORCH
+from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+COMPLEX_VIEWS = (aten.view_as_real.default, aten.view_as_complex.default, aten._conj.default)
+# An fp8 tensor is held as bytes. These ops move the bytes, or are lowered with their values in mind.
+_ON_FLOAT8 = {
+    *(
+        aten.clone,
+        aten._to_copy,
+        prims.convert_element_type,
+        aten.copy,
+        aten.copy_,
+        aten.lift_fresh_copy,
+        aten.view,
+    ),
+    *(aten.full, aten.scalar_tensor, aten.empty, aten.empty_strided, aten.empty_permuted),
+    *(aten.where, aten.abs, aten.isnan, aten.mul, aten.cat, aten.flip, aten.constant_pad_nd),
+    *(aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter),
+    *(
+        aten.embedding,
+        aten.index,
+        aten.index_select,
+        aten.gather,
+        aten.index_put,
+        aten.index_copy,
+        aten.scatter,
+    ),
+    *(op.overloadpacket for op in (primitives.pack, collectives.all_gather, collectives.all_to_all)),
+    *(op.overloadpacket for op in (quantization.quantized_mm, quantization.exceeds_e4m3)),
+}
 
 
 def unsupported_tensor(tensor: torch.Tensor) -> str | None:
@@ -40,7 +70,20 @@ def unsupported_operands(node: Node, known: Set[sympy.Symbol]) -> str | None:
             return "a scalar depends on values in a tensor"
     if any(isinstance(argument, complex) for argument in node.args):
         return "the chip has no complex dtype"
-    return None
+    has_float8 = any(
+        x.dtype in FLOAT8 for each in (node, *node.all_input_nodes) for x in graph.tensors_of(each)
+    )
+    return (
+        "it is not lowered for fp8 tensors; cast them first" if has_float8 and _misreads_bytes(node) else None
+    )
+
+
+def _misreads_bytes(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return False
+    given = graph.arguments(node)
+    is_padded = node.target is aten.constant_pad_nd.default and given["value"] != 0
+    return node.target.overloadpacket not in _ON_FLOAT8 or is_padded or bool(given.get("accumulate"))
 
 
 def is_forced_to_host(node: Node, context: Context) -> bool:

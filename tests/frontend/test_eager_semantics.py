@@ -228,7 +228,7 @@ def loop(x):
         (lambda x: x.exp().double().cumsum(0).float() + 1, "no float64"),
         (lambda x: x.exp().double().sum().sqrt().float() + x, "no float64"),
         (lambda x: torch.fft.rfft(x.exp()).abs() + 1, "no complex"),
-        (lambda x: torch.view_as_real(torch.view_as_complex(x.exp()) * 1j) + 1, "no complex"),
+        (lambda x: torch.view_as_real(torch.view_as_complex(x.exp()).sqrt()) + 1, "no complex"),
         (lambda x: (x[x > 0] * 2).sum() + 1, "depends on values"),
         (lambda x: x.relu().nonzero().sum(0) + 1, "depends on values"),
         (lambda x: x.new_ones((x > 0).sum().item()).sum() + x, "depends on values"),

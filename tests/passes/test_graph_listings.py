@@ -79,6 +79,7 @@ CASES = {
     "decompose an integer matmul": ("decompose", lambda x: x.int() @ x.int(), [SQUARE], {}),
     "decompose a long reduction": ("decompose", lambda x: x.amax(), [(32768,)], {}),
     "simplify": ("simplify", lambda x: (x.clone() * 1).exp() + x.exp(), [SQUARE], {}),
+    "quantize_products": ("quantize_products", lambda x, w: x @ (w.char() * x[0]), [SQUARE] * 2, {}),
     "trim_attention": ("trim_attention", grouped_causal_attention, [(1, 4, 8, 16), (1, 2, 8, 16)], {}),
     "narrow_writes": ("narrow_writes", two_writes, [(2, 8, 4), (2, 4)], {}),
     "partition": ("partition", lambda x: x.exp().double().float() + x.sin(), [SQUARE], {"fallback": "allow"}),

@@ -66,6 +66,22 @@ random_uniform = _random("random_uniform", torch.float32, torch.Tensor.uniform_)
 random_normal = _random("random_normal", torch.float32, torch.Tensor.normal_)
 random_mask = _random("random_mask", torch.bool, torch.Tensor.bernoulli_, ", float chance")
 
+
+def _complex_mul(z: torch.Tensor, w: torch.Tensor | None, conjugates: bool) -> torch.Tensor:
+    *first, last = (
+        torch.view_as_complex(x.clone(memory_format=torch.contiguous_format)) for x in (z, w) if x is not None
+    )
+    last = last.conj_physical() if conjugates else last
+    return torch.view_as_real(first[0] * last if first else last)
+
+
+# The product of one or two tensors of (real, imaginary) pairs, of one shape. The last factor may be conjugated.
+complex_mul = define(
+    "complex_mul(Tensor z, Tensor? w, bool conjugates) -> Tensor",
+    _complex_mul,
+    lambda z, w, conjugates: z.new_empty(z.shape),
+)
+
 # Rows of int64 in ascending order, along the last axis.
 sort_keys = define(
     "sort_keys(Tensor keys) -> Tensor",

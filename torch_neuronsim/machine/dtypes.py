@@ -54,8 +54,11 @@ int32 = DType("int32", torch.int32, 4)
 # Our extension: only DMA and `gpsimd_function` take it.
 int64 = DType("int64", torch.int64, 8)
 
+FLOAT8 = {t.storage: t for t in (float8_e4m3fn, float8_e5m2)}
+# How a graph's tensors lie in HBM. Not every chip has PyTorch's fp8 types, so those are bytes.
 FROM_TORCH = {
     torch.bool: bool_,
+    **dict.fromkeys(FLOAT8, uint8),
     **{t.storage: t for t in (float32, bfloat16, float16, uint8, int8, int16, int32, int64)},
 }
 BY_NAME = {t.name: t for t in list(globals().values()) if isinstance(t, DType)}
@@ -82,7 +85,7 @@ def _e4m3_values() -> torch.Tensor:
 
 def widen(stored: torch.Tensor, dtype: DType) -> torch.Tensor:
     """The fp32 values of stored elements."""
-    return _e4m3_values()[stored.long()] if dtype is float8_e4m3 else stored.float()
+    return _e4m3_values().take(stored.long()) if dtype is float8_e4m3 else stored.float()
 
 
 def narrow(

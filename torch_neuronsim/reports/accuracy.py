@@ -172,7 +172,8 @@ def _by_module(kinds: Mapping[str, str], built_up: list[_Reading], own: list[_Re
 
 def _narrowest(options: Options, tensors: list[torch.Tensor]) -> tuple[str, float]:
     """What is narrow in this run, in words, and the largest number that it holds."""
-    used = {dtypes.FROM_TORCH.get(x.dtype, dtypes.float32) for x in tensors if x.is_floating_point()}
+    known = dtypes.FROM_TORCH | dtypes.FLOAT8
+    used = {known.get(x.dtype, dtypes.float32) for x in tensors if x.is_floating_point()}
     words = sorted(each.name for each in used) or ["float32"]
     if options.auto_cast != "none":
         used.add(AUTO_CAST_TYPES[options.auto_cast_type])

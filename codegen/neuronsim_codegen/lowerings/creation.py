@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from torch_neuronsim.compiler import graph
-from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, float32, int64
+from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH, DType, float32, int64
 
-from ..expression import Value, call, constant
+from ..expression import Value, call, constant, from_float8, to_float8
 from .registry import LoweringSite, pointwise
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -66,5 +66,7 @@ def _changes_width(node: Node) -> str | None:
 
 @pointwise(aten.view.dtype, promote="none", refuse=_changes_width)
 def bitcast(x: Value, *, site: LoweringSite) -> Value:
-    declared = FROM_TORCH[graph.value(graph.first_input(site.node)).dtype]
-    return call("tiles.bitcast", x.to(declared), dtype=site.dtype)
+    before, after = (graph.value(node).dtype for node in (graph.first_input(site.node), site.node))
+    stored = to_float8(x, FLOAT8[before]) if before in FLOAT8 else x.to(FROM_TORCH[before])
+    viewed = call("tiles.bitcast", stored, dtype=FROM_TORCH[after])
+    return from_float8(viewed, FLOAT8[after]) if after in FLOAT8 else viewed

@@ -1,12 +1,15 @@
 """Ops on tensors of one byte an element."""
 
-from torch_neuronsim.compiler import quantization
-from torch_neuronsim.machine.dtypes import DType, float8_e4m3fn, float8_e5m2, int8
+from torch.fx import Node
+
+from torch_neuronsim.compiler import graph, quantization
+from torch_neuronsim.machine.dtypes import FLOAT8, DType, float8_e4m3fn, float8_e5m2, int8
 
 from .. import expression
 from ..expression import Value
-from ..tiles import quantized
-from .registry import product, routine
+from ..tiles import float8, quantized
+from ..tiles.quantized_matmul import quantized_matmul
+from .registry import LoweringSite, product, routine
 
 _LEVELS = {"int8": int8, "f8e4m3": float8_e4m3fn, "f8e5m2": float8_e5m2}
 
@@ -19,5 +22,23 @@ def scaled_mm(x: Value, levels: Value, scales: Value, kind: str, *, narrowed: DT
     )
 
 
+def _has_empty_operand(node: Node) -> str | None:
+    is_empty = any(graph.is_empty(graph.value(x)) for x in graph.tensor_arguments(node))
+    return "it sums over nothing" if is_empty else None
+
+
+@product(
+    quantization.quantized_mm, axes=lambda _: [-1], refuse=_has_empty_operand, multiplied={0: None, 1: range}
+)
+def quantized_mm(x: Value, levels: Value, *, site: LoweringSite) -> Value:
+    given = graph.arguments(site.node)
+    x_kind, kind = (FLOAT8.get(graph.value(given.pop(name)).dtype) for name in ("x", "levels"))
+    keywords = {name: item for name, item in given.items() if item}
+    return expression.product(
+        quantized_matmul, x, levels, **keywords, x_kind=x_kind, kind=kind, dtype=site.narrowed
+    )
+
+
+routine(float8.exceeds_e4m3, quantization.exceeds_e4m3)
 routine(quantized.to_e4m3, quantization.to_e4m3)
 routine(quantized.attend_to_e4m3, quantization.attend_to_e4m3)

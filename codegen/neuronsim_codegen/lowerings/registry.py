@@ -19,7 +19,7 @@ from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.iteration_space import IndexMap
 from torch_neuronsim.compiler.lowering import Kind, Lowering
 from torch_neuronsim.compiler.sizes import Size
-from torch_neuronsim.machine.dtypes import FROM_TORCH, DType, float32
+from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH, DType, float32
 
 from ..expression import Value, constant
 
@@ -44,8 +44,9 @@ class LoweringSite:
 
     @property
     def dtype(self) -> DType:
-        """That of the first result."""
-        return FROM_TORCH[graph.tensors_of(self.node)[0].dtype]
+        """That of the first result. An fp8 one is computed as float32, and the emitter rounds it."""
+        dtype = graph.tensors_of(self.node)[0].dtype
+        return float32 if dtype in FLOAT8 else FROM_TORCH[dtype]
 
     @property
     def narrowed(self) -> DType | None:

@@ -4,6 +4,7 @@ from torch_neuronsim.kernel.user_builder import LIBRARIES
 
 from .attention import attention
 from .copies import concatenate, copy, pad, repack, replace_slice
+from .float8 import from_float8, to_float8
 from .indexing import embedding, index, index_put, index_select
 from .integers import bitcast, exact
 from .iteration import elements, rows
@@ -18,6 +19,7 @@ __all__ = [
     "elements",
     "embedding",
     "exact",
+    "from_float8",
     "index",
     "index_put",
     "index_select",
@@ -27,6 +29,7 @@ __all__ = [
     "replace_slice",
     "rows",
     "saturate_infinity",
+    "to_float8",
 ]
 
 LIBRARIES.append("neuronsim_codegen")

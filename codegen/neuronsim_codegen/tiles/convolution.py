@@ -38,6 +38,7 @@ from .bands import (
 )
 from .copies import copy, fill
 from .loops import Starts, ceil_div, pieces, shared, step_size
+from .matmul import accumulate
 from .transpose import LANES
 from .window import Tiling, Window
 
@@ -270,13 +271,13 @@ def _multiply(
     for tap, box in met:
         stationary = weights[(_ALL, _ALL, *(n - span.start for n, span in zip(tap, taps, strict=True)))]
         moving = band[(_ALL, _ALL, *within(box, inputs))]
-        for fold, span in enumerate(pieces(channels, LANES)):
-            nisa.nc_matmul(total, stationary[: len(span), fold], _fewest_axes(moving[: len(span), fold]))
+        accumulate(total, stationary, _fewest_axes(moving, kept=2), channels)
     return total
 
 
-def _fewest_axes(tile: View) -> View:
-    return tile.reshape((tile.shape[0], *([size for size, _ in patterns.coalesce(tile.dims[1:])] or [1])))
+def _fewest_axes(tile: View, kept: int = 1) -> View:
+    rest = [size for size, _ in patterns.coalesce(tile.dims[kept:])] or [1]
+    return tile.reshape((*tile.shape[:kept], *rest))
 
 
 class _Sums:

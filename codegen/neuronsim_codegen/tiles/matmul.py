@@ -23,14 +23,17 @@ from .window import Tiling, Window
 
 PANEL = nl.tile_size.gemm_moving_fmax
 # Operands come in chunks this deep: long enough for a DMA's full rate, and soon there and soon free again.
-_CHUNK = 8 * LANES
+CHUNK = 8 * LANES
 # The other banks serve transposes, and the next tiles' sums.
 _OPEN_SUMS = 4
 _TALL_BAND = 8 * LANES
 _MAX_ROW_TILES = 16
-_MATMULS_PER_STEP = 2048
+MATMULS_PER_STEP = 2048
 # Each step transposes its band anew.
 _MIN_PANELS_PER_STEP = 16
+
+# Gives a folded tile, from its rows and columns.
+Load = Callable[[range, range], View]
 
 
 class _Blocking(NamedTuple):
@@ -49,11 +52,13 @@ def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int, abre
     left_bytes, right_bytes = (
         min(count, most) * dtype.itemsize for count, most in ((rows, LANES), (columns, abreast * PANEL))
     )
-    in_flight = min(folds, _CHUNK // LANES) * (3 * right_bytes + 6 * LANES * dtype.itemsize)
+    in_flight = min(folds, CHUNK // LANES) * (3 * right_bytes + 6 * LANES * dtype.itemsize)
     room = nl.tile_size.total_available_sbuf_size - in_flight - min(columns, PANEL) * 4 * (live + 4)
     # Nanoseconds for each element along the depth: of a row or column on its way in, and of a multiply.
     load_ns = dtype.itemsize / (DMA_ENGINES * chip.dma_engine_bytes_per_ns)
-    cycle_ns = (4 if dtype is nl.float32 else 1) / chip.tensor_ghz / LANES
+    cycle_ns = (
+        (4 if dtype is nl.float32 else 0.5 if _takes_double_rows(dtype) else 1) / chip.tensor_ghz / LANES
+    )
 
     def cost(blocking: _Blocking) -> tuple[float, int]:
         tiles, bands = blocking.rows // LANES, ceil_div(rows, blocking.rows)
@@ -73,6 +78,27 @@ def _blocking(rows: int, depth: int, columns: int, dtype: DType, live: int, abre
         ),
         key=cost,
     )
+
+
+def plan_steps(
+    batches: int, rows: int, depth: int, columns: int, dtype: DType, live: int, abreast: int = 1
+) -> tuple[_Blocking, list[tuple[range, range, range]]]:
+    """The blocking of a product, and its steps: some batches, a band of rows and a stripe of columns."""
+    blocking = _blocking(rows, depth, columns, dtype, live, abreast)
+    per_panel = ceil_div(blocking.rows, LANES) * (ceil_div(depth, LANES) + 8)
+    panels = max(_MIN_PANELS_PER_STEP, MATMULS_PER_STEP // per_panel)
+    together = max(1, 128 // (per_panel * ceil_div(columns, PANEL))) if rows <= blocking.rows else 1
+    # Cores share the batches if there are several, else the bands, else the columns.
+    if batches > 1:
+        together = step_size(batches, together)
+    elif rows > columns or (rows > blocking.rows and columns <= PANEL * panels):
+        blocking = blocking._replace(rows=step_size(rows, blocking.rows, LANES))
+    stripes = ceil_div(columns, PANEL * panels)
+    if batches == 1 and rows <= blocking.rows:
+        stripes = ceil_div(columns, step_size(columns, PANEL * panels, LANES))
+    width = LANES * ceil_div(columns, LANES * stripes)
+    steps = itertools.product(pieces(batches, together), pieces(rows, blocking.rows), pieces(columns, width))
+    return blocking, list(steps)
 
 
 def matmul(
@@ -96,10 +122,7 @@ def matmul(
     tiling = Tiling(walked, columns)
     # A panel of single bytes moves in less time than its DMA takes to issue, which few rows cannot hide.
     abreast = 2 if b.dtype.itemsize == 1 and rows <= LANES else 1
-    blocking = _blocking(rows, depth, columns, dtype or a.dtype, live, abreast)
-    per_panel = ceil_div(blocking.rows, LANES) * (ceil_div(depth, LANES) + 8)
-    panels = max(_MIN_PANELS_PER_STEP, _MATMULS_PER_STEP // per_panel)
-    together = max(1, 128 // (per_panel * ceil_div(columns, PANEL))) if rows <= blocking.rows else 1
+    blocking, steps = plan_steps(batches, rows, depth, columns, dtype or a.dtype, live, abreast)
 
     def locate(step: tuple[range, range, range]) -> tuple[Hashable, Starts]:
         batch, top, left = (span.start for span in step)
@@ -111,67 +134,77 @@ def matmul(
         ]
         return (len(step[0]), key), [*starts, *corners]
 
-    # Cores share the batches if there are several, else the bands, else the columns.
-    if batches > 1:
-        together = step_size(batches, together)
-    elif rows > columns or (rows > blocking.rows and columns <= PANEL * panels):
-        blocking = blocking._replace(rows=step_size(rows, blocking.rows, LANES))
-    stripes = ceil_div(columns, PANEL * panels)
-    if batches == 1 and rows <= blocking.rows:
-        stripes = ceil_div(columns, step_size(columns, PANEL * panels, LANES))
-    width = LANES * ceil_div(columns, LANES * stripes)
-    steps = itertools.product(pieces(batches, together), pieces(rows, blocking.rows), pieces(columns, width))
-    for group, band, stripe in shared(list(steps), locate):
+    def loader(matrix: Matrix) -> Load:
+        return functools.partial(load, matrix, dtype=dtype or a.dtype, exact=dtype is None)
+
+    for group, band, stripe in shared(steps, locate):
         for batch in group:
             left, right = Matrix.of(a[batch], depth).transposed, Matrix.of(b[batch], columns)
-            for lanes, panel, sums in _multiply(left, right, band, stripe, depth, blocking, dtype, load):
+            term = loader(left), loader(right)
+            for lanes, panel, sums in multiply([term], band, stripe, depth, blocking):
                 yield (
                     Window(tiling, range(batch * rows + lanes.start, batch * rows + lanes.stop), panel),
                     sums,
                 )
 
 
-def _multiply(
-    left: Matrix,
-    right: Matrix,
+def even_chunks(span: range | int, size: int) -> list[range]:
+    """As `pieces`, with what is left after the last whole 128 in a piece of its own."""
+    span = range(span) if isinstance(span, int) else span
+    whole = len(span) - len(span) % LANES
+    return [*pieces(span[:whole], size), *pieces(span[whole:], LANES)]
+
+
+def multiply(
+    terms: Sequence[tuple[Load, Load]],
     band: range,
     stripe: range,
     depth: int,
     blocking: _Blocking,
-    dtype: DType | None,
-    load: Callable[..., View],
+    cut: Callable[[int, int], list[range]] = pieces,
 ) -> Iterator[tuple[range, range, View]]:
-    """Both matrices have the summed axis as their rows."""
+    """The tiles of a sum of products. All the matrices have the summed axis as their rows."""
 
-    def loader(matrix: Matrix, stays: bool) -> Callable[[range, range], View]:
-        chunk = functools.partial(load, matrix, dtype=dtype or left.tensor.dtype, exact=dtype is None)
-        return functools.cache(chunk) if stays else chunk
+    def kept(load: Load, stays: bool) -> Load:
+        return functools.cache(load) if stays else load
 
-    stationary = loader(left, blocking.left_stays)
+    stationary = [kept(left, blocking.left_stays) for left, _ in terms]
     groups = first_groups = pieces(band, LANES * (1 if blocking.right_stays else _OPEN_SUMS))
-    chunks = pieces(depth, _CHUNK)
+    chunks = cut(depth, CHUNK)
     if len(band) > _TALL_BAND and blocking.left_stays and blocking.right_stays:
         # The array is busy from the start if several sums share the first chunks, and those are shallow.
         first_groups = [band[: _OPEN_SUMS * LANES], *groups[_OPEN_SUMS:]]
-        chunks = pieces(depth, _CHUNK // 2)
+        chunks = cut(depth, CHUNK // 2)
     for panels in pieces(stripe, blocking.abreast * PANEL):
-        moving = loader(right, blocking.right_stays)
+        moving = [kept(right, blocking.right_stays) for _, right in terms]
         for group in first_groups if panels.start == stripe.start else groups:
             sums = {
                 (lanes, panel): nl.ndarray((len(lanes), len(panel)), nl.float32, nl.psum)
                 for lanes in pieces(group, LANES)
                 for panel in pieces(panels, PANEL)
             }
-            for chunk in chunks:
-                loaded = moving(chunk, panels)
+            for chunk, term in itertools.product(chunks, range(len(terms))):
+                loaded = moving[term](chunk, panels)
                 for (lanes, panel), total in sums.items():
                     chunk_of_panel = loaded[:, :, nl.ds(panel.start - panels.start, len(panel))]
-                    accumulate(total, stationary(chunk, lanes), chunk_of_panel, len(chunk))
-                    if chunk.stop == depth:
+                    accumulate(total, stationary[term](chunk, lanes), chunk_of_panel, len(chunk))
+                    if chunk.stop == depth and term == len(terms) - 1:
                         yield lanes, panel, total
 
 
-def accumulate(total: View, stationary: View, moving: View, depth: int) -> None:
+def accumulate(total: View, stationary: View, moving: View, depth: int, rearranges: bool = False) -> None:
     """total += stationary^T @ moving, for operands that are folded over `depth` rows."""
-    for index, span in enumerate(pieces(depth, LANES)):
-        nisa.nc_matmul(total, stationary[: len(span), index], moving[: len(span), index])
+    doubled = depth // (2 * LANES) * 2 if _takes_double_rows(stationary.dtype, moving.dtype) else 0
+    # The pair of folds is one more free axis, of at most four.
+    doubled *= moving.ndim <= 5
+    for index in range(0, doubled, 2):
+        operands = stationary[:, index : index + 2], moving[:, index : index + 2]
+        nisa.nc_matmul(total, *operands, perf_mode=nisa.matmul_perf_mode.double_row, rearranges=rearranges)
+    for index, span in enumerate(pieces(depth, LANES)[doubled:], doubled):
+        nisa.nc_matmul(
+            total, stationary[: len(span), index], moving[: len(span), index], rearranges=rearranges
+        )
+
+
+def _takes_double_rows(*dtypes: DType) -> bool:
+    return target().generation >= 3 and all(dtype.itemsize == 1 for dtype in dtypes)

@@ -113,6 +113,24 @@ class Window:
         )
         return running
 
+    def complex_product(self, z: View, w: View | None, conjugates: bool, dtype: DType = nl.float32) -> View:
+        """See `primitives.complex_mul`."""
+        result = nl.ndarray(self.shape, dtype)
+        (real, imaginary), (a, b) = self._pairs(result), self._pairs(z)
+        if w is None:
+            nisa.tensor_copy(real, a)
+            nisa.tensor_scalar(imaginary, b, nl.multiply, -1.0 if conjugates else 1.0)
+            return result
+        c, d = self._pairs(w)
+        first, second = (nl.add, nl.subtract) if conjugates else (nl.subtract, nl.add)
+        nisa.tensor_tensor(real, nl.multiply(a, c, nl.float32), nl.multiply(b, d, nl.float32), first)
+        nisa.tensor_tensor(imaginary, nl.multiply(b, c, nl.float32), nl.multiply(a, d, nl.float32), second)
+        return result
+
+    def _pairs(self, tile: View) -> tuple[View, View]:
+        tile = nl.broadcast_to(tile, self.shape)
+        return tile[:, ::2], tile[:, 1::2]
+
     def last(self, tile: View) -> View:
         """A copy of the last column, so that the tile itself can die."""
         return _copy(tile[:, tile.shape[1] - 1 :])

@@ -45,8 +45,3 @@ def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
     """Eager rounds each product to the dtype, and PyTorch's own rule does not."""
     (a0, a1, a2), (b0, b1, b2) = a.unbind(dim), b.unbind(dim)
     return torch.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], dim)
-
-
-@decomposition(aten._int_mm.default)
-def int_mm(a: Tensor, b: Tensor) -> Tensor:
-    return a.int() @ b.int()

@@ -111,7 +111,7 @@ class AffineSelect(Instruction):
 
         def select(dst: torch.Tensor, tile: torch.Tensor) -> None:
             keep = _affine_test(self.cmp_op, self.dst.shape, pattern, self.offset, self.channel_multiplier)
-            torch.where(keep, tile.reshape(dst.shape), constant, out=dst)
+            torch.where(keep, tile if tile.shape == dst.shape else tile.reshape(dst.shape), constant, out=dst)
 
         return self.in_lanes(select, generators)
 

@@ -63,10 +63,13 @@ class NcMatmul(Instruction):
     double_row: bool = False
     # Ours: a transpose or a broadcast done by multiplying, which adds nothing to the model's FLOPs.
     rearranges: bool = field(default=False, kw_only=True)
+    # Ours: how many columns of dst together make one of the model's.
+    copies: int = field(default=1, kw_only=True)
 
     @property
     def flops(self) -> int:
-        return 0 if self.rearranges else 2 * self.moving.shape[0] * (1 + self.double_row) * self.dst.size
+        depth = self.moving.shape[0] * (1 + self.double_row)
+        return 0 if self.rearranges else 2 * depth * self.dst.size // self.copies
 
     def check(self, target: Target) -> None:
         dst, stationary, moving = self.dst, self.stationary, self.moving

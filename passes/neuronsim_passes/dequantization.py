@@ -1,0 +1,248 @@
+"""Recognises a tensor as dequantised bytes or nibbles, and finds where each of its elements comes from.
+
+    w = (stack([b & 15, b >> 4], -1).view(n, -1, 32) - 8).to(bfloat16) * s   ->   nibbles of b, shift -8, scale s
+
+It follows strided patterns, and no fixed chain of ops, so any order of casts, reshapes and permutes will do.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.sizes import symbols_in
+from torch_neuronsim.machine import patterns
+from torch_neuronsim.machine.dtypes import FLOAT8
+from torch_neuronsim.machine.patterns import Dims
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_CASTS = (aten.clone.default, aten._to_copy.default, prims.convert_element_type.default)
+_RIGHT_SHIFTS = (aten.__rshift__, aten.bitwise_right_shift)
+_LEFT_SHIFTS = (aten.__lshift__, aten.bitwise_left_shift)
+BIT_FIELD_OPS = (*_RIGHT_SHIFTS, *_LEFT_SHIFTS, aten.bitwise_and)
+
+
+class NoMatch(Exception):
+    pass
+
+
+class Access(NamedTuple):
+    """For each element of a tensor in row-major order, its address in the memory of `base`."""
+
+    base: Node
+    dims: Dims
+    offset: int
+
+
+class Dequantized(NamedTuple):
+    """(levels + shift - zero) * scale + offset. The addresses of levels with 4 `bits` count nibbles."""
+
+    levels: Access
+    signed: bool
+    bits: int = 8
+    shift: float = 0
+    zero: Access | None = None
+    scale: Access | None = None
+    offset: Access | None = None
+
+    @property
+    def coefficients(self) -> dict[str, Access]:
+        return {name: each for name in ("zero", "scale", "offset") if (each := getattr(self, name))}
+
+    @property
+    def is_bare(self) -> bool:
+        return not self.shift and not self.coefficients and graph.value(self.levels.base).dtype not in FLOAT8
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        least = self.shift - self.signed * 2 ** (self.bits - 1)
+        return least, least + 2**self.bits - 1
+
+    def mapped(self, function: Callable[[Dims], Dims]) -> Dequantized:
+        accesses: dict[str, Any] = {"levels": self.levels, **self.coefficients}
+        changed: dict[str, Any] = {name: x._replace(dims=function(x.dims)) for name, x in accesses.items()}
+        return self._replace(**changed)
+
+
+def require(holds: object) -> None:
+    if not holds:
+        raise NoMatch
+
+
+def is_quantized(tensor: torch.Tensor) -> bool:
+    return tensor.itemsize == 1 and tensor.dtype is not torch.bool
+
+
+def cut(dims: Dims, inner: int) -> tuple[Dims, Dims]:
+    """As `patterns.split`, into whole rows."""
+    found = patterns.split(dims, inner) or patterns.split(patterns.coalesce(dims), inner)
+    if found is None or math.prod(size for size, _ in dims) % inner:
+        raise NoMatch
+    return found
+
+
+def dequantized(node: Node, unpacks: bool) -> Dequantized:
+    """Unless it `unpacks` nibbles, the levels are the last tensor of one byte an element."""
+    return _read(node, _shape(node), lambda base: _computed(base, unpacks))
+
+
+def _layout(node: Node) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    shape, strides, offset = graph.layout(node)
+    require(not symbols_in((*shape, *strides, offset)) and 0 not in shape)
+    return tuple(map(int, shape)), tuple(map(int, strides)), int(offset)
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return _layout(node)[0]
+
+
+def _broadcast(node: Node, shape: tuple[int, ...]) -> Dims:
+    own, strides, _ = _layout(node)
+    padded = [0] * (len(shape) - len(own)) + [0 if n == 1 else s for n, s in zip(own, strides, strict=True)]
+    return tuple(zip(shape, padded, strict=True))
+
+
+def _compose(dims: Dims, positions: Iterable[tuple[int, int]]) -> Dims:
+    """The addresses of a pattern of positions in another pattern."""
+    parts = (cut(cut(dims, step)[0], n)[1] if step else ((n, 0),) for n, step in positions if n > 1)
+    return tuple(dim for part in parts for dim in part)
+
+
+def _read(node: Node, shape: tuple[int, ...], computed: Callable[[Node], Dequantized]) -> Dequantized:
+    """The node broadcast to a shape, from what its base is `computed` to be or else from the base's memory."""
+    base, seen = graph.base_of(node), _broadcast(node, shape)
+    try:
+        own, strides, _ = _layout(base)
+        if node is base and own == shape:
+            return computed(base)
+        by_stride = sorted(zip(strides, own, patterns.dense_strides(own), strict=True), reverse=True)
+        covered = patterns.coalesce(sorted((dim for dim in seen if dim[1]), key=lambda dim: -dim[1]))
+        require(_layout(node)[2] == 0 and covered == patterns.coalesce([(math.prod(own), 1)]))
+        in_memory = [(size, step) for _, size, step in by_stride]
+        return computed(base).mapped(lambda dims: _compose(_compose(dims, in_memory), seen))
+    except NoMatch:
+        dtype = graph.value(node).dtype
+        require(computed is _copied or is_quantized(graph.value(node)))
+        return Dequantized(Access(base, patterns.coalesce(seen), _layout(node)[2]), dtype.is_signed)
+
+
+def _copied(node: Node) -> Dequantized:
+    """A coefficient is often repeated to the weight's size, by a copy of a broadcast."""
+    require(node.target in _CASTS)
+    before, after = graph.value(source := graph.first_input(node)).dtype, graph.value(node).dtype
+    require(before is after or (after is torch.float32 and before is not torch.float64))
+    return _read(source, _shape(node), _copied)
+
+
+def _computed(node: Node, unpacks: bool) -> Dequantized:
+    require(node.op == "call_function" and graph.is_tensor(node) and not graph.is_item(node))
+    require(unpacks or not is_quantized(graph.value(node)))
+    shape, dtype, packet = _shape(node), graph.value(node).dtype, getattr(node.target, "overloadpacket", None)
+    require(dtype not in (torch.float64, torch.bool, *FLOAT8) and not dtype.is_complex)
+
+    def read(source: Any, shape: tuple[int, ...] = shape) -> Dequantized:
+        require(graph.is_tensor(source))
+        return _read(source, shape, lambda base: _computed(base, unpacks))
+
+    if node.target in (aten.cat.default, aten.slice_scatter.default):
+        first, second, inner = _halves(node)
+        return _paired(read(first, _shape(first)), read(second, _shape(second)), inner)
+    if node.target in (*_CASTS, aten.copy.default):
+        found = read(node.args[node.target is aten.copy.default])
+        if dtype.itemsize == 1 and found.bits == 8 and found.is_bare:
+            return found._replace(signed=dtype.is_signed)
+        return _held(found, dtype)
+    if packet in (aten.add, aten.sub, aten.mul):
+        require(node.kwargs.get("alpha", 1) == 1 and len(node.args) == 2)
+        for x, y in [node.args, node.args[::-1]][: 1 if packet is aten.sub else 2]:
+            if isinstance(x, Node) and graph.is_tensor(x) and _shape(x) == shape:
+                try:
+                    return _held(_combined(_held(read(x), dtype), packet, y, shape), dtype)
+                except NoMatch:
+                    continue
+    require(unpacks and packet in (*_RIGHT_SHIFTS, aten.bitwise_and, aten.bitwise_xor))
+    source, amount = node.args[:2]
+    if packet in _RIGHT_SHIFTS and amount == 4 and dtype is torch.int8 and _is_shifted_left(source):
+        return _nibble(read(source.args[0]), high=False, signed=True)  # type: ignore[union-attr]
+    found = read(source)
+    require(found.is_bare)
+    if packet is aten.bitwise_xor:
+        require(amount == 8 and found.bits == 4 and not found.signed)
+        return found._replace(signed=True, shift=8)
+    if packet is aten.bitwise_and:
+        require(amount == 15)
+        return found._replace(signed=False) if found.bits == 4 else _nibble(found, high=False, signed=False)
+    require(amount == 4)
+    return _nibble(found, high=True, signed=found.signed)
+
+
+def _is_shifted_left(node: Any) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _LEFT_SHIFTS and node.args[1] == 4
+
+
+def _nibble(byte: Dequantized, high: bool, signed: bool) -> Dequantized:
+    require(byte.bits == 8 and byte.is_bare)
+    base, dims, offset = byte.levels
+    return Dequantized(Access(base, tuple((n, 2 * step) for n, step in dims), 2 * offset + high), signed, 4)
+
+
+def _held(found: Dequantized, dtype: torch.dtype) -> Dequantized:
+    """The same, if the dtype holds its values without wrapping or truncating."""
+    if not dtype.is_floating_point:
+        require(graph.value(found.levels.base).dtype not in FLOAT8 and isinstance(found.shift, int))
+        require(not (found.scale or found.offset))
+        least, most = found.bounds
+        if found.zero:
+            zero = graph.value(found.zero.base).dtype
+            require(not zero.is_floating_point and dtype.itemsize >= min(4, 2 * zero.itemsize))
+        require(torch.iinfo(dtype).min <= least and most <= torch.iinfo(dtype).max)
+    return found
+
+
+def _combined(found: Dequantized, op: Any, other: Any, shape: tuple[int, ...]) -> Dequantized:
+    if isinstance(other, int | float):
+        require(op is not aten.mul and not found.coefficients and abs(other) <= 128 and other % 1 == 0)
+        return found._replace(
+            shift=(operator.add if op is aten.add else operator.sub)(found.shift, int(other))
+        )
+    require(graph.is_tensor(other) and graph.value(other).dtype not in (torch.float64, torch.bool, *FLOAT8))
+    access = _read(other, shape, _copied).levels
+    if op is aten.add:
+        require(found.scale and not found.offset)
+        return found._replace(offset=access)
+    require(not (found.scale or found.offset or (op is aten.sub and found.zero)))
+    return found._replace(zero=access) if op is aten.sub else found._replace(scale=access)
+
+
+def _halves(node: Node) -> tuple[Node, Node, int]:
+    """Two tensors that fill the node by turns, and how many elements each gives at a turn."""
+    shape, given = _shape(node), graph.arguments(node)
+    dim = given["dim"] % len(shape)
+    inner, half = math.prod(shape[dim + 1 :]), shape[dim] // 2
+    if node.target is aten.cat.default:
+        require(len(given["tensors"]) == 2 and len(set(map(_shape, given["tensors"]))) == 1)
+        return given["tensors"][0], given["tensors"][1], half * inner
+    require(given["self"].target is aten.slice_scatter.default and shape[dim] == 2 * half)
+    writes, every = [graph.arguments(given["self"]), given], range(shape[dim])
+    require(writes[0]["dim"] % len(shape) == dim)
+    require(all(isinstance(each[end], int | None) for each in writes for end in ("start", "end", "step")))
+    written = {every[each["start"] : each["end"] : each["step"]]: each["src"] for each in writes}
+    for first, second, run in ((every[::2], every[1::2], 1), (every[:half], every[half:], half)):
+        if written.keys() == {first, second}:
+            return written[first], written[second], run * inner
+    raise NoMatch
+
+
+def _paired(first: Dequantized, second: Dequantized, inner: int) -> Dequantized:
+    apart = second.levels.offset - first.levels.offset
+    is_alike = second == first._replace(levels=first.levels._replace(offset=second.levels.offset))
+    require(is_alike and first.bits == 4 and not first.coefficients and abs(apart) == 1)
+    outer, within = cut(first.levels.dims, inner)
+    return first._replace(levels=first.levels._replace(dims=(*outer, (2, apart), *within)))

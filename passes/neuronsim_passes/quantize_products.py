@@ -1,0 +1,164 @@
+"""Has a product read a quantised weight as it is stored, in place of a widened copy of it.
+
+    w = levels.to(bfloat16) * scale;  y = mm(x, permute(w))   ->   y = quantized_mm(x, permute(levels)) * scale
+
+On a chip whose e4m3 ends at 240, it also has each float8_e4m3fn operand checked for larger values.
+"""
+
+import contextlib
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.quantization import SMALLEST_GROUP, Nibbles, exceeds_e4m3, quantized_mm
+from torch_neuronsim.compiler.strides import memory_order
+from torch_neuronsim.compiler.symbols import symbol_sources
+from torch_neuronsim.machine import patterns
+from torch_neuronsim.machine.patterns import Dims
+
+from .dequantization import Access, Dequantized, NoMatch, cut, dequantized, is_quantized, require
+from .inlining import inline
+from .support import is_forced_to_host, unsupported_operands, unsupported_tensor
+
+aten = torch.ops.aten
+
+# Two columns that share a byte lie within one tile of 128.
+_FURTHEST_PAIR = 64
+
+
+def quantize_products(module: GraphModule, context: Context) -> None:
+    if not any(is_quantized(x) for node in module.graph.nodes for x in graph.tensors_of(node)):
+        return
+    known = symbol_sources(module.graph).keys()
+    for node in [node for node in module.graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
+        is_float = graph.value(node).is_floating_point() and not graph.is_empty(graph.value(node))
+        if is_float and not unsupported_operands(node, known) and not _is_kept_on_host(node, context):
+            for unpacks in (True, False):
+                with contextlib.suppress(NoMatch):
+                    weight = dequantized(node.args[-1], unpacks)
+                    _rewrite(node, weight, context)
+                    break
+    module.graph.eliminate_dead_code()
+    if context.target.generation < 4:
+        _check_ranges(module, context)
+
+
+def _is_kept_on_host(node: Node, context: Context) -> bool:
+    return is_forced_to_host(node, context) or any(
+        context.options.sends_to_host(f"aten::{name}") for name in ("linear", "matmul")
+    )
+
+
+def _rewrite(node: Node, weight: Dequantized, context: Context) -> None:
+    *bias, x, matrix = node.args
+    depth, columns = map(int, graph.layout(matrix).shape)  # type: ignore[arg-type]
+    levels, nibbles = _as_bytes(weight, columns)
+    accesses = [levels, *weight.coefficients.values()]
+    require(not any(unsupported_tensor(graph.value(each.base)) for each in accesses))
+    group = math.gcd(depth, *(_repeats(cut(each.dims, columns)[0]) for each in accesses[1:]))
+    require(group == depth or group >= SMALLEST_GROUP)
+    if nibbles and nibbles.axis == 0:
+        require(group % (2 * nibbles.distance) == 0 or nibbles.distance % group == 0)
+    by_group = {name: _by_group(each, columns, group) for name, each in weight.coefficients.items()}
+    factors = {name: node.kwargs.get(name, 1) for name in ("alpha", "beta")}
+    require(all(isinstance(each, int | float) for each in factors.values()))
+
+    def product(x: Tensor, bases: list[Tensor], bias: list[Tensor]) -> Tensor:
+        pairs = zip(by_group.items(), bases[1:], strict=True)
+        coefficients = {name: _strided(base, each).reshape(columns, -1) for (name, each), base in pairs}
+        total = _multiply(x, _strided(bases[0], levels), coefficients, weight.shift, nibbles)
+        total = total if factors["alpha"] == 1 else total * factors["alpha"]
+        if bias and factors["beta"] != 0:
+            total = total + (bias[0] if factors["beta"] == 1 else bias[0].float() * factors["beta"])
+        return total.to(x.dtype)
+
+    node.replace_all_uses_with(inline(node, context, product, x, [each.base for each in accesses], bias))
+
+
+def _multiply(
+    x: Tensor, levels: Tensor, coefficients: dict[str, Tensor], shift: float, nibbles: Nibbles | None
+) -> Tensor:
+    """A lone scale for each column is left to the epilogue."""
+    is_by_column = coefficients.keys() == {"scale"} and coefficients["scale"].shape[1] == 1
+    scale = coefficients.pop("scale").T if is_by_column else None
+    # A DMA widens anything but int64.
+    coefficients = {name: each.int() if each.itemsize == 8 else each for name, each in coefficients.items()}
+    runs = None
+    if nibbles and nibbles.axis == 1 and _FURTHEST_PAIR % nibbles.distance:
+        # The columns are multiplied in an order in which the two of a byte are near, and then put back.
+        near = math.gcd(nibbles.distance, _FURTHEST_PAIR)
+        runs, nibbles = nibbles.distance // near, nibbles._replace(distance=near)
+        coefficients = {
+            name: each.unflatten(0, (-1, 2, runs, near)).transpose(1, 2).flatten(0, 3)
+            for name, each in coefficients.items()
+        }
+    dense = {name: each.contiguous() for name, each in coefficients.items()}
+    total = quantized_mm(x, levels, **dense, shift=shift, nibbles=list(map(int, nibbles or ())))
+    if runs:
+        total = total.unflatten(1, (-1, runs, 2, near)).transpose(2, 3).flatten(1)
+    return total if scale is None else total * scale
+
+
+def _as_bytes(weight: Dequantized, columns: int) -> tuple[Access, Nibbles | None]:
+    """The bytes of the levels, and how two nibbles share one."""
+    base, dims, offset = weight.levels
+    by_axis = cut(dims, columns)
+    if weight.bits == 8:
+        require(weight.signed == graph.value(base).dtype.is_signed)
+        kept = (patterns.coalesce(each) or ((1, 0),) for each in by_axis)
+        return Access(base, sum(kept, ()), offset), None
+    odd = [(axis, n) for axis, own in enumerate(by_axis) for n, (_, step) in enumerate(own) if step % 2]
+    require(len(odd) == 1)
+    ((axis, place),) = odd
+    size, step = by_axis[axis][place]
+    require(size % 2 == 0 and (step, offset % 2) in ((1, 0), (-1, 1)) and (size == 2 or step == 1))
+    before, after = by_axis[axis][:place], by_axis[axis][place + 1 :]
+    paired = [(*before, (size // 2, 2), *after) if each == axis else by_axis[each] for each in range(2)]
+    kept = (patterns.coalesce((n, stride // 2) for n, stride in each) or ((1, 0),) for each in paired)
+    nibbles = Nibbles(axis, math.prod(n for n, _ in after), step < 0, weight.signed)
+    return Access(base, sum(kept, ()), offset // 2), nibbles
+
+
+def _repeats(dims: Dims) -> int:
+    """How many elements in a row are one and the same."""
+    size, stride = (patterns.coalesce(dims) or ((1, 0),))[-1]
+    return 1 if stride else size
+
+
+def _by_group(access: Access, columns: int, group: int) -> Access:
+    down, across = cut(access.dims, columns)
+    return access._replace(dims=(*across, *cut(down, group)[0]))
+
+
+def _strided(base: Tensor, access: Access) -> Tensor:
+    shape, strides = ([dim[n] for dim in access.dims] for n in range(2))
+    return base.as_strided(shape, strides, base.storage_offset() + access.offset)
+
+
+def _check_ranges(module: GraphModule, context: Context) -> None:
+    """The check of a weight goes to the load program, as any work on weights alone does."""
+    checked: dict[Node, Node] = {}
+    for node in module.graph.find_nodes(op="call_function", target=quantized_mm):
+        operands: Any = node.args[:2]
+        flags = []
+        if not any(graph.is_empty(graph.value(each)) for each in operands):
+            for operand in (each for each in operands if graph.value(each).dtype is torch.float8_e4m3fn):
+                if operand not in checked:
+                    checked[operand] = inline(node, context, _exceeds, operand)
+                flags.append(checked[operand])
+        if flags:
+            node.update_kwarg("overflows", inline(node, context, _any, flags))
+
+
+def _exceeds(x: Tensor) -> Tensor:
+    return exceeds_e4m3(x.permute(memory_order(x))).amax()
+
+
+def _any(flags: list[Tensor]) -> Tensor:
+    return functools.reduce(torch.maximum, flags) > 0
