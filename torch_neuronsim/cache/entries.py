@@ -13,7 +13,9 @@ from torch.fx import GraphModule
 
 from ..compiler import graph
 from ..compiler.context import Context
+from ..compiler.guards import Condition
 from ..compiler.plan import Plan
+from ..compiler.toolchain import Toolchain
 from ..machine.program import Block, Program
 from . import pickling
 from .keys import digest, graph_key
@@ -26,43 +28,51 @@ _blocks: weakref.WeakValueDictionary[str, Block] = weakref.WeakValueDictionary()
 
 
 class GraphCache:
-    """The entries of one graph. Model lines and constants come from the graph at hand, never from an entry."""
+    """The entries of one graph. Model lines and constants are given to it, and no plan's entry has them."""
 
-    def __init__(self, module: GraphModule, context: Context) -> None:
-        self.was_hit = False
-        self._toolchain, self._store = context.toolchain, Store.from_environment(context.options.cache_dir)
-        self._lines = [graph.origin(node).line for node in module.graph.nodes]
-        self._positions = {line: position for position, line in enumerate(self._lines) if line}
-        self._constants = [
-            operator.attrgetter(node.target)(module) for node in module.graph.nodes if node.op == "get_attr"
-        ]
-        self._numbers = {id(constant): number for number, constant in enumerate(self._constants)}
+    def __init__(self, toolchain: Toolchain, key: str | None, lines: list[str], constants: list[Any]) -> None:
+        """`lines` has each node's. A graph with no `key` is never stored."""
+        self.key, self.lines, self.constants, self.was_hit = key, lines, constants, False
+        self._toolchain, self._store = toolchain, Store.from_environment(toolchain.options.cache_dir)
+        self._positions = {line: position for position, line in enumerate(lines) if line}
+        self._numbers = {id(constant): number for number, constant in enumerate(constants)}
         self._plan_digest: str | None = None
-        try:
-            self._key: str | None = graph_key(module, context, self._lines)
-        except Unstorable:
-            self._key = None
+
+    @classmethod
+    def of(cls, module: GraphModule, context: Context) -> "GraphCache":
+        nodes, key = module.graph.nodes, None
+        lines = [graph.origin(node).line for node in nodes]
+        constants = [operator.attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"]
+        with contextlib.suppress(Unstorable):
+            key = graph_key(module, context, lines)
+        return cls(context.toolchain, key, lines, constants)
+
+    def find(self, accepts: Callable[[list[Condition]], bool]) -> Plan | None:
+        """A graph has a plan for each side of its guards."""
+        if self.key is None:
+            return None
+        for variant in self._store.variants(self.key):
+            content = self._store.read(self.key, variant)
+            entry = pickling.loads(content, self._resolve)
+            if entry and accepts(entry[0]):
+                self.was_hit, self._plan_digest = True, digest(content)
+                return entry[1]
+        return None
 
     def plan(self, context: Context, make: Callable[[], Plan]) -> Plan:
-        """A graph has a plan for each side of its guards. A hit adds the guards that its plan rests on."""
-        if self._key is None:
-            return make()
-        for variant in self._store.variants(self._key):
-            content = self._store.read(self._key, variant)
-            entry = pickling.loads(content, self._resolve)
-            if entry and context.assumed.restore(entry[0]):
-                self.was_hit, self._plan_digest = True, digest(content)
-                return dataclasses.replace(entry[1], guards=context.guards)
+        """A hit adds the guards that its plan rests on."""
+        if plan := self.find(context.assumed.restore):
+            return dataclasses.replace(plan, guards=context.guards)
         plan, conditions = make(), context.assumed.conditions
         variant = digest([str(each.expression) for each in conditions])[:16]
-        if content := self._keep((conditions, plan), self._key, variant):
+        if self.key and (content := self._keep((conditions, plan), self.key, variant)):
             self._plan_digest = digest(content)
         return plan
 
     def program(self, region: int, sizes: tuple[int, ...], bind: Callable[[], Program]) -> Program:
         if self._plan_digest is None:
             return bind()
-        key = digest(self._key, self._plan_digest, region, sizes)
+        key = digest(self.key, self._plan_digest, region, sizes)
         if (program := pickling.loads(self._store.read(key), self._resolve)) is None:
             program = bind()
             self._keep(program, key)
@@ -97,10 +107,10 @@ class GraphCache:
 
     def _resolve(self, kind: str, *details: Any) -> Any:
         if kind == "text":
-            return "".join(self._lines[part] if isinstance(part, int) else part for part in details)
+            return "".join(self.lines[part] if isinstance(part, int) else part for part in details)
         if kind == "block":
             return self._find_block(*details)
-        return self._constants[details[0]] if kind == "constant" else pickling.resolve(kind, *details)
+        return self.constants[details[0]] if kind == "constant" else pickling.resolve(kind, *details)
 
     def _keep_block(self, block: Block) -> str:
         if block not in _block_keys or not self._store.touch(_block_keys[block]):

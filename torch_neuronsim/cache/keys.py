@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -11,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .. import _torch
+from .._torch import aot_wrappers
 from ..compiler import graph
 from ..compiler.context import Context
 from ..compiler.sizes import SYMBOLIC, size_of, to_source
@@ -20,6 +22,7 @@ from .pickling import Unstorable, name_of, tensor_bytes
 
 _PLAIN = {
     type(None),
+    type(...),
     bool,
     int,
     float,
@@ -62,14 +65,39 @@ def graph_key(module: GraphModule, context: Context, lines: list[str]) -> str:
                 describe.constant(target) if node.op == "get_attr" else describe.target(target),
                 describe((node.args, node.kwargs, graph.value(node))),
                 (node in context.static_inputs, node in context.float_inputs, node in context.shared_inputs),
-                [list(node.meta[name].values()) for name in _MODULE_STACKS if node.meta.get(name)],
-                node.meta.get("custom"),
-                first_use.setdefault(line, len(first_use)),
+                _provenance(node, line, first_use),
             )
         )
     modes = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
     known = _known_of(describe.symbols, context)
     return digest(tools, context.phase, modes, known, nodes)
+
+
+def trace_key(module: GraphModule, inputs: Sequence[Any], toolchain: Toolchain, lines: list[str]) -> str:
+    """For a graph of Dynamo's that calls only PyTorch, on separate tensors of fixed sizes."""
+    describe, first_use, nodes = _Describer(module), {"": 0}, []
+    for node, line in zip(module.graph.nodes, lines, strict=True):
+        value, kind, is_number = aot_wrappers.dynamo_facts(node)
+        is_call = node.op in ("call_function", "call_method")
+        name = aot_wrappers.own_name(node.target) if is_call else node.op
+        if not name or is_number or node.op in ("get_attr", "call_module"):
+            raise Unstorable(f"a graph has {node.target}")
+        nodes.append(
+            (name, kind, describe((node.args, node.kwargs, value)), _provenance(node, line, first_use))
+        )
+        if describe.symbols:
+            raise Unstorable("tracing may add guards on symbolic sizes")
+    if not all(type(x) in (torch.Tensor, torch.nn.Parameter, _torch.FakeTensor) for x in inputs):
+        raise Unstorable("an input is no plain tensor")
+    if len(set(map(_torch.storage_identity, inputs))) < len(inputs):
+        raise Unstorable("tracing may add guards on inputs that share memory")
+    facts = [(x.requires_grad, x.is_inference(), x.shape, x.stride(), x.storage_offset()) for x in inputs]
+    return digest("trace", _toolchain_key(toolchain), aot_wrappers.tracing_state(), facts, nodes)
+
+
+def _provenance(node: Node, line: str, first_use: dict[str, int]) -> object:
+    stacks = [list(node.meta[name].values()) for name in _MODULE_STACKS if node.meta.get(name)]
+    return stacks, node.meta.get("custom"), first_use.setdefault(line, len(first_use))
 
 
 def _known_of(symbols: set[sympy.Symbol], context: Context) -> object:
@@ -96,7 +124,10 @@ class _Describer:
         if isinstance(item, Node):
             return {"node": self._positions[item]}
         if isinstance(item, list | tuple):
-            return [self(each) for each in item]
+            # As an index, a list and a tuple differ.
+            return isinstance(item, list), [self(each) for each in item]
+        if isinstance(item, slice):
+            return {"slice": self((item.start, item.stop, item.step))}
         if isinstance(item, dict):
             return {name: self(each) for name, each in item.items()}
         if isinstance(item, SYMBOLIC):

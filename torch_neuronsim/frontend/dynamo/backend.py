@@ -8,14 +8,18 @@ import torch
 from torch.fx import GraphModule
 
 from ... import _torch
+from ..._torch import aot_wrappers
 from ..._torch.compiled import around_each_call
 from ...cache.entries import GraphCache
+from ...cache.traces import TraceCache
 from ...compiler import graph
 from ...compiler.context import Context, Phase
 from ...compiler.driver import compile_graph
 from ...compiler.dump import Dump
 from ...compiler.grouped import ROUTING_OPS
+from ...compiler.guards import Guards
 from ...compiler.joint import cut_joint
+from ...compiler.plan import Plan
 from ...compiler.rewrites import rewrite_calls
 from ...compiler.toolchain import Toolchain
 from ...errors import OptionError
@@ -70,9 +74,14 @@ def compile_module(
     toolchain: Toolchain, module: GraphModule, example_inputs: Sequence[Any], adjust: _Adjust | None = None
 ) -> Callable[..., Any]:
     """`adjust` tells each graph's context what Dynamo would have, for a module that was traced without it."""
+    traces = None
+    if not adjust and _may_use_cache(toolchain.options):
+        traces = TraceCache(module, example_inputs, toolchain)
+        if found := traces.find():
+            return _from_cache(toolchain, *found)
     rewrite_calls(module)
     floats = [_torch.is_python_float(node) for node in module.graph.find_nodes(op="placeholder")]
-    compiler = functools.partial(_compile, toolchain, floats, adjust)
+    compiler = functools.partial(_compile, toolchain, floats, adjust, traces)
 
     def compile_backward(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         # It is compiled on its first use, outside Dynamo's lock, and shares the forward graph's fake mode.
@@ -97,6 +106,7 @@ def _compile(
     toolchain: Toolchain,
     floats: list[bool],
     adjust: _Adjust | None,
+    traces: TraceCache | None,
     phase: Phase,
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -122,15 +132,26 @@ def _compile(
     if toolchain.options.check_passes:
         return _torch.boxed(compile_checked(module, context, dump))
     make = functools.partial(compile_graph, module, context, dump)
-    cache = GraphCache(module, context) if _may_use_cache(toolchain.options) else None
+    cache = GraphCache.of(module, context) if _may_use_cache(toolchain.options) else None
     plan = cache.plan(context, make) if cache else make()
     if cache:
         counters.count("cache_hits" if cache.was_hit else "cache_misses")
+        if traces and phase == "inference" and (written := aot_wrappers.written_inputs()) is not None:
+            traces.keep(cache, written)
     if phase != "backward":
         recompiles.record_guards(plan, context.assumed)
     return _torch.boxed(Runner(plan, toolchain, dump, cache))
 
 
+def _from_cache(
+    toolchain: Toolchain, plan: Plan, cache: GraphCache, written: list[int]
+) -> Callable[..., Any]:
+    counters.count("graphs_compiled")
+    counters.count("cache_hits")
+    recompiles.record_guards(plan, Guards(None, closed=True))
+    return aot_wrappers.plain_wrapper(Runner(plan, toolchain, Dump(None, plan.phase), cache), written)
+
+
 def _may_use_cache(options: Options) -> bool:
-    is_debugging = options.dump_dir is not None or bool(options.kernels)
+    is_debugging = options.dump_dir is not None or bool(options.kernels) or options.check_passes
     return options.cache and not is_debugging and not torch.compiler.config.force_disable_caches
