@@ -13,6 +13,7 @@ MODELS = {
     "token": "SmolLM2-135M, one token",
     "resnet": "ResNet-50",
 }
+TARGETS = ("trn2", "trn1")
 SMALL_BERT = {"layers": 2, "batch": 1, "length": 128}
 GROWING = {
     "flops": "Matmul work",
@@ -24,7 +25,6 @@ GROWING = {
 }
 OPTIONS = [
     {"auto_cast": "matmult"},
-    {"target": "trn1"},
     {"target": "trn1", "auto_cast": "matmult"},
 ]
 
@@ -41,10 +41,15 @@ def table(header, rows):
     print()
 
 
+def warm_runs(name):
+    trials = (trial.run(name, "neuronsim", {"target": target}) for target in TARGETS)
+    return MODELS[name], *(f"{each.paired_ratio:.2f}" for each in trials)
+
+
 def against_others(name):
     ours, inductor, eager = (trial.run(name, backend) for backend in ("neuronsim", "inductor", "eager"))
     memory = ratio(ours.peak_mb, eager.peak_mb, "MB")
-    return MODELS[name], ratio(ours.warm, ours.eager), ratio(ours.first, inductor.first), memory
+    return MODELS[name], ratio(ours.first, inductor.first), memory
 
 
 def at_ten_times():
@@ -56,7 +61,7 @@ def at_ten_times():
 
 def under_options(options):
     ours = trial.run("bert", "neuronsim", options)
-    return ", ".join(f'`{name}="{value}"`' for name, value in options.items()), ratio(ours.warm, ours.eager)
+    return ", ".join(f'`{name}="{value}"`' for name, value in options.items()), f"{ours.paired_ratio:.2f}"
 
 
 def main():
@@ -65,14 +70,16 @@ def main():
         "only", nargs="*", help=f"any of {', '.join(MODELS)}, options, scaling, matmul; all by default"
     )
     parser.add_argument("--scale-sim", metavar="PYTHON", help="a Python that has scalesim and numpy==2.2.*")
+    parser.add_argument("--warm", action="store_true", help="of the models, only the warm runs")
     arguments = parser.parse_args()
     parts = [*MODELS, "options", "scaling", "matmul"]
     if unknown := set(arguments.only) - set(parts):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(parts)}")
     chosen = arguments.only or parts
     if models := [name for name in MODELS if name in chosen]:
-        header = "Model", "Warm run / eager", "First call / Inductor's", "Peak memory / eager's"
-        table(header, map(against_others, models))
+        table(("Warm run / eager", *TARGETS), map(warm_runs, models))
+        if not arguments.warm:
+            table(("Model", "First call / Inductor's", "Peak memory / eager's"), map(against_others, models))
     if "options" in chosen:
         table(("BERT-base with", "Warm run / eager float32"), map(under_options, OPTIONS))
     if "scaling" in chosen:

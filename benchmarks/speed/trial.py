@@ -3,21 +3,23 @@
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from typing import NamedTuple
 
-WARM_RUNS = 7
+WARM_RUNS = 9
 
 
 class Trial(NamedTuple):
-    """Wall seconds of the first call, of the best later one, and of eager's best, taken by turns with it."""
+    """Wall seconds of the first call. Medians of the later ones, each paired with eager's, in CPU seconds."""
 
     first: float
     warm: float
     eager: float
+    paired_ratio: float
     peak_mb: float
     flops: int
     device_s: float
@@ -39,10 +41,10 @@ def run(workload, backend, options=None, **sizes):
     return Trial(*json.loads(done.stdout))
 
 
-def _seconds(function):
-    start = time.perf_counter()
+def _seconds(function, clock=time.process_time):
+    start = clock()
     function()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def _measure(workload, backend, options, sizes):
@@ -68,12 +70,15 @@ def _measure(workload, backend, options, sizes):
             compiled(**inputs)
         summary.update(profile.summary())
 
-    first = _seconds(call)
+    first = _seconds(call, time.perf_counter)
+    # Threads that wait for each other spin, which would count as work.
+    torch.set_num_threads(1)
     turns = [(_seconds(call), _seconds(lambda: model(**inputs))) for _ in range(WARM_RUNS)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Trial(
         first,
-        *map(min, zip(*turns, strict=True)),
+        *map(statistics.median, zip(*turns, strict=True)),
+        statistics.median(ours / eager for ours, eager in turns),
         peak / 1e6,
         summary["matmul_flops"],
         summary["device_time_s"],

@@ -37,7 +37,7 @@ from .bands import (
     within,
 )
 from .copies import copy, fill
-from .loops import Starts, ceil_div, pieces, shared, step_size
+from .loops import Starts, ceil_div, pieces, shared, step_size, target
 from .matmul import accumulate
 from .transpose import LANES
 from .window import Tiling, Window
@@ -197,9 +197,13 @@ class _ChannelWindow(Window):
         return self.cached[id(tensor)][: len(self.rows), (self.rows.start - self.channels.start) // LANES]
 
 
-def _steps(problem: _Problem, columns: int, instructions_per_tile: int) -> list[Box]:
+def _steps(
+    problem: _Problem, columns: int, instructions_per_tile: int, for_each_core: bool = True
+) -> list[Box]:
     tiles = max(1, _INSTRUCTIONS_PER_STEP // instructions_per_tile)
     box, most = whole(problem.shape), columns * tiles
+    if not for_each_core:
+        return cut(box, most)
     # Steps hold whole images if they can, or else whole rows.
     units = (volume(box[axis:]) for axis in range(1, len(box) + 1))
     unit = next(n for n in units if n == 1 or n <= min(most, volume(box) // 2))
@@ -221,6 +225,11 @@ def _phases(problem: _Problem, box: Box) -> Iterator[Box]:
 def _on_array(problem: _Problem, tiling: Tiling, live: int) -> Iterator[tuple[Window, View]]:
     x, weight, dtype = problem.x, problem.weight, problem.dtype
     blocking = _blocking(problem, problem.channels, problem.filters, live)
+    # Cores that share the positions each load all the weights, so they share the filters if the image is the smaller.
+    has_small_image = volume(whole(problem.shape)) < problem.filters * volume(problem.taps)
+    by_filters = target().cores > 1 and has_small_image and problem.filters > LANES
+    if by_filters:
+        blocking = blocking._replace(filters=step_size(problem.filters, blocking.filters, LANES))
     depths = pieces(problem.channels, blocking.channels)
     parts = list(itertools.product(depths, cut(problem.taps, blocking.taps)))
     per_bank = ceil_div(problem.channels, LANES) * volume(problem.taps) + 4
@@ -242,7 +251,7 @@ def _on_array(problem: _Problem, tiling: Tiling, live: int) -> Iterator[tuple[Wi
     steps = itertools.product(
         range(x.shape[0]),
         pieces(problem.filters, blocking.filters),
-        _steps(problem, blocking.columns, per_tile),
+        _steps(problem, blocking.columns, per_tile, not by_filters),
     )
     for group, filters, step in shared(list(steps), locate):
         bands, weights = (keeping(problem.planes(each, group).load) for each in (x, weight))

@@ -117,9 +117,9 @@ class AffineSelect(Instruction):
 
 
 def require_in_range(index: torch.Tensor, size: int) -> None:
-    least, most = index.aminmax()
+    least, most = map(int, index.aminmax())
     if least < 0 or most >= size:
-        bad = int(least if least < 0 else most)
+        bad = least if least < 0 else most
         raise IndexFault(f"index {bad} is out of range for a dimension of size {size}")
 
 

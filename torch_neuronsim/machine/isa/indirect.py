@@ -14,6 +14,7 @@ from ..instruction import (
     SBUF,
     Generators,
     Meaning,
+    copy_reshaped,
     reads,
     require,
     require_dtype,
@@ -115,6 +116,9 @@ class DmaScatter(_Indirect):
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def scatter(table: torch.Tensor, src: torch.Tensor, index: torch.Tensor) -> None:
             rows, served = self._picked(index, table)
+            if rows.shape == index.shape[:1] == (1,):
+                copy_reshaped(dtypes.bits(table)[int(rows)], self._converted(dtypes.bits(src), generators))
+                return
             last = torch.tensor(
                 list({row: p for p, row in enumerate(rows.tolist())}.values()), dtype=torch.int64
             )

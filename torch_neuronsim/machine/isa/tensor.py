@@ -133,13 +133,14 @@ class NcMatmul(Instruction):
         rows, columns, accumulate = self.dst.shape[0], self.dst.free_size, self.accumulate
 
         def multiply(dst: torch.Tensor, stationary: torch.Tensor, moving: torch.Tensor) -> None:
-            left, right = stationary.reshape(-1, rows).t(), moving.reshape(-1, columns)
+            left = (stationary if stationary.dim() == 2 else stationary.reshape(-1, rows)).t()
+            right = moving if moving.dim() == 2 else moving.reshape(-1, columns)
             if dst.dim() != 2:
                 product = torch.mm(left, right).view(dst.shape)
                 dst.add_(product) if accumulate else dst.copy_(product)
             elif accumulate:
                 dst.addmm_(left, right)
-            elif len(right) == 1:
+            elif right.shape[0] == 1:
                 torch.mul(left, right, out=dst)
             else:
                 torch.mm(left, right, out=dst)

@@ -27,8 +27,8 @@ from .step import Step
 # An HBM operand: its place among a step's operands, its argument, then shape, strides and offset.
 _HbmOperand = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
 _Bound = list[tuple[Meaning, list[Any], list[_HbmOperand]]]
-# Arguments that are read through an alias, with the alias.
-_Redirection = tuple[tuple[int, Alias], ...]
+# Arguments that are read through an alias, with the alias and their base.
+_Redirection = tuple[tuple[int, Alias, int], ...]
 _Bases = Sequence[tuple[int, int]]
 
 
@@ -130,15 +130,12 @@ class Core:
 
     def _call(self, block: Block, bases: _Bases, run: _Run) -> None:
         hbm, aliases = run.hbm, run.aliases
-        # An alias is shifted so that the block's offsets, which start at its base, apply as they are.
         redirection = tuple(
-            (position, aliases[buffer]._replace(offset=aliases[buffer].offset - base))
-            for position, (buffer, base) in enumerate(bases)
-            if buffer in aliases
+            [(n, aliases[buffer], base) for n, (buffer, base) in enumerate(bases) if buffer in aliases]
         )
         steps = self._bind(block, redirection)
         if steps is None:
-            for position, _ in redirection:
+            for position, _, _ in redirection:
                 run.materialize(bases[position][0])
             steps = self._bind(block, ())
         assert steps is not None
@@ -147,15 +144,11 @@ class Core:
             tensor.storage_offset() + (0 if buffer in aliases else base)
             for tensor, (buffer, base) in zip(tensors, bases, strict=True)
         ]
-        with self._unlocked() if block.is_collective else contextlib.nullcontext():
-            for meaning, operands, in_hbm in steps:
-                if in_hbm:
-                    operands = operands.copy()
-                    for place, argument, shape, strides, offset in in_hbm:
-                        operands[place] = tensors[argument].as_strided(
-                            shape, strides, starts[argument] + offset
-                        )
-                meaning(*operands)
+        if block.is_collective:
+            with self._unlocked():
+                _run_steps(steps, tensors, starts)
+        else:
+            _run_steps(steps, tensors, starts)
 
     @contextlib.contextmanager
     def _unlocked(self) -> Iterator[None]:
@@ -169,9 +162,11 @@ class Core:
             self._generators.rounding = rounding
 
     def _bind(self, block: Block, redirection: _Redirection) -> _Bound | None:
-        known = self._bound.setdefault(block, {})
+        known = self._bound.get(block) or self._bound.setdefault(block, {})
         if redirection not in known:
-            steps = self._steps_of(block, self.target, dict(redirection))
+            # An alias is shifted so that the block's offsets, which start at its base, apply as they are.
+            shifted = {n: alias._replace(offset=alias.offset - base) for n, alias, base in redirection}
+            steps = self._steps_of(block, self.target, shifted)
             known[redirection] = None if steps is None else [self._bind_step(step) for step in steps]
         return known[redirection]
 
@@ -197,6 +192,15 @@ class Core:
 
     def _view_as(self, memory: Memory, dtype: DType) -> torch.Tensor:
         return self._memories[memory].view(dtype.storage)
+
+
+def _run_steps(steps: _Bound, tensors: list[torch.Tensor], starts: list[int]) -> None:
+    for meaning, operands, in_hbm in steps:
+        if in_hbm:
+            operands = operands.copy()
+            for place, argument, shape, strides, offset in in_hbm:
+                operands[place] = tensors[argument].as_strided(shape, strides, starts[argument] + offset)
+        meaning(*operands)
 
 
 def _reading_first(meaning: Meaning, writes: Sequence[bool]) -> Meaning:

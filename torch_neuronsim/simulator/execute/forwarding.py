@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...machine.isa.vector import Memset
 from ...machine.memory import Argument, Memory, Tile, View
 from ...machine.targets import Target
 from ...machine.verify import capacity
@@ -58,6 +59,8 @@ def forward(steps: list[Step], target: Target) -> list[Step]:
     changes = _Changes(steps, target)
     history: dict[Tile, list[_Write]] = {}
     unread: set[int] = set()
+    # A copy into the middle of a filled tile has to be made anyway, and its readers stack only if all read it there.
+    filled = {step.views[0].buffer for step in steps if isinstance(step.instruction, Memset)}
     for position, step in enumerate(steps):
         written = [(view, view.buffer) for view in _written(step) if isinstance(view.buffer, Tile)]
         # A step's own results count, since it may write them before it has read all of a source.
@@ -76,7 +79,7 @@ def forward(steps: list[Step], target: Target) -> list[Step]:
                     unread.difference_update(write.position for write in overlapping)
         for view, tile in written:
             source = step.views[-1]
-            alias = None if step.instruction else Alias.of_copy(view, source)
+            alias = None if step.instruction or tile in filled else Alias.of_copy(view, source)
             if alias and not tile.resident:
                 unread.add(position)
             if alias or tile in history:

@@ -17,8 +17,23 @@ def stack_copies(steps: list[Step]) -> list[Step]:
 
 
 def stack_matmuls(steps: list[Step]) -> list[Step]:
-    """A stacked matmul sums over the new axis too."""
-    return _stack(_joined(steps), _matmuls_advance)
+    """A stacked matmul sums over the new axis too. A convolution's taps give one for each axis of its window."""
+    steps = _joined(steps)
+    while len(stacked := _stack(steps, _matmuls_advance)) < len(steps):
+        steps = stacked
+    return list(map(_in_memory_order, steps))
+
+
+def _in_memory_order(step: Step) -> Step:
+    """With the summed axes as they lie in the stationary operand, which then needs no copy if it is dense."""
+    if not isinstance(step.instruction, NcMatmul):
+        return step
+    dst, stationary, moving = step.views
+    count = stationary.ndim - step.instruction.stationary.ndim + 1
+    order = sorted(range(count), key=lambda axis: -stationary.strides[axis])
+    return step.on(
+        [dst, *(view.permute([*order, *range(count, view.ndim)]) for view in (stationary, moving))]
+    )
 
 
 def _stack(steps: list[Step], advance_of: Callable[[Step, Step], _Advance | None]) -> list[Step]:
