@@ -10,6 +10,7 @@ from torch_neuronsim.compiler.context import Context
 
 from . import decompositions
 from .auto_cast import auto_cast
+from .data_sizes import read_sizes
 from .decompose import decompose
 from .downcast_integers import downcast_integers
 from .fuse import fuse
@@ -28,6 +29,7 @@ from .unroll_sums import unroll_sums
 
 def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
     """The integer flags name ops, such as a matmul of integers, that decomposing takes apart."""
+    read_sizes(module, context)
     downcast_integers(module, context)
     lower_complex(module, context)
     decompose(module, context)

@@ -14,20 +14,20 @@ from torch_neuronsim._torch import OpOverload, is_composite
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.retrace import arguments_from, fake_execution, splice
-from torch_neuronsim.compiler.symbols import symbol_sources
+from torch_neuronsim.compiler.symbols import known_symbols
 
 from .split_reductions import split_reduction
 from .support import is_forced_to_host, refusal, unsupported_operands
 
 
 def decompose(module: GraphModule, context: Context) -> None:
-    known = symbol_sources(module.graph).keys()
+    known = known_symbols(module.graph)
     pending = [node for node in module.graph.nodes if node.op == "call_function"]
     for node in pending:
         if not graph.results(node) or graph.is_item(node) or graph.is_view(node):
             continue
         rule = _rule(node, context) if refusal(node, context) else split_reduction(node)
-        if rule and not is_forced_to_host(node, context) and not unsupported_operands(node, known):
+        if rule and not is_forced_to_host(node, context) and not unsupported_operands(node, known(node)):
             pending += [new for new in expand(module, node, rule, context) if new.op == "call_function"]
 
 

@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 from torch_neuronsim._torch import HigherOrderOperator
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.primitives import draw_seed
+from torch_neuronsim.compiler.primitives import CONTROL_FLOW, draw_seed
 
 from .support import COMPLEX_VIEWS, unsupported_tensor
 
@@ -20,7 +20,8 @@ def find_launch_work(module: GraphModule, context: Context) -> set[Node]:
     floats = context.float_inputs | {x for x in constants if graph.is_lone_double(x) or _feeds_doubles(x)}
     work, mutated = set(), graph.mutated_inputs(module.graph)
     for node in list(module.graph.nodes):
-        if node.op != "call_function" or graph.is_item(node) or isinstance(node.target, HigherOrderOperator):
+        has_subgraphs = isinstance(node.target, HigherOrderOperator) or node.target in CONTROL_FLOW
+        if node.op != "call_function" or graph.is_item(node) or has_subgraphs:
             continue
         tensors = [source for source in node.all_input_nodes if graph.tensors_of(source)]
         results = graph.tensors_of(node)

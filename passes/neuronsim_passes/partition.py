@@ -12,8 +12,10 @@ from torch.fx import GraphModule, Node
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context, Place, Placement
 from torch_neuronsim.compiler.limits import check_limits, first_stage, listed
-from torch_neuronsim.compiler.symbols import symbol_sources
+from torch_neuronsim.compiler.primitives import CONTROL_FLOW, read_size
+from torch_neuronsim.compiler.symbols import known_symbols
 
+from .control_flow import lower_control_flow
 from .launch_work import find_launch_work
 from .support import is_forced_to_host, refusal, unsupported_operands
 
@@ -23,21 +25,26 @@ _FORCED = "it is named in ops_to_partition"
 
 
 def partition(module: GraphModule, context: Context) -> None:
-    known = symbol_sources(module.graph).keys()
+    known = known_symbols(module.graph)
     launch_work = find_launch_work(module, context)
     placements = context.placements
     for node, needs in graph.predecessors(module.graph).items():
         if node.op != "call_function":
             continue
         stage = max((placements[other].stage for other in needs if other in placements), default=0)
+        if node.target is read_size:
+            placements[node] = Placement(Place.LAUNCH, first_stage(stage, on_host=True))
+            continue
         if node in launch_work:
             placements[node] = Placement(Place.LAUNCH, stage)
             continue
-        reason = unsupported_operands(node, known) or refusal(node, context)
+        lower = lower_control_flow if node.target in CONTROL_FLOW else refusal
+        reason = unsupported_operands(node, known(node)) or lower(node, context)
         reason = reason or (_FORCED if _is_forced(node, context) else "")
         place = Place.HOST if reason else Place.DEVICE
         placements[node] = Placement(place, first_stage(stage, on_host=bool(reason)), reason)
-    _check_limits(context)
+    if not context.is_subgraph:
+        _check_limits(context)
 
 
 def _is_forced(node: Node, context: Context) -> bool:

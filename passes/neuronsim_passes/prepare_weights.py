@@ -52,6 +52,7 @@ def _can_run_early(node: Node, context: Context) -> bool:
     return (
         context.is_on_device(node)
         and not node.is_impure()
+        and node not in context.control_flow
         and all(_has_fixed_layout(tensor) for tensor in tensors if tensor)
         and not _widens(node)
         and all(map(context.is_on_device, graph.readers(node)))

@@ -1,5 +1,6 @@
 """Turns a graph, with the passes' decisions about it, into a plan."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +12,21 @@ from torch.fx.node import map_arg
 
 from . import graph
 from .context import Context, Place
-from .plan import Fallback, HostStep, LaunchSpec, Plan, Recipe, Region, Role, Slot, TensorSpec
+from .inline import Borrowed, Inliner
+from .plan import (
+    ControlFlow,
+    Fallback,
+    HostStep,
+    LaunchSpec,
+    Plan,
+    Recipe,
+    Region,
+    Role,
+    SizeRead,
+    Slot,
+    TensorSpec,
+)
+from .primitives import read_size
 from .schedule import schedule, write_in_place
 from .sizes import size_of, symbols_in
 from .symbols import symbol_sources
@@ -26,10 +41,12 @@ class _Assembler:
         self.module, self.context = module, context
         self.needs = graph.predecessors(module.graph)
         self.symbols = symbol_sources(module.graph)
+        self.size_reads = graph.size_reads(module.graph)
         self.mutated = graph.mutated_inputs(module.graph)
         self.slots = {node: slot for slot, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+        self.new_slots = itertools.count(len(self.slots))
         self.constants: dict[int, Any] = {}
-        self.steps: list[Region | HostStep] = []
+        self.steps: list[Region | HostStep | SizeRead] = []
         self.outputs = cast(Sequence[Any], module.graph.output_node().args[0])
 
     def plan(self) -> Plan:
@@ -38,7 +55,7 @@ class _Assembler:
             if node.op == "call_function":
                 place, stage, _ = self.context.placements[node]
                 # Other launch work is done when something asks for its result.
-                if place is not Place.LAUNCH or not node.users:
+                if place is not Place.LAUNCH or not node.users or node.target is read_size:
                     stages[stage, place].append(node)
         for (_, place), nodes in sorted(stages.items()):
             if place in (Place.DEVICE, Place.LOAD):
@@ -46,7 +63,7 @@ class _Assembler:
             else:
                 for node in nodes:
                     self._slot(node)
-        outputs = map_arg(self.outputs, self._reference)
+        outputs = map_arg(self.outputs, lambda x: self._reference(x, self.module.graph.output_node()))
         symbols = {symbol.name: source for symbol, source in self.symbols.items()}
         context = self.context
         return Plan(
@@ -59,19 +76,28 @@ class _Assembler:
             context.declined_fusions,
         )
 
-    def _reference(self, node: Node) -> Any:
+    def _reference(self, node: Node, user: Node) -> Any:
         """A size as its expression, so that asking for it keeps no tensor alive; anything else by slot."""
-        if graph.is_scalar(node) and symbols_in([size := size_of(graph.value(node))]) <= self.symbols.keys():
-            return size
-        return Slot(self._slot(node))
+        if not graph.is_scalar(node):
+            return Slot(self._slot(node))
+        size = size_of(graph.value(node))
+        to_read = symbols_in([size]) - self.symbols.keys()
+        if not all(symbol in self.size_reads and self.size_reads[symbol] < user for symbol in to_read):
+            return Slot(self._slot(node))
+        for symbol in sorted(to_read, key=str):
+            self._slot(self.size_reads[symbol])
+        return size
 
     def _slot(self, node: Node) -> int:
         """The slot that holds the node's value, after adding the host step that makes it, if need be."""
         if node in self.slots:
             return self.slots[node]
-        args, kwargs = map_arg((node.args, node.kwargs), self._reference)
-        slot = self.slots[node] = len(self.slots)
-        if node.op == "get_attr":
+        args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._reference(x, node))
+        slot = self.slots[node] = next(self.new_slots)
+        if node.target is read_size:
+            symbol, (source, axis) = size_of(graph.value(node)).name, args
+            self.steps.append(SizeRead(symbol, source.index, axis, node.meta.get("assumption")))
+        elif node.op == "get_attr":
             self.constants[slot] = operator.attrgetter(str(node.target))(self.module)
         else:
             assert callable(node.target)
@@ -89,28 +115,38 @@ class _Assembler:
         live_after = {result for result in made if not members.issuperset(graph.readers(result))}
         kernels = schedule(nodes, self.needs, live_after, self.context)
         reused = write_in_place(kernels, live_after, self.context)
-        numbers: dict[Node, int] = {}
+        # A tensor is the memory of a node, or else one of a subplan's own.
+        numbers: dict[Node | Borrowed, int] = {}
 
-        def number(memory: Node) -> int:
+        def number(memory: Any) -> int:
             return numbers.setdefault(reused.get(memory, memory), len(numbers))
 
-        launches = []
+        body: list[Any] = []
         for group, call in kernels:
             tensors = tuple((number(memory), layout) for memory, layout in call.tensors)
+            if isinstance(call, ControlFlow):
+                made |= dict.fromkeys(call.temporaries)
+                inliner = Inliner(call, tensors, number, self._slot, self.new_slots)
+                body += inliner.body()
+                self.steps += inliner.hoisted
+                self.constants |= inliner.constants
+                continue
             lead = next((node for node in group.nodes if self.context.lowering(node).axes), group.nodes[-1])
             ops = tuple(map(graph.op_name, group.nodes))
             origin = graph.origin(lead, call.kernel.name)
-            launches.append(LaunchSpec(call.kernel, tensors, tuple(call.symbols), origin, ops))
-        inputs = [index for memory, index in numbers.items() if memory not in made]
+            body.append(LaunchSpec(call.kernel, tensors, tuple(call.symbols), origin, ops))
         outputs = [number(result) for result in made if result in live_after]
-        specs = [self._spec(memory, memory not in made, memory in live_after) for memory in numbers]
-        self.steps.append(Region(place, specs, launches, inputs, outputs))
+        specs = [
+            self._spec(x, x not in made, x in live_after) if isinstance(x, Node) else x.spec for x in numbers
+        ]
+        inputs = [n for n, spec in enumerate(specs) if spec.slot is not None and n not in outputs]
+        self.steps.append(Region(place, specs, body, inputs, outputs))
 
     def _spec(self, node: Node, is_input: bool, is_output: bool) -> TensorSpec:
         context = self.context
         spec = TensorSpec(graph.layout(node), graph.value(node).dtype, context.storage_dtype(node))
         if is_output:
-            self.slots[node] = len(self.slots)
+            self.slots[node] = next(self.new_slots)
         elif not is_input:
             return spec
         spec = spec._replace(slot=self._slot(node))

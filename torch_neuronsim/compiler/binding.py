@@ -8,7 +8,7 @@ import inspect
 import itertools
 import linecache
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..kernel import limits
@@ -17,14 +17,14 @@ from ..kernel.checker import check
 from ..kernel.user_builder import UserKernelBuilder
 from ..lru import LRUCache
 from ..machine import patterns
-from ..machine.control import Index, Read, mapped, verify_control
+from ..machine.control import Affine, If, Index, Loop, Read, mapped, parts, verify_control
 from ..machine.dtypes import DType
 from ..machine.errors import warn
-from ..machine.program import Block, Body, Buffer, Call, Launch, Origin, Program, calls_in
+from ..machine.program import Block, Body, Buffer, Call, Launch, Origin, Program, ProgramStep, calls_in
 from ..machine.targets import Target
 from .context import BlockContext
 from .driver import compile_block
-from .plan import Kernel, Region
+from .plan import Kernel, LaunchSpec, Region
 from .rolling import rolled
 from .sbuf_promotion import SbufPlacement, VirtualBlock, promote_to_sbuf
 from .sizes import Bindings
@@ -91,45 +91,74 @@ def _trace(
 
 
 def bind_region(region: Region, sizes: Bindings, toolchain: Toolchain) -> Program:
-    buffers = [
-        Buffer(spec.stored_as, patterns.span(sizes.all(spec.layout.shape), sizes.all(spec.layout.strides)))
-        for spec in region.tensors
-    ]
-    if any(buffer.size > limits.MAX_ELEMENTS for buffer in buffers):
-        raise limits.too_large("a tensor of the model", limits.MAX_ELEMENTS, "elements")
-    launches: list[Launch] = []
-    written = calls = 0
-    virtual_blocks: dict[Block, VirtualBlock] = {}
-    # A program's own traces are held until it is bound, however few the cache keeps.
-    traced = functools.cache(lambda *key: _traces.get((*key, toolchain.tracing_key), lambda: _trace(*key)))
-    settings = toolchain.target, toolchain.options.check_kernels
-    for spec in region.launches:
+    binder = _Binder(region, sizes, toolchain)
+    body = tuple(binder.bound(region.body))
+    program = Program(binder.buffers, body, frozenset(region.inputs), frozenset(region.outputs))
+    return compile_program(program, binder.virtual_blocks, toolchain)
+
+
+class _Binder:
+    def __init__(self, region: Region, sizes: Bindings, toolchain: Toolchain) -> None:
+        self._sizes = sizes.extended({symbol.name: Affine.of(n) for symbol, n in region.registers.items()})
+        self.buffers = [
+            Buffer(
+                spec.stored_as, patterns.span(sizes.all(spec.layout.shape), sizes.all(spec.layout.strides))
+            )
+            for spec in region.tensors
+        ]
+        if any(buffer.size > limits.MAX_ELEMENTS for buffer in self.buffers):
+            raise limits.too_large("a tensor of the model", limits.MAX_ELEMENTS, "elements")
+        self.virtual_blocks: dict[Block, VirtualBlock] = {}
+        self._written = self._calls = 0
+        # A program's own traces are held until it is bound, however few the cache keeps.
+        self._traced = functools.cache(
+            lambda *key: _traces.get((*key, toolchain.tracing_key), lambda: _trace(*key))
+        )
+        self._settings = toolchain.target, toolchain.options.check_kernels
+
+    def bound(self, steps: Sequence[Any]) -> Iterator[ProgramStep]:
+        """A branch that the sizes decide leaves only its side, and a loop of no turns nothing."""
+        sizes = self._sizes
+        for step in steps:
+            if isinstance(step, LaunchSpec):
+                yield from self._launch(step)
+            elif isinstance(step, Read):
+                yield step._replace(offset=sizes[step.offset])
+            elif isinstance(step, If) and not step.assumption:
+                yield from self.bound(step.then if sizes[step.condition] else step.otherwise)
+            elif (decider := sizes[step.decider]) != 0:
+                assumption = step.assumption and step.assumption.at(sizes.all(step.assumption.values))
+                bodies = [tuple(self.bound(part)) for part in parts(step)]
+                leading = (step.counter, decider) if isinstance(step, Loop) else (decider,)
+                yield type(step)(*leading, *bodies, assumption)
+
+    def _launch(self, spec: LaunchSpec) -> Iterator[Launch]:
+        """None for a kernel that has no work."""
+        sizes = self._sizes
         # Tensors that are one and the same, as in a write in place, become one argument.
-        arguments: dict[tuple[tuple[int, int], Parameter], int] = {}
+        arguments: dict[tuple[tuple[int, Index], Parameter], int] = {}
         which = []
         for buffer, (shape, strides, offset) in spec.tensors:
-            parameter = (buffers[buffer].dtype, sizes.all(shape), sizes.all(strides))
+            parameter = (self.buffers[buffer].dtype, sizes.all(shape), sizes.all(strides))
             which.append(arguments.setdefault(((buffer, sizes[offset]), parameter), len(arguments)))
         distinct = tuple(parameter for _, parameter in arguments)
         try:
-            trace = traced(spec.kernel, distinct, tuple(which), sizes.all(spec.symbols), *settings)
+            trace = self._traced(
+                spec.kernel, distinct, tuple(which), sizes.all(spec.symbols), *self._settings
+            )
         except limits.LimitError as error:
             raise limits.LimitError(f"{error} (at {spec.origin.line or spec.origin.module})") from None
-        if trace.virtual_blocks:
-            launches.append(trace.launch(spec.origin, [base for base, _ in arguments], buffers))
-            if trace.body.blocks[0] not in virtual_blocks:
-                written += sum(len(block.instructions) for block in trace.virtual_blocks)
-                calls += sum(1 for _ in calls_in(trace.body.steps))
-            virtual_blocks |= trace.virtual_blocks
-        if written > limits.MAX_INSTRUCTIONS:
+        if not trace.virtual_blocks:
+            return
+        if trace.body.blocks[0] not in self.virtual_blocks:
+            self._written += sum(len(block.instructions) for block in trace.virtual_blocks)
+            self._calls += sum(1 for _ in calls_in(trace.body.steps))
+            self.virtual_blocks |= trace.virtual_blocks
+        if self._written > limits.MAX_INSTRUCTIONS:
             raise limits.too_large(_so_far(spec.origin), limits.MAX_INSTRUCTIONS, "instructions as written")
-        if calls > limits.MAX_CALLS:
+        if self._calls > limits.MAX_CALLS:
             raise limits.too_large(_so_far(spec.origin), limits.MAX_CALLS, "calls of blocks")
-    return compile_program(
-        Program(buffers, launches, frozenset(region.inputs), frozenset(region.outputs)),
-        virtual_blocks,
-        toolchain,
-    )
+        yield trace.launch(spec.origin, [base for base, _ in arguments], self.buffers)
 
 
 def _so_far(origin: Origin) -> str:

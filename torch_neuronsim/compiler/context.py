@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
 Phase = Literal["inference", "forward", "backward"]
 
 AUTO_CAST_TYPES = {"bf16": bfloat16, "fp16": float16, "tf32": tfloat32, "fp8_e4m3": float8_e4m3}
+
+# It neither fuses nor narrows, and its subgraphs have the kernels.
+_CONTROL_FLOW = Lowering("control flow", lambda: None)
 
 
 class Place(enum.StrEnum):
@@ -54,12 +59,17 @@ class Context:
     float_inputs: set[Node] = field(default_factory=set)
     # Static inputs that are read as they lie, with no work at load time, because other graphs share them.
     shared_inputs: set[Node] = field(default_factory=set)
+    # Whether the graph is a branch or a loop's body. Such a one writes its results into its inputs.
+    is_subgraph: bool = False
 
     placements: dict[Node, Placement] = field(default_factory=dict)
     groups: dict[Node, int] = field(default_factory=dict)
     stored_as: dict[Node, DType] = field(default_factory=dict)
     multiplied_as: dict[Node, DType] = field(default_factory=dict)
     declined_fusions: list[str] = field(default_factory=list)
+    # The `ControlFlow` of each higher-order op that is on the device, and numbers for their registers.
+    control_flow: dict[Node, Any] = field(default_factory=dict)
+    registers: Iterator[int] = field(default_factory=lambda: itertools.count(-1, -1))
 
     def __post_init__(self) -> None:
         self.assumed = Guards(self.shape_env, closed=self.phase == "backward")
@@ -92,8 +102,16 @@ class Context:
     def shape_env(self) -> ShapeEnv | None:
         return self.fake_mode.shape_env
 
+    def for_subgraph(self) -> Context:
+        """The guards that are added there are this graph's."""
+        inner = Context(
+            self.toolchain, self.phase, self.fake_mode, is_subgraph=True, registers=self.registers
+        )
+        inner.assumed, inner._current_pass = self.assumed, self._current_pass
+        return inner
+
     def lowering(self, node: Node) -> Lowering:
-        return self.toolchain.lowering(node)
+        return _CONTROL_FLOW if node in self.control_flow else self.toolchain.lowering(node)
 
     def is_on_device(self, node: Node) -> bool:
         return node in self.placements and self.placements[node].place in (Place.DEVICE, Place.LOAD)

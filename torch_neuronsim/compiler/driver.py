@@ -18,6 +18,18 @@ from .vendor_passes import run_vendor_graph_pass, run_vendor_program_pass
 
 
 def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
+    toolchain, plan = context.toolchain, lower_graph(module, context, dump)
+    for number, kernel in enumerate(plan.kernels if dump else ()):
+        dump.write(f"kernel_{number:03}_{kernel.name}.py", stamped(kernel))
+    if toolchain.options.kernels:
+        apply_edits(plan, toolchain.options.kernels)
+    if toolchain.vendors:
+        toolchain.hook.neuronsim_compiled(graph_module=module, context=context, kernels=plan.kernels)
+    return plan
+
+
+def lower_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
+    """The part of a compile that each subgraph goes through too."""
     toolchain = context.toolchain
     metadata = Metadata(module, context.fake_mode)
     history = History(dump, lambda: module.print_readable(print_output=False, include_stride=True))
@@ -34,14 +46,7 @@ def compile_graph(module: GraphModule, context: Context, dump: Dump) -> Plan:
         decomposed = decomposed or each.name == "decompose"
 
     context.current_pass = "codegen"
-    plan = assemble(module, context)
-    for number, kernel in enumerate(plan.kernels if dump else ()):
-        dump.write(f"kernel_{number:03}_{kernel.name}.py", stamped(kernel))
-    if toolchain.options.kernels:
-        apply_edits(plan, toolchain.options.kernels)
-    if toolchain.vendors:
-        toolchain.hook.neuronsim_compiled(graph_module=module, context=context, kernels=plan.kernels)
-    return plan
+    return assemble(module, context)
 
 
 def compile_block(block: Block, passes: Sequence[ProgramPass], context: BlockContext) -> None:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import OptionError
+from ..machine.control import Read, mapped
 from ..machine.errors import KernelWarning
-from .plan import Kernel, Plan
+from .plan import Kernel, LaunchSpec, Plan
 
 _STAMP = re.compile(r"^# Stands for (\w+) ([0-9a-f]{12})\b", re.MULTILINE)
 
@@ -39,10 +40,12 @@ def apply_edits(plan: Plan, paths: Sequence[str]) -> None:
                 KernelWarning,
                 stacklevel=1,
             )
+
+    def with_edit(step: LaunchSpec | Read) -> LaunchSpec | Read:
+        return step if isinstance(step, Read) else step._replace(kernel=edited.get(step.kernel, step.kernel))
+
     for region in plan.regions:
-        region.launches = [
-            each._replace(kernel=edited.get(each.kernel, each.kernel)) for each in region.launches
-        ]
+        region.body = mapped(region.body, with_edit)
 
 
 def _read(path: str) -> tuple[str, str, str]:

@@ -13,7 +13,8 @@ from torch.fx import Graph, Node
 from .._torch import OpOverload, schema, tree_leaves
 from .._torch.modules import without_redirections
 from ..machine.program import Origin
-from .sizes import SYMBOLIC, Size, normalize, size_of
+from .primitives import read_size
+from .sizes import SYMBOLIC, Size, normalize, size_of, symbols_in
 
 aten = torch.ops.aten
 
@@ -172,6 +173,7 @@ def predecessors(graph: Graph) -> dict[Node, set[Node]]:
     last_write: dict[Node, Node] = {}
     reads: dict[Node, list[Node]] = defaultdict(list)
     last_effect: set[Node] = set()
+    read_by = size_reads(graph)
     for node in graph.nodes:
         if is_item(node) or is_view(node):
             continue
@@ -186,8 +188,26 @@ def predecessors(graph: Graph) -> dict[Node, set[Node]]:
         if node.op == "call_function" and node.is_impure() and not written_by(node):
             needs[node] |= last_effect
             last_effect = {node}
+        if read_by:
+            needs[node].update(
+                read_by[s] for s in _symbols_near(node) & read_by.keys() if read_by[s] in needs
+            )
         needs[node].discard(node)
     return needs
+
+
+def size_reads(graph: Graph) -> dict[Size, Node]:
+    """The node that gives a value to each symbol that depends on data."""
+    return {size_of(value(node)): node for node in graph.find_nodes(op="call_function", target=read_size)}
+
+
+def _symbols_near(node: Node) -> set[Size]:
+    """Those in the sizes of the node and of its inputs."""
+    sizes = []
+    for val in tree_leaves([value(each) for each in (node, *node.all_input_nodes)]):
+        is_strided = isinstance(val, torch.Tensor) and val.layout == torch.strided
+        sizes += [*val.shape, *val.stride(), val.storage_offset()] if is_strided else [val]
+    return symbols_in(map(size_of, sizes))
 
 
 def op_name(node: Node) -> str:

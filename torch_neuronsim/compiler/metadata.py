@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from .._torch import FakeTensorMode, tree_map
 from . import graph
+from .primitives import CONTROL_FLOW, read_size
 from .retrace import fake_execution
 from .sizes import size_of
 
@@ -54,6 +55,9 @@ class Metadata:
         if node.op == "get_attr":
             val = operator.attrgetter(str(node.target))(self._module)
             return self._fake_mode.from_tensor(val, static_shapes=True) if torch.is_tensor(val) else val
+        # Running these again would give new symbols, and their results do not follow their inputs' strides.
+        if "val" in node.meta and (node.target is read_size or node.target in CONTROL_FLOW):
+            return graph.value(node)
         if not callable(node.target):
             raise TypeError(f"node {node.name} is a {node.op}; an ATen graph takes only call_function")
         args, kwargs = map_arg((node.args, node.kwargs), graph.value)
@@ -64,7 +68,12 @@ class Metadata:
 def _inherit_origin(node: Node) -> None:
     """A new node is reported at the module and line of a neighbour."""
     neighbour = next((n for n in (*node.all_input_nodes, *node.users) if "stack_trace" in n.meta), node)
-    node.meta = {key: neighbour.meta[key] for key in _INHERITED if key in neighbour.meta} | node.meta
+    node.meta = origin_of(neighbour) | node.meta
+
+
+def origin_of(node: Node) -> dict[str, Any]:
+    """The part of its meta that says where in the model it came from."""
+    return {key: node.meta[key] for key in _INHERITED if key in node.meta}
 
 
 def signature(node: Node) -> Any:

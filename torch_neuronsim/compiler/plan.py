@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.fx import Node
 
+from ..machine.control import Assumption, If, Loop, Read, walk
 from ..machine.dtypes import DType
 from ..machine.program import Origin
 from .context import Phase, Place
 from .graph import Layout
 from .guards import Guard
-from .sizes import Size
+from .sizes import Size, symbols_in
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,46 @@ class LaunchSpec(NamedTuple):
 
 @dataclass(eq=False)
 class Region:
-    """Kernels that run in one start of the core. `inputs` and `outputs` index `tensors`."""
+    """Kernels that run in one start of the core. `inputs` and `outputs` index `tensors`.
+
+    The body is a program's, with sizes for its numbers. A register stands in them as its `register_symbol`.
+    """
 
     place: Place
     tensors: list[TensorSpec]
-    launches: list[LaunchSpec]
+    body: Sequence[LaunchSpec | Read | Loop | If]
     inputs: list[int]
     outputs: list[int]
+
+    @property
+    def launches(self) -> list[LaunchSpec]:
+        """As they are written."""
+        return [step for step in walk(self.body) if isinstance(step, LaunchSpec)]
+
+    @property
+    def registers(self) -> dict[sympy.Symbol, int]:
+        steps = (step for step in walk(self.body) if isinstance(step, Read | Loop))
+        numbers = (step.register if isinstance(step, Read) else step.counter for step in steps)
+        return {register_symbol(number): number for number in numbers}
+
+    @property
+    def symbols(self) -> list[sympy.Symbol]:
+        """Those that a call gives values to."""
+        layouts, sizes = [spec.layout for spec in self.tensors], set[Size]()
+        for step in walk(self.body):
+            if isinstance(step, LaunchSpec):
+                layouts += [layout for _, layout in step.tensors]
+                sizes.update(step.symbols)
+            elif isinstance(step, Read):
+                sizes.add(step.offset)
+            else:
+                sizes.update((step.decider, *(step.assumption.values if step.assumption else ())))
+        sizes.update(size for shape, strides, offset in layouts for size in (*shape, *strides, offset))
+        return sorted(symbols_in(sizes) - self.registers.keys(), key=str)
+
+
+def register_symbol(register: int) -> sympy.Symbol:
+    return sympy.Symbol(f"p{~register}", integer=True)
 
 
 @dataclass(frozen=True)
@@ -116,6 +151,18 @@ class HostStep(NamedTuple):
     fallback: Fallback | None = None
 
 
+class SizeRead(NamedTuple):
+    """Gives a symbol its value: the integer in a slot's tensor or, with an `axis`, that tensor's size.
+
+    A run without values has no integer, and takes the `assumption`.
+    """
+
+    symbol: str
+    slot: int
+    axis: int | None = None
+    assumption: Assumption | None = None
+
+
 class SymbolSource(NamedTuple):
     """Where a call finds a symbol: in an input itself, or in its size or stride along an axis."""
 
@@ -129,7 +176,7 @@ class Plan:
     """The graph's inputs fill the first slots, and `constants` some others."""
 
     phase: Phase
-    steps: list[Region | HostStep]
+    steps: list[Region | HostStep | SizeRead]
     outputs: Any
     symbols: dict[str, SymbolSource]
     constants: dict[int, Any]
@@ -147,3 +194,22 @@ class Plan:
     @property
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(launch.kernel for region in self.regions for launch in region.launches))
+
+
+class Subplan(NamedTuple):
+    """A subgraph that writes its results into its last inputs. Its one device region is the plan's last step.
+
+    Each tensor among its inputs is a number among the `ControlFlow`'s tensors, with an offset from that one's start.
+    """
+
+    plan: Plan
+    inputs: Mapping[int, tuple[int, Size]]
+
+
+class ControlFlow(NamedTuple):
+    """What a higher-order op does in the place of a kernel. `temporaries` are among its tensors, and in no graph."""
+
+    steps: Sequence[Subplan | Read | Loop | If]
+    tensors: list[tuple[Node, Layout]]
+    temporaries: list[Node]
+    overwritable: frozenset[Node] = frozenset()

@@ -95,3 +95,29 @@ bisect = define(
     lambda rows, values, right: torch.searchsorted(rows.contiguous(), values.contiguous(), right=right),
     lambda rows, values, right: values.new_empty(values.shape, dtype=torch.int64),
 )
+
+
+def read_size(source: torch.Tensor, axis: int | None = None) -> int:
+    """A size that depends on data: the integer in `source`, or its size along an axis.
+
+    Ops with that size wait for it, and run in a later start of the core. Its node has the size's symbol for a value,
+    and in its meta the "assumption" for an integer.
+    """
+    return int(source) if axis is None else source.shape[axis]
+
+
+torch.fx.node.has_side_effect(read_size)
+
+
+def count_turns(
+    condition: Callable[..., Any], body: Callable[..., Any], carried: Sequence[Any], shared: Sequence[Any]
+) -> torch.Tensor:
+    """Those of a `while_loop` with these arguments."""
+    turns = 0
+    while condition(*carried, *shared):
+        carried, turns = body(*carried, *shared), turns + 1
+    return torch.tensor(turns)
+
+
+_HIGHER_ORDER = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
+CONTROL_FLOW = {count_turns, *(getattr(torch.ops.higher_order, name) for name in _HIGHER_ORDER)}

@@ -80,8 +80,8 @@ def splice(
     return returned, added
 
 
-def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mapping[Any, Any]) -> None:
-    """Put in the node's place the ATen ops that it amounts to, with their fake values."""
+def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mapping[Any, Any]) -> Any:
+    """Put in the node's place the ATen ops that it amounts to, with their fake values. Gives what stands for it."""
     results: list[Any] = []
 
     def apply(*values: Any) -> list[Any]:
@@ -100,6 +100,7 @@ def retrace(module: GraphModule, node: Node, mode: FakeTensorMode, rules: Mappin
     module.graph.erase_node(node)
     for write in (new for new in added if new.target is aten.copy_.default):
         _drop_write(write)
+    return result
 
 
 def _keeping_fields(result: Any) -> Any:

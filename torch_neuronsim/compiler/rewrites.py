@@ -9,18 +9,22 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .._torch import tree_map
+from .nested_regions import inline_call
 
 aten = torch.ops.aten
 
 
 def rewrite_calls(module: GraphModule) -> None:
     """Edit a graph that AOTAutograd is yet to trace, and the graphs inside it."""
-    for each in module.modules():
+    for each in reversed(list(module.modules())):
         if isinstance(each, GraphModule):
             calls = [node for node in each.graph.nodes if node.target in _REPLACEMENTS]
             for node in calls:
                 node.target = _REPLACEMENTS[node.target]
-            if calls:
+            regions = each.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+            for node in regions:
+                inline_call(each, node)
+            if calls or regions:
                 each.recompile()
 
 

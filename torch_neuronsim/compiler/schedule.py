@@ -9,7 +9,7 @@ from torch.fx import Node
 from . import graph
 from .context import Context
 from .iteration_space import canonical
-from .plan import Group, KernelCall
+from .plan import ControlFlow, Group, KernelCall
 from .toposort import toposort
 
 aten = torch.ops.aten
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 class Scheduled(NamedTuple):
     group: Group
-    call: KernelCall
+    call: KernelCall | ControlFlow
 
 
 def schedule(
@@ -34,7 +34,8 @@ def schedule(
         writes = [result for result in stored if not graph.is_empty(graph.value(result))]
         if writes or any(node.is_impure() for node in members):
             group = Group(members, stored)
-            call = context.toolchain.hook.neuronsim_generate_kernel(group=group, context=context)
+            generate = context.toolchain.hook.neuronsim_generate_kernel
+            call = context.control_flow.get(members[0]) or generate(group=group, context=context)
             wanted.update(memory for memory, _ in call.tensors)
             done.append(Scheduled(group, call))
     return done[::-1]

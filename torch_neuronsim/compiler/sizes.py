@@ -70,12 +70,18 @@ def _compiled(size: sympy.Basic) -> CodeType:
 class Bindings(dict[Size, Any]):
     """The values of symbols in one call. Indexing with any expression evaluates it, once."""
 
-    def __init__(self, symbols: Mapping[str, int]) -> None:
-        self._names = {"math": math, "torch": torch, **symbols}
+    def __init__(self, symbols: Mapping[str, Any]) -> None:
+        self._names: dict[str, Any] = {"math": math, "torch": torch, **symbols}
 
     def __missing__(self, size: Size) -> Any:
         value = self[size] = eval(_compiled(size), self._names) if isinstance(size, sympy.Basic) else size
         return value
+
+    def define(self, name: str, value: int) -> None:
+        self._names[name] = value
+
+    def extended(self, symbols: dict[str, Any]) -> "Bindings":
+        return Bindings(self._names | symbols)
 
     def all(self, sizes: Iterable[Size]) -> tuple[int, ...]:
         return tuple([size if type(size) is int else self[size] for size in sizes])

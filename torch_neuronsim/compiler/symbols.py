@@ -1,10 +1,12 @@
 """Finds where a call can read the value of each size symbol."""
 
+from collections.abc import Callable
+
 import sympy
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from .graph import value
+from .graph import size_reads, value
 from .plan import SymbolSource
 from .sizes import size_of
 
@@ -22,3 +24,9 @@ def symbol_sources(graph: Graph) -> dict[sympy.Symbol, SymbolSource]:
             if isinstance(symbol := size_of(size), sympy.Symbol):
                 sources.setdefault(symbol, source)
     return sources
+
+
+def known_symbols(graph: Graph) -> Callable[[Node], set[sympy.Symbol]]:
+    """For a node: those that a call gives, and those that it has read by then."""
+    given, reads = set(symbol_sources(graph)), size_reads(graph)
+    return lambda node: given.union(symbol for symbol, read in reads.items() if read < node)

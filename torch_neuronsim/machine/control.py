@@ -76,6 +76,10 @@ class Assumption(NamedTuple):
     values: tuple[int, ...]
     text: str
 
+    def at(self, values: tuple[int, ...]) -> Assumption:
+        """One that was made before sizes were known has `{}` in its text for the first value."""
+        return Assumption(values, self.text.replace("{}", f"{values[0]:,}", 1))
+
 
 class Read(NamedTuple):
     """Load a register with one integer or bool from HBM. In a kernel `buffer` is an argument's position."""
@@ -96,6 +100,10 @@ class Loop(NamedTuple):
     body: tuple[Any, ...]
     assumption: Assumption | None = None
 
+    @property
+    def decider(self) -> Index:
+        return self.turns
+
 
 class If(NamedTuple):
     """Run `then` if the condition is positive, and else `otherwise`."""
@@ -104,6 +112,10 @@ class If(NamedTuple):
     then: tuple[Any, ...]
     otherwise: tuple[Any, ...] = ()
     assumption: Assumption | None = None
+
+    @property
+    def decider(self) -> Index:
+        return self.condition
 
 
 class Fork(NamedTuple):
@@ -195,10 +207,7 @@ def verify_control(body: Sequence[Any], indices: Callable[[Any], Sequence[Index]
                     check(branch, dict(from_data))
             elif isinstance(step, Loop | If):
                 inner = from_data | ({step.counter: False} if isinstance(step, Loop) else {})
-                if (
-                    require_set(step.turns if isinstance(step, Loop) else step.condition, inner)
-                    and not step.assumption
-                ):
+                if require_set(step.decider, inner) and not step.assumption:
                     raise ProgramError(
                         f"{where} has a loop or a branch that data steers, and no assumption for it"
                     )

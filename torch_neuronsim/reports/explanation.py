@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..compiler.guards import Guard
-from ..compiler.plan import Fallback, Region
+from ..compiler.plan import Fallback, Region, SizeRead
 from ..frontend.dynamo import graph_breaks, recompiles
 from ..frontend.estimate.dry_run import dry_run
 from ..runtime import events
@@ -57,6 +57,8 @@ class Explanation:
                     lines += [
                         f"    {count:3} x {name}: {', '.join(ops)}" for (name, ops), count in fused.items()
                     ]
+                elif isinstance(step, SizeRead):
+                    lines.append(f"  wait for the size {step.symbol}, which depends on data")
                 elif step.fallback:
                     lines.append(f"  host: {step.fallback}")
             lines += [f"  not fused ({n} x): {text}" for text, n in Counter(plan.declined_fusions).items()]

@@ -107,7 +107,9 @@ class _Recording:
         added = {
             key: value for each in self._events(events.Annotation) for key, value in each.figures.items()
         }
-        if assumed := [text for run in self._distinct for text in timing_of(run).assumptions]:
+        assumed = [text for run in self._distinct for text in timing_of(run).assumptions]
+        assumed += [each.text for each in self._events(events.Assumed)]
+        if assumed:
             totals["assumptions"] = list(dict.fromkeys(assumed))
         assert added.keys().isdisjoint(totals), "an annotation would replace one of the runtime's figures"
         return totals | copy.deepcopy(added)

@@ -58,6 +58,12 @@ class PlanRun(NamedTuple):
     plan: Plan
 
 
+class Assumed(NamedTuple):
+    """What a run without values took for a size that depends on them."""
+
+    text: str
+
+
 class Resident(NamedTuple):
     """Allocations that no program need name. Unless they are `new`, they were there before the log began."""
 
@@ -119,7 +125,7 @@ class Annotation(NamedTuple):
 
 
 Event = (
-    ProgramRun | LoadRun | PlanRun
+    ProgramRun | LoadRun | PlanRun | Assumed
     | Resident | Free | Upload | Download
     | SendRun | Receive | Phase | WorldRun
     | Annotation

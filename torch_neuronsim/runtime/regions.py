@@ -12,7 +12,7 @@ from ..compiler.binding import bind_region
 from ..compiler.context import Place
 from ..compiler.dump import Dump
 from ..compiler.plan import Region, Role, TensorSpec
-from ..compiler.sizes import Bindings, Size, symbols_in
+from ..compiler.sizes import Bindings
 from ..compiler.toolchain import Toolchain
 from ..lru import LRUCache
 from ..machine.program import Buffer, Program
@@ -35,7 +35,7 @@ class RegionRunner:
         self, region: Region, number: int, toolchain: Toolchain, dump: Dump, cache: GraphCache | None
     ) -> None:
         self._region, self._number, self._toolchain, self._dump = region, number, toolchain, dump
-        self._cache, self._symbols = cache, _symbols_of(region)
+        self._cache, self._symbols = cache, region.symbols
         self._programs: LRUCache[Hashable, tuple[Program, Loader | None]] = LRUCache(_PROGRAMS_HELD)
         self._rounding = device.rounding_noise(toolchain.options)
         self._weights: Mapping[int, Allocation] = {}
@@ -127,11 +127,3 @@ def _prepared(spec: TensorSpec, buffer: Buffer, slots: dict[int, Any]) -> Alloca
     weights, work = spec.recipe or ((), "")
     sources = [slots[slot] for slot in weights if isinstance(slots.get(slot), torch.Tensor)]
     return hbm.prepared(sources, (work, spec.layout, buffer), buffer.nbytes, buffer.size)
-
-
-def _symbols_of(region: Region) -> list[Size]:
-    layouts = [spec.layout for spec in region.tensors]
-    layouts += [layout for launch in region.launches for _, layout in launch.tensors]
-    sizes = {size for shape, strides, offset in layouts for size in (*shape, *strides, offset)}
-    sizes.update(symbol for launch in region.launches for symbol in launch.symbols)
-    return sorted(symbols_in(sizes), key=str)

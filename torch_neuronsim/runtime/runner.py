@@ -11,7 +11,7 @@ from .._torch import FakeTensor, after_backward, tree_leaves
 from .._torch.graph_breaks import EagerOpObserver
 from ..cache.entries import GraphCache
 from ..compiler.dump import Dump
-from ..compiler.plan import HostStep, Plan, Slot, SymbolSource
+from ..compiler.plan import HostStep, Plan, SizeRead, Slot, SymbolSource
 from ..compiler.sizes import Bindings
 from ..compiler.toolchain import Toolchain
 from ..pytree import tensors_in
@@ -58,6 +58,8 @@ class Runner:
         for step, dead in zip(plan.steps, self._dead_after, strict=True):
             if isinstance(step, HostStep):
                 slots[step.slot] = _run_on_host(step, *map_aggregate((step.args, step.kwargs), fetch))
+            elif isinstance(step, SizeRead):
+                sizes.define(step.symbol, _read_size(step, slots[step.slot], sizes, dry))
             else:
                 self._regions[step].run(slots, sizes, dry, plan.phase == "backward")
             for slot in dead:
@@ -73,6 +75,17 @@ def _run_on_host(step: HostStep, args: Any, kwargs: Any) -> Any:
         hbm.read_on_host(tensors_in((args, kwargs)))
     with torch.autocast("cpu", enabled=False):
         return step.function(*args, **kwargs)
+
+
+def _read_size(step: SizeRead, source: torch.Tensor, sizes: Bindings, dry: bool) -> int:
+    if step.assumption is None:
+        return int(source.shape[step.axis or 0])
+    hbm.read_on_host(tensors_in(source))
+    if not dry:
+        return int(source)
+    assumption = step.assumption.at(sizes.all(step.assumption.values))
+    events.emit(events.Assumed(assumption.text))
+    return assumption.values[0]
 
 
 def is_dry(args: Sequence[Any]) -> bool:
@@ -101,6 +114,8 @@ def _last_uses(plan: Plan) -> list[list[int]]:
     for position, step in enumerate(plan.steps):
         if isinstance(step, HostStep):
             used = [leaf.index for leaf in tree_leaves((step.args, step.kwargs)) if isinstance(leaf, Slot)]
+        elif isinstance(step, SizeRead):
+            used = [step.slot]
         else:
             specs = [step.tensors[buffer] for buffer in (*step.inputs, *step.outputs)]
             used = [spec.slot for spec in specs if spec.slot is not None]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_neuronsim.compiler.sizes import size_of
+from torch_neuronsim.compiler.sizes import hint_of, size_of
 
 from .registry import decomposition
 
@@ -84,6 +84,14 @@ def _ranks(mask: Tensor) -> Tensor:
     return torch.where(flat, flat.cumsum(0) - 1, 0).view(mask.shape)
 
 
+def _spread(values: Tensor, axis: int, mask: Tensor) -> Tensor:
+    """The values along an axis in turn, at the places that a mask picks. Other places hold any value."""
+    if not hint_of(values.shape[axis]):
+        spare = values.new_zeros([1 if n == axis else size for n, size in enumerate(values.shape)])
+        values = torch.cat([values, spare], axis)
+    return aten.index.Tensor(values, [*[None] * axis, _ranks(mask).clamp(max=values.shape[axis] - 1)])
+
+
 @decomposition(aten.index_put.default)
 def index_put_masked(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
@@ -102,9 +110,7 @@ def index_put_masked(
         values = values.unflatten(first, [1] * mask.dim())
     else:
         aten._assert_async.msg(mask.sum() == count, "a mask must pick as many elements as there are values")
-        if size_of(count) == 0:
-            return x.clone()
-        values = aten.index.Tensor(values, [*[None] * first, _ranks(mask).clamp(max=count - 1)])
+        values = _spread(values, first, mask)
     mask = mask.reshape([*mask.shape, *[1] * after])
     return torch.where(mask, x + values if accumulate else values, x)
 
@@ -116,10 +122,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     aten._assert_async.msg(
         mask.sum() <= count, "masked_scatter's mask picks more elements than its source has"
     )
-    if size_of(count) == 0:
-        return x.clone()
-    picked = aten.index.Tensor(source.reshape(-1), [_ranks(mask).clamp(max=count - 1)])
-    return torch.where(mask, picked, x)
+    return torch.where(mask, _spread(source.reshape(-1), 0, mask), x)
 
 
 @decomposition(aten.masked_scatter_backward.default)

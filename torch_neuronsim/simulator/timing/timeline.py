@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...machine import control
-from ...machine.control import Assumption, Fork, If, Index, Loop, Read
+from ...machine.control import Assumption, Fork, If, Loop, Read
 from ...machine.costs import picoseconds
 from ...machine.memory import Memory
 from ...machine.program import Block, Body, Call, Launch, Program
@@ -138,16 +138,12 @@ class _Steps:
                 parts += (own := [_Steps(side, aliases, target, core) for side in control.parts(step)])
                 self.steps.append(_PreparedControl(step, own))
                 self.is_dynamic |= step.assumption is not None
-                steering |= set() if step.assumption else control.registers_in(_deciding(step))
+                steering |= set() if step.assumption else control.registers_in(step.decider)
         self.is_dynamic |= any(part.is_dynamic for part in parts)
         self.awaited = sorted(awaited.union(*(part.awaited for part in parts)))
         self.cores = sorted(cores.union(*(part.cores for part in parts)))
         steering = steering.union(*(part.steering for part in parts))
         self.steering = sorted(steering - {body[0].counter} if is_loop else steering)
-
-
-def _deciding(step: Loop | If) -> Index:
-    return step.turns if isinstance(step, Loop) else step.condition
 
 
 class _Entry(NamedTuple):
@@ -214,7 +210,7 @@ class _Simulation:
 
     def _decide(self, step: Loop | If, registers: dict[int, int]) -> int:
         if not (assumption := step.assumption):
-            return control.evaluate(_deciding(step), registers)
+            return control.evaluate(step.decider, registers)
         if self._decisions is not None:
             return next(self._decisions)
         self._assumed[assumption] += 1
