@@ -4,20 +4,22 @@ Most ops are decomposed while AOTAutograd traces. This pass serves those that a 
 an integer matmul, and those that an earlier pass added. It also splits long reductions in two.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_neuronsim._torch import OpOverload, is_composite
+from torch_neuronsim._torch import NEEDS_VALUES, OpOverload, is_composite
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.retrace import arguments_from, fake_execution, splice
 from torch_neuronsim.compiler.symbols import known_symbols
 
+from .empty_sizes import padding_rule
 from .split_reductions import split_reduction
-from .support import is_forced_to_host, refusal, unsupported_operands
+from .support import MAY_BE_EMPTY, is_forced_to_host, refusal, unsupported_operands
 
 
 def decompose(module: GraphModule, context: Context) -> None:
@@ -26,9 +28,16 @@ def decompose(module: GraphModule, context: Context) -> None:
     for node in pending:
         if not graph.results(node) or graph.is_item(node) or graph.is_view(node):
             continue
-        rule = _rule(node, context) if refusal(node, context) else split_reduction(node)
+        reason = refusal(node, context)
+        rule = (
+            (padding_rule if reason == MAY_BE_EMPTY else _rule)(node, context)
+            if reason
+            else split_reduction(node)
+        )
         if rule and not is_forced_to_host(node, context) and not unsupported_operands(node, known(node)):
-            pending += [new for new in expand(module, node, rule, context) if new.op == "call_function"]
+            # A rule may ask about a size that depends on data.
+            with contextlib.suppress(*NEEDS_VALUES):
+                pending += [new for new in expand(module, node, rule, context) if new.op == "call_function"]
 
 
 def _rule(node: Node, context: Context) -> Callable[..., Any] | None:

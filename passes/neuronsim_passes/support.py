@@ -6,11 +6,13 @@ import sympy
 import torch
 from torch.fx import Node
 
-from torch_neuronsim._torch import OpOverload
+from torch_neuronsim._torch import NEEDS_VALUES, OpOverload
 from torch_neuronsim.compiler import collectives, graph, primitives, quantization
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.sizes import size_of, symbols_in
 from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH
+
+from .empty_sizes import may_reduce_nothing
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -42,6 +44,8 @@ _ON_FLOAT8 = {
     *(op.overloadpacket for op in (quantization.quantized_mm, quantization.exceeds_e4m3)),
 }
 
+MAY_BE_EMPTY = "it reduces over a size that depends on data, and may be zero"
+
 
 def unsupported_tensor(tensor: torch.Tensor) -> str | None:
     if tensor.dtype not in FROM_TORCH:
@@ -63,8 +67,8 @@ def unsupported_operands(node: Node, known: Set[sympy.Symbol]) -> str | None:
         for tensor in graph.tensors_of(each):
             if reason := unsupported_tensor(tensor):
                 return reason
-            shape, strides, _ = graph.layout_of(tensor)
-            if not symbols_in((*shape, *strides, size_of(tensor.storage_offset()))) <= known:
+            shape, strides, offset = graph.layout(each) if graph.is_tensor(each) else graph.layout_of(tensor)
+            if not symbols_in((*shape, *strides, offset)) <= known:
                 return "a size depends on values in a tensor"
         if graph.is_scalar(each) and not symbols_in([size_of(graph.value(each))]) <= known:
             return "a scalar depends on values in a tensor"
@@ -95,4 +99,8 @@ def refusal(node: Node, context: Context) -> str | None:
     if node.target not in context.toolchain.lowerings:
         return "it has no lowering"
     refuse = context.lowering(node).refuse
-    return refuse(node) if refuse else None
+    try:
+        reason = refuse(node) if refuse else None
+    except NEEDS_VALUES:
+        return "how it is lowered turns on a size that depends on data"
+    return reason or (MAY_BE_EMPTY if may_reduce_nothing(node, context) else None)

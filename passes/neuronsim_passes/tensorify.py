@@ -22,13 +22,12 @@ aten = torch.ops.aten
 _ON_TENSORS: dict[Any, Callable[..., Any]] = {
     aten._assert_scalar.default: aten._assert_async.msg,
     aten.select.int: lambda x, axis, at: aten.index.Tensor(x, [*[None] * (axis % x.dim()), at]).contiguous(),
-    aten.select_copy.int: lambda x, axis, at: aten.index.Tensor(
-        x, [*[None] * (axis % x.dim()), at]
-    ).contiguous(),
     aten.select_scatter.default: lambda x, row, axis, at: aten.index_put.default(
         x, [*[None] * (axis % x.dim()), at], row.to(x.dtype)
     ),
-    aten.scalar_tensor.default: lambda x, dtype=None, **_: x.to(dtype or torch.get_default_dtype()),
+    aten.scalar_tensor.default: lambda x, dtype=None, **_: x.to(
+        dtype or torch.get_default_dtype(), copy=True
+    ),
     aten.full.default: lambda shape, x, dtype=None, **_: x.to(dtype).expand(shape).clone(),
     torch.sym_max: lambda x, y: torch.maximum(*map(torch.as_tensor, (x, y))),
     torch.sym_min: lambda x, y: torch.minimum(*map(torch.as_tensor, (x, y))),
@@ -51,10 +50,9 @@ def tensorify(module: GraphModule, integers: Sequence[Node], context: Context) -
     for node in list(module.graph.nodes):
         if node in stale or node in items:
             stale.update(node.users if graph.is_scalar(node) else ())
+            function = _as_integer if node in items else _on_tensors(node)
             with module.graph.inserting_before(node):
-                new = module.graph.call_function(
-                    _as_integer if node in items else _on_tensors(node), node.args, node.kwargs
-                )
+                new = module.graph.call_function(function, node.args, node.kwargs)
             node.replace_all_uses_with(new)
             new.meta = origin_of(node)
             module.graph.erase_node(node)

@@ -7,7 +7,7 @@ from torch._higher_order_ops import scan, while_loop
 
 import torch_neuronsim
 from support import assert_same, check, check_gradients, on_device
-from torch_neuronsim import GraphPass
+from torch_neuronsim import GraphPass, tracing
 
 aten = torch.ops.aten
 
@@ -103,7 +103,9 @@ class Gated(nn.Module):
         self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
 
     def forward(self, x):
-        return torch.cond(x.sum() > 0, lambda x: self.first(x), lambda x: self.second(x) + torch.tensor([1.0] * 16), (x,))
+        return torch.cond(
+            x.sum() > 0, lambda x: self.first(x), lambda x: self.second(x) + torch.tensor([1.0] * 16), (x,)
+        )
 
 
 @torch.no_grad()
@@ -119,10 +121,12 @@ def test_weights_in_a_branch_are_prepared_once_and_stay_live():
 
 def test_a_saved_model_keeps_its_branches(tmp_path):
     model = Gated().eval()
-    torch.jit.save(torch_neuronsim.tracing.trace(model, torch.ones(4, 16)), tmp_path / "model.pt")
-    loaded = torch_neuronsim.tracing.load(tmp_path / "model.pt")
+    torch.jit.save(tracing.trace(model, torch.ones(4, 16)), tmp_path / "model.pt")
+    loaded = tracing.load(tmp_path / "model.pt")
     with torch_neuronsim.profile() as profile:
-        assert_same([loaded(x * torch.ones(4, 16)) for x in (1, -1)], [model(x * torch.ones(4, 16)) for x in (1, -1)])
+        assert_same(
+            [loaded(x * torch.ones(4, 16)) for x in (1, -1)], [model(x * torch.ones(4, 16)) for x in (1, -1)]
+        )
     assert not profile.summary()["host_ops"]
 
 
@@ -130,7 +134,10 @@ def test_the_cache_tells_graphs_apart_by_their_subgraphs():
     x = torch.ones(3)
     for amount, hits in ((1, 0), (2, 0), (1, 1)):
         before = torch_neuronsim.stats()["cache_hits"]
-        check(lambda x, n=amount: torch.cond(x.sum() > 0, lambda: x + torch.tensor([n, 2.0, 3.0]), lambda: -x), x)
+        check(
+            lambda x, n=amount: torch.cond(x.sum() > 0, lambda: x + torch.tensor([n, 2.0, 3.0]), lambda: -x),
+            x,
+        )
         assert torch_neuronsim.stats()["cache_hits"] - before == hits
 
 
@@ -144,7 +151,9 @@ def test_an_estimate_says_what_it_assumes():
 
 def test_a_host_op_inside_is_named():
     fn = lambda x: torch.cond(x.sum() > 0, lambda: x.double().exp().float(), lambda: -x)  # noqa: E731
-    with pytest.raises(Exception, match=r"cond runs on the host: aten\.\w+ in it must, as the chip has no float64"):
+    with pytest.raises(
+        Exception, match=r"cond runs on the host: aten\.\w+ in it must, as the chip has no float64"
+    ):
         on_device(fn)(torch.ones(3))
     assert list(check(fn, torch.ones(3), fallback="allow")["host_ops"]) == ["cond"]
 

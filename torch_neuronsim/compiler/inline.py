@@ -27,7 +27,7 @@ class Borrowed:
 
 
 class Inliner:
-    """`tensors` are the op's, as the region numbers them. `number` numbers a further one, and `slot_of` a node's slot."""
+    """`tensors` are the op's, in the region's numbers. `number` gives a further one's, and `slot_of` a node's slot."""
 
     def __init__(
         self,

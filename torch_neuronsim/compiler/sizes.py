@@ -50,7 +50,12 @@ class _Printer(PythonPrinter):
     """PyTorch's own knows no fractions, which a lowering makes when it divides by a size."""
 
     def _print_Pow(self, expr: sympy.Expr) -> str:
-        return f"(1 / ({self._print(1 / expr)}))" if expr.exp < 0 else super()._print_Pow(expr)
+        if expr.exp >= 0:
+            return super()._print_Pow(expr)
+        divisor = self._print(1 / expr)
+        return (
+            f"(1 / ({divisor}))" if expr.base.is_nonzero else f"(1 / ({divisor}) if {divisor} else math.inf)"
+        )
 
     def _print_Rational(self, expr: sympy.Expr) -> str:
         return repr(float(expr))

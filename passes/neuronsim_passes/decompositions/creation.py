@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_neuronsim._torch import tree_map
+
 from .registry import RULES, decomposition, keep_whole, use_torch_rules
 
 aten = torch.ops.aten
@@ -65,6 +67,15 @@ def eye(rows: int, columns: int | None = None, *, dtype: torch.dtype | None = No
 def empty_strided(shape: list[int], strides: list[int], **options: Any) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return torch.empty(span, **options).as_strided(shape, strides)
+
+
+def _copy_of(view: Any, *args: Any, **kwargs: Any) -> Any:
+    return tree_map(lambda x: x.clone(memory_format=torch.contiguous_format), view(*args, **kwargs))
+
+
+for _name, _overload in (("detach", "default"), ("slice", "Tensor"), ("select", "int"), ("split", "Tensor")):
+    _copying, _view = (getattr(getattr(aten, _name + suffix), _overload) for suffix in ("_copy", ""))
+    decomposition(_copying)(functools.partial(_copy_of, _view))
 
 
 @decomposition(aten.view_copy.default)

@@ -54,7 +54,7 @@ class CallScope:
         try:
             with (
                 environment.pinned(self._keywords["identity"][0]),
-                dynamo_config.patch(allow_rnn=True),
+                dynamo_config.patch(allow_rnn=True, capture_dynamic_output_shape_ops=True),
                 graph_breaks.observing(options.get("fallback", "warn")),
             ):
                 return hbm.call(self, call)
