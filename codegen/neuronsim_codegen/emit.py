@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler import graph, primitives
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.iteration_space import IterationSpace, find_iteration_space
+from torch_neuronsim.compiler.iteration_space import IndexMap, IterationSpace, find_iteration_space
 from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.compiler.plan import Group, KernelCall
 from torch_neuronsim.compiler.sizes import size_of
@@ -14,9 +14,9 @@ from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH, DType, float32
 
 from . import tiles
 from .expression import Value, constant, from_float8, to_float8
-from .loops import Load, Store, write_loop
+from .loops import Load, Store, write_function, write_loop
 from .lowerings.registry import LoweringSite, parameters
-from .source import Source, sequence
+from .source import Name, Source, sequence
 
 
 def emit_kernel(group: Group, context: Context) -> KernelCall:
@@ -49,6 +49,8 @@ def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
         source.literal(result if result in group.stored else None, "out") for result in graph.results(node)
     ]
     words = [sequence(results)] if isinstance(graph.value(node), list | tuple) else results
+    if node.target is primitives.flex_attention:
+        given[7] = _emit_score_mods(node, source, context)
     by_name = False
     for name, argument in zip(positional[len(words) :], given, strict=False):
         by_name = by_name or not (graph.is_tensor(argument) or isinstance(argument, list))
@@ -59,6 +61,23 @@ def _emit_routine(group: Group, source: Source, context: Context) -> KernelCall:
     memories = [graph.base_of(each) for each in graph.tensor_arguments(node) if lowering.in_place]
     count = len(given[0]) if memories and isinstance(given[0], list) else 1
     return source.finish(frozenset(memories[:count]).difference(memories[count:]))
+
+
+def _emit_score_mods(node: Node, source: Source, context: Context) -> list[Name]:
+    arguments, names = graph.arguments(node), []
+    operands = iter(arguments["operands"])
+    for number, attribute in enumerate(arguments["score_mods"]):
+        *nodes, output = getattr(node.graph.owning_module, attribute).graph.nodes
+        values = {nodes[0]: Value("product", (), float32)}
+        for each in nodes[1:]:
+            if each.op != "placeholder":
+                values |= _lower(each, IterationSpace({each: IndexMap((), ())}, None), values, context)
+            elif graph.is_tensor(each):
+                load = Load(operand := next(operands), None, "operand")
+                values[each] = Value(".load", (load,), context.storage_dtype(operand))
+        names.append(Name(f"score_mod_{number}"))
+        write_function(source, names[-1], values[output.args[0]])
+    return names
 
 
 def _lower(

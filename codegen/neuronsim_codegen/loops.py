@@ -27,7 +27,8 @@ from .tiles.iteration import resident_columns
 
 class Load(NamedTuple):
     node: Node
-    index_map: IndexMap
+    # None for a tensor that is read as it lies.
+    index_map: IndexMap | None
     hint: str
 
 
@@ -64,6 +65,13 @@ def write_loop(source: Source, stores: list[Store], columns: Size | None, contex
         ):
             body = _streamed(source, stores, values)
     source.lines += [header, *(f"    {line}" for line in body.lines)]
+
+
+def write_function(source: Source, name: str, value: Value) -> None:
+    """A function of a window and of the product on it, for a routine to call."""
+    body = _Body(source, "tile", {})
+    result = body.tile_of(value)
+    source.lines += [f"def {name}(tile, product):", *(f"    {x}" for x in (*body.lines, f"return {result}"))]
 
 
 def _in_order(roots: Sequence[Value], is_leaf: Callable[[Value], bool] = lambda _: False) -> Iterator[Value]:
@@ -132,7 +140,7 @@ class _Body:
 
     def store(self, stores: list[Store]) -> None:
         # Stores come last, because a result may take the memory of an input that is still to be loaded.
-        names = [self._tile_of(store.value) for store in stores]
+        names = [self.tile_of(store.value) for store in stores]
         for store, name in zip(stores, names, strict=True):
             self._use(name)
             self.lines.append(f"{self._tile}.store({self._tensor(store.node, store.layout, 'out')}, {name})")
@@ -151,7 +159,7 @@ class _Body:
 
     def carried(self, value: Value) -> str:
         """A reduction or scan over this part, which goes on from the parts before."""
-        op, operand = value.args[0], self._tile_of(value.args[1])
+        op, operand = value.args[0], self.tile_of(value.args[1])
         carry = self._fresh()
         self._carries.append(carry)
         name = carry if value.op == ".reduce" else self._fresh()
@@ -160,7 +168,7 @@ class _Body:
             self.lines.append(f"{carry} = part.last({name})")
         return name
 
-    def _tile_of(self, value: Value) -> str:
+    def tile_of(self, value: Value) -> str:
         """The name of a tile that holds the value, even if it is a constant."""
         if value.op == "constant":
             return self._assign(f"{self._tile}.full({self._name(value)}, nl.{value.dtype})", value)
@@ -184,7 +192,8 @@ class _Body:
     def _call(self, value: Value) -> str:
         if value.op == ".load":
             node, index_map, hint = value.args[0]
-            return f"{self._tile}.load({self._tensor(node, index_map.reading(graph.layout(node)), hint)})"
+            layout = index_map.reading(graph.layout(node)) if index_map else graph.layout(node)
+            return f"{self._tile}.load({self._tensor(node, layout, hint)})"
         operands = _operands(value)
         # Constants are written in place, but a call needs one tile to take its shape from.
         varying = [] if value.op == "nl.where" else [each for each in operands if each.op != "constant"]
@@ -199,7 +208,7 @@ class _Body:
 
     def _word(self, value: Value, arg: Any, needs_tile: bool) -> str:
         if isinstance(arg, Value):
-            return self._tile_of(arg) if needs_tile else self._name(arg)
+            return self.tile_of(arg) if needs_tile else self._name(arg)
         return f"nl.{arg}" if value.op in (".reduce", ".scan") else self._source.literal(arg)
 
     def _assign(self, text: str, value: Value) -> str:

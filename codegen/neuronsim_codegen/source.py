@@ -32,6 +32,12 @@ _RESERVED = re.compile(r"(math|torch|nl|tiles|nki|tile|part|product|[vsu]\d+)")
 _NAMED_OPS = 4
 
 
+class Name(str):
+    """Of something that the kernel defines. It is written with no quotes."""
+
+    __repr__ = str.__str__
+
+
 class Source:
     """Equal groups print equal text, whatever their nodes are called, and so share a kernel."""
 

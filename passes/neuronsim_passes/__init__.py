@@ -13,6 +13,7 @@ from .auto_cast import auto_cast
 from .data_sizes import read_sizes
 from .decompose import decompose
 from .downcast_integers import downcast_integers
+from .flex_attention import lower_flex_attention
 from .fuse import fuse
 from .index_experts import index_experts
 from .lower_complex import lower_complex
@@ -29,6 +30,7 @@ from .unroll_sums import unroll_sums
 
 def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
     """The integer flags name ops, such as a matmul of integers, that decomposing takes apart."""
+    lower_flex_attention(module, context)
     read_sizes(module, context)
     downcast_integers(module, context)
     lower_complex(module, context)

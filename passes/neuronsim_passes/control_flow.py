@@ -24,7 +24,7 @@ from torch_neuronsim.compiler.sizes import Size, normalize, size_of
 from torch_neuronsim.compiler.weights import stored_weights
 from torch_neuronsim.machine.control import Assumption, If, Loop, Read
 
-from .subgraphs import Operand, Subgraph, live_carries, located, subgraph_of
+from .subgraphs import Operand, Subgraph, live_carries, located
 from .tensorify import NotTensorifiable, tensorify
 from .trip_count import assumed_turns
 
@@ -105,7 +105,7 @@ class _Lowerer:
     ) -> list[Any]:
         counter, carries = next(self._context.registers), self._carries(body, initial, results)
         live = live_carries(
-            subgraph_of(condition), subgraph_of(body), [n for n, x in enumerate(results) if x]
+            graph.attribute(condition), graph.attribute(body), [n for n, x in enumerate(results) if x]
         )
         test, read = self._test(condition, carries, shared)
         updated = [carry if n in live else None for n, carry in enumerate(carries)]
@@ -134,7 +134,7 @@ class _Lowerer:
         self, body: Node, initial: Sequence[Any], stacks: Sequence[Node], shared: Sequence[Any]
     ) -> list[Any]:
         counter, carries = next(self._context.registers), self._carries(body, initial, self._results)
-        formals = _formals(subgraph_of(body))[len(carries) :]
+        formals = _formals(graph.attribute(body))[len(carries) :]
         turn_number = register_symbol(counter)
         rows = [
             self._row(self._stacked_as(x, formal), turn_number)
@@ -153,7 +153,7 @@ class _Lowerer:
     ) -> list[Operand]:
         """A carry lives in its result, if the body lays it out likewise. An integer is carried as a tensor."""
         carries = []
-        for start, formal, result in zip(initial, _formals(subgraph_of(body)), results, strict=False):
+        for start, formal, result in zip(initial, _formals(graph.attribute(body)), results, strict=False):
             if result and isinstance(formal, Tensor) and _same_strides(result.value, formal):
                 carries.append(result)
             else:
@@ -238,7 +238,7 @@ class _Lowerer:
         counters: list[Operand] | None = None,
     ) -> tuple[Subplan, ...]:
         """The subgraph's results go to `results`, and to `also`. In a loop, each call adds one to the `counters`."""
-        module, writer = subgraph_of(holder), Subgraph(self._node, self._context)
+        module, writer = graph.attribute(holder), Subgraph(self._node, self._context)
         values = writer.copy_in(module, self._inputs(module, operands))
         written = [(to, x) for each in (also, results) for to, x in zip(each, values, strict=False) if to]
         if counters is not None:

@@ -22,7 +22,7 @@ from torch_neuronsim.compiler.sizes import size_of
 from torch_neuronsim.compiler.symbols import known_symbols
 from torch_neuronsim.machine.control import Assumption
 
-from .subgraphs import located, subgraph_of
+from .subgraphs import located
 from .support import is_forced_to_host, unsupported_tensor
 from .trip_count import assumed_turns
 
@@ -76,7 +76,9 @@ class _Editor:
     def count_turns(self) -> None:
         """A stack of a loop's carries has a row for each turn, so a loop before it counts them."""
         node, size = self._node, graph.tensors_of(self._node)[0].shape[0]
-        graphs = (inner for holder in node.args[:2] for inner in subgraph_of(cast(Node, holder)).modules())
+        graphs = (
+            inner for holder in node.args[:2] for inner in graph.attribute(cast(Node, holder)).modules()
+        )
         is_random = any(each.graph.find_nodes(op="call_function", target=draw_seed) for each in graphs)
         if self._is_unknown(size) and not (is_random or any(node.kwargs.values())):
             count = self._add(count_turns, node.args, self._integer())

@@ -1,6 +1,5 @@
 """The graphs inside higher-order ops: queries on them, and copies that write their results into their inputs."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,11 +14,6 @@ from torch_neuronsim.compiler.retrace import fake_execution
 from torch_neuronsim.compiler.sizes import Size
 
 aten = torch.ops.aten
-
-
-def subgraph_of(holder: Node) -> GraphModule:
-    """The graph that a `get_attr` among an op's arguments names."""
-    return operator.attrgetter(str(holder.target))(holder.graph.owning_module)
 
 
 def located(node: Node) -> str:

@@ -46,7 +46,8 @@ def tensorify(module: GraphModule, integers: Sequence[Node], context: Context) -
     items = [item for item in items if not isinstance(graph.value(item), torch.SymFloat)]
     if not (integers or items):
         return
-    metadata, stale = Metadata(module, context.fake_mode), {user for each in integers for user in each.users}
+    metadata, stale = Metadata(module, context.fake_mode), set[Node]()
+    stale.update(user for each in integers for user in each.users if not graph.written_by(user))
     for node in list(module.graph.nodes):
         if node in stale or node in items:
             stale.update(node.users if graph.is_scalar(node) else ())

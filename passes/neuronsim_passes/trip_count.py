@@ -1,6 +1,5 @@
 """How many turns an estimate assumes of a `while_loop`: those of its counter, if it has one, and else one."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -12,7 +11,7 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.sizes import size_of
 from torch_neuronsim.machine.control import Assumption
 
-from .subgraphs import located, subgraph_of
+from .subgraphs import located
 
 aten = torch.ops.aten
 
@@ -38,7 +37,7 @@ def assumed_turns(loop: Node, at_least: int = 0) -> Assumption:
 
 def _counted_turns(loop: Node) -> Any:
     condition, body, initial, shared = cast(tuple[Any, ...], loop.args)
-    test, step = subgraph_of(condition).graph, subgraph_of(body).graph
+    test, step = graph.attribute(condition).graph, graph.attribute(body).graph
     formals, carried = test.find_nodes(op="placeholder"), step.find_nodes(op="placeholder")
     given = dict(zip(formals[len(initial) :], shared, strict=True))
     for comparison in _conjuncts(tree_leaves(test.output_node().args)[0]):
@@ -89,7 +88,7 @@ def _constant(item: Any) -> Any:
         return _constant(item.args[-1])
     if isinstance(item, Node) and item.op == "get_attr":
         with unset_fake_temporarily():
-            held = operator.attrgetter(str(item.target))(item.graph.owning_module)
+            held = graph.attribute(item)
             return _constant(held.item()) if held.numel() == 1 else None
     item = graph.value(item) if isinstance(item, Node) else item
     if isinstance(item, float) and item.is_integer():

@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor.inductor_prims import fma
@@ -79,6 +80,19 @@ def needs_values(error: Exception) -> bool:
     """Whether Python asked a fake tensor for its values, be it through NumPy or an op with no fake kernel."""
     signs = (".numpy() is not supported for tensor subclasses", "no fake impl registered")
     return isinstance(error, NEEDS_VALUES) or any(sign in str(error) for sign in signs)
+
+
+@contextlib.contextmanager
+def breaking_graphs_if_sizes_are_needed() -> Iterator[None]:
+    """If the body asks about a size that depends on data, Dynamo traces again, and breaks the graph at such sizes."""
+    try:
+        yield
+    except GuardOnDataDependentSymNode:
+        if not dynamo_config.capture_dynamic_output_shape_ops:
+            raise
+        dynamo_config.capture_dynamic_output_shape_ops = False
+        # It is the one restart that Dynamo takes from a backend.
+        raise TensorifyScalarRestartAnalysis from None
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

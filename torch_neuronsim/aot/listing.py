@@ -10,14 +10,16 @@ from .. import _torch
 from .._torch.capturing import enter_autocast, exit_autocast
 from .._torch.operators import is_defined_outside_torch, takes_tensors
 from ..compiler import collectives, size_functions  # noqa: F401  (the first defines ops that a graph may name)
+from ..compiler.graph import attribute
+from ..compiler.primitives import CONTROL_FLOW
+from ..compiler.retrace import add_constant
 from ..frontend.kernels import graph_op  # noqa: F401  (so does this)
 
 # What a graph may call beside operators.
 _FUNCTIONS: dict[str, Any] = size_functions.FUNCTIONS | {
     "autocast.enter": enter_autocast,
     "autocast.exit": exit_autocast,
-    "cond": torch.ops.higher_order.cond,
-    "while_loop": torch.ops.higher_order.while_loop,
+    **{name: getattr(torch.ops.higher_order, name) for name in ("cond", "while_loop", "scan", "map_impl")},
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _TOUCH_THE_SYSTEM = ("aten::from_file", "aten::_print", "neuronsim::container_")
@@ -97,7 +99,7 @@ def decode(rows: list[Any]) -> GraphModule:
             case ["input"]:
                 node = graph.placeholder(name)
             case ["output", results]:
-                node = graph.output(tuple(live(results)))
+                node = graph.output(tuple(live(results)) if isinstance(results, list) else live(results))
             case ["constant", torch.Tensor() as tensor]:
                 held[name], node = tensor, graph.get_attr(name)
             case ["graph", list(inner)]:
@@ -114,7 +116,29 @@ def decode(rows: list[Any]) -> GraphModule:
             case _:
                 raise ValueError(f"row {number} of its graph is not a node")
         nodes.append(node)
-    return GraphModule(held, graph)
+    module = GraphModule(held, graph)
+    _hoist_constants(module)
+    return module
+
+
+def _hoist_constants(module: GraphModule) -> None:
+    """AOTAutograd cannot trace a constant inside a higher-order op, so it becomes the op's last operand."""
+    for node in [node for node in module.graph.nodes if node.target in CONTROL_FLOW]:
+        holders = [each for each in node.all_input_nodes if each.op == "get_attr"]
+        subgraphs = [x for x in map(attribute, holders) if isinstance(x, GraphModule)]
+        inner = (each for subgraph in subgraphs for each in subgraph.graph.find_nodes(op="get_attr"))
+        for constant in [each for each in inner if torch.is_tensor(attribute(each))]:
+            with module.graph.inserting_before(node):
+                outer = module.graph.create_node("get_attr", add_constant(module, attribute(constant)))
+            node.args = (*node.args[:-1], [*node.args[-1], outer])
+            for each in subgraphs:
+                with each.graph.inserting_before(next(x for x in each.graph.nodes if x.op != "placeholder")):
+                    formal = each.graph.placeholder(outer.name)
+                if each.graph is constant.graph:
+                    constant.replace_all_uses_with(formal)
+                    each.graph.erase_node(constant)
+                each.recompile()
+            module.recompile()
 
 
 def _meta(op: str, path: str, file: str, line: int) -> dict[str, Any]:

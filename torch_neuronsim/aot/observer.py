@@ -70,6 +70,9 @@ class Observer(TorchFunctionMode):
                 )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Dynamo traces the functions of a `cond` or a loop, and this with them.
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
         name, owner = getattr(func, "__name__", ""), getattr(func, "__self__", None)
         # `.data` would hide a tensor from the tracer.
         if owner is torch.Tensor.data:

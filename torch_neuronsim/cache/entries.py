@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import operator
 import re
 import weakref
 from collections.abc import Callable
@@ -40,9 +39,9 @@ class GraphCache:
 
     @classmethod
     def of(cls, module: GraphModule, context: Context) -> "GraphCache":
-        nodes, key = module.graph.nodes, None
+        nodes, key = graph.all_nodes(module), None
         lines = [graph.origin(node).line for node in nodes]
-        constants = [operator.attrgetter(node.target)(module) for node in nodes if node.op == "get_attr"]
+        constants = [graph.attribute(node) for node in nodes if node.op == "get_attr"]
         with contextlib.suppress(Unstorable):
             key = graph_key(module, context, lines)
         return cls(context.toolchain, key, lines, constants)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -57,13 +56,15 @@ def graph_key(module: GraphModule, context: Context, lines: list[str]) -> str:
     tools, describe = _toolchain_key(context.toolchain), _Describer(module)
     first_use: dict[str, int] = {"": 0}
     nodes = []
-    for node, line in zip(module.graph.nodes, lines, strict=True):
-        target = operator.attrgetter(node.target)(module) if node.op == "get_attr" else node.target
+    for node, line in zip(graph.all_nodes(module), lines, strict=True):
+        target = graph.attribute(node) if node.op == "get_attr" else node.target
         nodes.append(
             (
                 node.op,
                 describe.constant(target) if node.op == "get_attr" else describe.target(target),
-                describe((node.args, node.kwargs, graph.value(node))),
+                describe(
+                    (node.args, node.kwargs, None if isinstance(target, GraphModule) else graph.value(node))
+                ),
                 (node in context.static_inputs, node in context.float_inputs, node in context.shared_inputs),
                 _provenance(node, line, first_use),
             )
@@ -114,7 +115,7 @@ class _Describer:
     """Turns what a graph holds into values whose `repr` is complete, and the same in every process."""
 
     def __init__(self, module: GraphModule) -> None:
-        self._positions = {node: position for position, node in enumerate(module.graph.nodes)}
+        self._positions = {node: position for position, node in enumerate(graph.all_nodes(module))}
         self._targets: dict[Any, str] = {}
         self.symbols: set[sympy.Symbol] = set()
 
@@ -142,13 +143,16 @@ class _Describer:
     def target(self, target: Any) -> str:
         if target not in self._targets:
             is_op = isinstance(target, _torch.OpOverload)
+            target_name = target.name() if isinstance(target, _torch.HigherOrderOperator) else target
             self._targets[target] = (
                 f"{_torch.schema(target)} {target.tags}"
                 if is_op
-                else (target if isinstance(target, str) else name_of(target))
+                else (target_name if isinstance(target_name, str) else name_of(target))
             )
         return self._targets[target]
 
     def constant(self, val: Any) -> Any:
+        if isinstance(val, GraphModule):
+            return self(val.graph.output_node())
         content = hashlib.sha256(tensor_bytes(val)).digest()
         return val.dtype, val.shape, val.stride(), content

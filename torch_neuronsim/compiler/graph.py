@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .._torch import OpOverload, schema, tree_leaves
 from .._torch.modules import without_redirections
@@ -39,6 +39,16 @@ class Layout(NamedTuple):
 def value(node: Node) -> Any:
     """The fake tensor, symbolic scalar or tuple of them that the node stands for."""
     return node.meta.get("val")
+
+
+def attribute(node: Node) -> Any:
+    """The constant or the subgraph that a `get_attr` names."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def all_nodes(module: GraphModule) -> list[Node]:
+    """The graph's, and then those of its subgraphs."""
+    return [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
 
 
 def is_tensor(node: object) -> bool:

@@ -96,6 +96,21 @@ bisect = define(
     lambda rows, values, right: values.new_empty(values.shape, dtype=torch.int64),
 )
 
+# Attention on the device alone. `score_mods` name graphs of pointwise ops in the module, each from a score and the next
+# of the `operands` to a score. `lists` are a block mask's, and `order` is that of the output's axes in memory.
+torch.library.define(
+    "neuronsim::flex_attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor[] operands, Tensor[] lists, int[] block_size, Scalar scale, "
+    "str[] score_mods, int[] order) -> (Tensor, Tensor)",
+)
+flex_attention = torch.ops.neuronsim.flex_attention.default
+
+
+@torch.library.register_fake(flex_attention)
+def _flex_results(query: torch.Tensor, _: torch.Tensor, value: torch.Tensor, *rest: Any) -> Any:
+    out = torch.empty_permuted((*query.shape[:3], value.shape[3]), rest[-1], dtype=query.dtype)
+    return out, torch.empty(query.shape[:3], dtype=torch.float32)
+
 
 def read_size(source: torch.Tensor, axis: int | None = None) -> int:
     """A size that depends on data: the integer in `source`, or its size along an axis.

@@ -3,10 +3,11 @@
 import torch
 from torch.fx import Node
 
-from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler import graph, primitives
 
 from .. import tiles
 from ..tiles.attention_backward import attention_backward
+from ..tiles.flex_attention import flex_attention
 from ..tiles.matmul import PANEL
 from .registry import routine
 
@@ -35,3 +36,4 @@ routine(
     multiplied=dict.fromkeys(range(4)),
     any_storage=True,
 )
+routine(flex_attention, primitives.flex_attention, multiplied=dict.fromkeys(range(3)))

@@ -14,13 +14,14 @@ from .registry import LoweringSite, pointwise
 aten, prims = torch.ops.aten, torch.ops.prims
 
 # The emitter converts every result to its node's dtype, so a copy or a cast has nothing more to do.
+# Under vmap, a Python number may be cast as if it were a tensor.
 pointwise(
     aten.clone.default,
     aten._to_copy.default,
     aten.lift_fresh_copy.default,
     prims.convert_element_type.default,
     promote="none",
-)(lambda x: x)
+)(lambda x, *, dtype: x if isinstance(x, Value) else constant(x, dtype))
 pointwise(aten.copy.default, promote="none")(lambda _, src: src)
 pointwise(aten.full.default)(lambda _, value: value)
 pointwise(aten.scalar_tensor.default)(lambda value: value)

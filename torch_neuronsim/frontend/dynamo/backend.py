@@ -58,10 +58,11 @@ def neuronsim(
         name_kept_modules(module, toolchain.options)
     trace = functools.partial(compile_module, toolchain)
     compiled: Callable[..., Any]
-    if toolchain.options.buckets:
-        compiled = Bucketed(module, example_inputs, toolchain.options, trace)
-    else:
-        compiled = trace(module, example_inputs)
+    with _torch.breaking_graphs_if_sizes_are_needed():
+        if toolchain.options.buckets:
+            compiled = Bucketed(module, example_inputs, toolchain.options, trace)
+        else:
+            compiled = trace(module, example_inputs)
     recompiles.record_compile()
     return graph_breaks.unobserved(compiled)
 
