@@ -57,8 +57,12 @@ def test_an_estimate_equals_that_of_tracing_every_layer(monkeypatch, layers, set
         request = {"prompt_length": 16, "new_tokens": 9} | settings
         return estimate_generation(config(num_hidden_layers=layers), **request).summary()
 
+    at_full_depth = estimate.at_full_depth
+    monkeypatch.setattr(
+        estimate, "at_full_depth", lambda *args: at_full_depth(*args) or pytest.fail("traced whole")
+    )
     deepened = summary()
-    monkeypatch.setattr(estimate, "traced_depth", lambda layers: layers)
+    monkeypatch.setattr(estimate, "at_full_depth", lambda *args: None)
     assert deepened == summary()
     first_s, next_s = deepened["time_to_first_token_s"], deepened["time_per_output_token_s"]
     assert deepened["latency_s"] == pytest.approx(first_s + 8 * next_s)

@@ -1,6 +1,7 @@
 """Where a module keeps its tensors, and how one becomes TorchScript from source."""
 
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -16,6 +17,23 @@ __all__ = ["jit_load", "jit_script"]
 def stores(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold its parameters, its buffers and its plain attributes."""
     return module._parameters, module._buffers, vars(module)
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict that holds them, in which one may occur twice."""
+    return module._modules
+
+
+def call_path(module: torch.nn.Module) -> Hashable:
+    """The code that a call of the module goes through: its class, a `forward` of its own, and its hooks."""
+    hooks = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    added = vars(module).get("forward"), *(hook for each in hooks for hook in each.values())
+    return type(module), *(getattr(each, "__code__", type(each)) for each in added)
 
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:

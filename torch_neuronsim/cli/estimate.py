@@ -104,5 +104,5 @@ def _explain(arguments: argparse.Namespace) -> None:
         from . import workloads
 
         workload = workloads.load(arguments)
-        explanation = Explanation(workload.dry_run(options, arguments.train))
+        explanation = Explanation(workload.dry_run(options, arguments.train, every_layer=True))
     print(workload, explanation, sep="\n\n")

@@ -1,6 +1,7 @@
 """Serving figures from a config alone."""
 
-import copy
+import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,10 @@ from transformers import PretrainedConfig
 
 from ..aot.capture import capture
 from ..aot.executable import Executable, joint_dry_runs
+from ..frontend.estimate.depth import Traced, at_full_depth
+from ..frontend.estimate.layers import Layer, copy_without
+from ..frontend.estimate.replica import Replicator
+from ..frontend.estimate.survey import Seam
 from ..machine.targets import PARTITIONS
 from ..parallel import NxDParallelState
 from ..reports.profile import Profile
@@ -18,7 +23,6 @@ from .aws_options import refuse_unsupported
 from .bucket_sets import bucket_sets
 from .config import DecoderInferenceConfig, NeuronConfig, for_transformers, load_pretrained_config
 from .decoder import Decoder
-from .depth import deepened, traced_depth
 
 
 def estimate_generation(
@@ -71,23 +75,27 @@ def estimate_generation(
 
 
 def _dry_runs(
-    model: PretrainedConfig, serving: NeuronConfig, options: Mapping[str, Any] | None
+    model: PretrainedConfig, serving: NeuronConfig, options: Mapping[str, Any]
 ) -> tuple[list[list[events.Event]], int]:
     """The logs of prefill and of a decode step, and the bytes of a rank's cache."""
-    layers, kinds = model.num_hidden_layers, set(getattr(model, "layer_types", None) or ())
-    model = copy.copy(model)
-    if len(kinds) < 2:
-        model.num_hidden_layers = traced_depth(layers)
-    with NxDParallelState(serving.tp_degree, 0, serving.tp_degree):
-        decoder = Decoder(model, serving)
+    pose = functools.partial(NxDParallelState, serving.tp_degree, 0, serving.tp_degree)
+    with pose():
+        whole = Decoder(model, serving)
+    layers = [Layer(whole.layers, "layers.", (key,)) for key, _ in whole.layers.named_children()]
+
+    def trace_without(omitted: set[int]) -> Traced:
+        replicator = Replicator(torch.Tensor.detach)
+        decoder, kept = copy_without(whole, replicator, layers, dict.fromkeys(omitted))
         prefill, decode, *_ = bucket_sets(serving).values()
-        graphs = [
-            capture(decoder, (), each.blank_inputs(each.buckets[0], serving)) for each in (prefill, decode)
-        ]
-    added = layers - model.num_hidden_layers
-    later: dict[tuple[events.Allocation, int], events.Allocation] = {}
-    runs = [
-        [deepened(event, added, later) if isinstance(event, events.ProgramRun) else event for event in log]
-        for log in joint_dry_runs([(Executable(graph, options), {}) for graph in graphs])
-    ]
-    return runs, layers * sum(x.nbytes for x in decoder.layers[0].buffers())
+        with pose():
+            graphs = [
+                capture(decoder, (), each.blank_inputs(each.buckets[0], serving))
+                for each in (prefill, decode)
+            ]
+        return Traced(list(joint_dry_runs([(Executable(graph, options), {}) for graph in graphs])), kept)
+
+    # The decoder's layers differ in their windows alone.
+    kinds = [None, *((window,) for window in whole.windows), None]
+    seams = [Seam(before, None, after) for before, after in itertools.pairwise(kinds)]
+    logs = at_full_depth(layers, seams, trace_without, options) or trace_without(set()).logs
+    return logs, sum(x.nbytes for x in whole.layers.buffers())

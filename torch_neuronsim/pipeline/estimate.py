@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..distributed.timeline import Compute
-from ..frontend.estimate.dry_run import fake_mode, without_values
-from ..frontend.estimate.replica import Replicator
+from ..frontend.estimate.dry_run import fake_mode
+from ..frontend.estimate.replica import Replicator, without_values
 from ..parallel import as_rank, core
 from ..parallel.stepping import step_on_core
 from ..reports.profile import Profile

@@ -81,4 +81,6 @@ def explain(
 
     A model that is compiled already is explained under the options that it was compiled with.
     """
-    return Explanation(dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train))
+    return Explanation(
+        dry_run(model, args, kwargs, {**(options or {}), "fallback": "allow"}, train, every_layer=True)
+    )

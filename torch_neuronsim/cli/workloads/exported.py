@@ -28,7 +28,7 @@ _ENUMS = {"as_scalar_type": DTYPES, "as_layout": LAYOUTS, "as_memory_format": ME
 class _Archive(Workload):
     """Its `model` is the captured graph, which has no Python to trace."""
 
-    def dry_run(self, options: Mapping[str, Any], train: bool) -> list[Event]:
+    def dry_run(self, options: Mapping[str, Any], train: bool, every_layer: bool = False) -> list[Event]:
         if train:
             raise ValueError(f"--train needs the model itself, and {self.name} is its inference graph.")
         return Executable(self.model, options).dry_run

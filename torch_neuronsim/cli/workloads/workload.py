@@ -30,10 +30,10 @@ class Workload:
     kwargs: dict[str, Any]
     settings: dict[str, Any]
 
-    def dry_run(self, options: Mapping[str, Any], train: bool) -> list[Event]:
+    def dry_run(self, options: Mapping[str, Any], train: bool, every_layer: bool = False) -> list[Event]:
         if isinstance(self.model, torch.nn.Module):
             self.model.train(train)
-        return dry_run(self.model, self.args, self.kwargs, options, train)
+        return dry_run(self.model, self.args, self.kwargs, options, train, every_layer)
 
     def __str__(self) -> str:
         named = [*(("", each) for each in self.args), *self.kwargs.items()]

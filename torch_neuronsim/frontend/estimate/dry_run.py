@@ -14,7 +14,8 @@ from ...pytree import tensors_in
 from ...runtime import events, hbm
 from ..dynamo import recompiles
 from .calls import Call, checked_call
-from .replica import Replicator
+from .replica import Replicator, without_values
+from .shallow import from_few_layers
 
 
 def dry_run(
@@ -23,31 +24,32 @@ def dry_run(
     kwargs: Mapping[str, Any] | None,
     options: Mapping[str, Any] | None,
     train: bool,
+    every_layer: bool = False,
 ) -> list[events.Event]:
-    """The log that a run would give. A model whose Python asks for values is run in earnest, on copies."""
+    """The log that a run would give. A model whose Python asks for values is run in earnest, on copies.
+
+    Unless `every_layer` is traced, the log's plans may be those of a few, though its programs have them all.
+    """
     with checked_call(model, args, kwargs, options) as call:
+
+        def run_whole(replicator: Replicator) -> list[events.Event]:
+            return _run(train, call.copied(replicator), replicator)
+
         try:
             with fake_mode():
-                return _run(call, train, Replicator(without_values))
+                log = None if every_layer else from_few_layers(call, train, functools.partial(_run, train))
+                return log or run_whole(Replicator(without_values))
         except Exception as error:
             if not _torch.needs_values(error):
                 raise
             needs = error
         with torch.random.fork_rng(devices=[]):
-            return _run(call, train, Replicator(functools.partial(_copy, needs)))
+            return run_whole(Replicator(functools.partial(_copy, needs)))
 
 
 def fake_mode(shape_env: ShapeEnv | None = None) -> _torch.FakeTensorMode:
     """Under it, compiled graphs bind their programs and emit their events, and execute nothing."""
     return _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
-
-
-def without_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Under a fake mode, a fake tensor like this one."""
-    if tensor.layout != torch.strided or tensor.is_quantized:
-        return tensor.detach()
-    # PyTorch picks some ops by device, so a meta tensor must pass for one on the CPU.
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
 
 
 def _copy(needs: Exception, tensor: torch.Tensor) -> torch.Tensor:
@@ -59,11 +61,11 @@ def _copy(needs: Exception, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-def _run(call: Call, train: bool, replicator: Replicator) -> list[events.Event]:
+def _run(train: bool, call: Call, replicator: Replicator, absent: Container[int] = ()) -> list[events.Event]:
+    """`call` is the replicator's copy. `absent` has the ids of the caller's tensors that are to take no room."""
     with events.recording(exclusive=True) as log:
-        call = call.copied(replicator)
         args, kwargs = call.inputs
-        _place_on_core(replicator, [*args, *kwargs.values()])
+        _place_on_core(replicator, [*args, *kwargs.values()], absent)
         try:
             with (
                 torch.set_grad_enabled(train),
@@ -79,18 +81,22 @@ def _run(call: Call, train: bool, replicator: Replicator) -> list[events.Event]:
     return log
 
 
-def _place_on_core(replicator: Replicator, inputs: Sequence[object]) -> None:
+def _place_on_core(replicator: Replicator, inputs: Sequence[object], absent: Container[int]) -> None:
     """A copy is on the core if its original is. A cache of transformers is, whatever filled it."""
-    for original, copy in replicator.tensors():
+    copies = {
+        id(copy): (original, copy) for original, copy in replicator.tensors() if id(original) not in absent
+    }
+    for original, copy in copies.values():
         hbm.mirror(original, copy)
+
+    def adopted(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in copies:
+            hbm.adopt(tensor, Role.ACTIVATION)
+        return tensor.detach()
+
     cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
     for cache in (each for each in inputs if isinstance(each, cache_type)):
-        Replicator(functools.partial(_adopted, Role.ACTIVATION))(cache)
-
-
-def _adopted(role: Role, tensor: torch.Tensor) -> torch.Tensor:
-    hbm.adopt(tensor, role)
-    return tensor.detach()
+        Replicator(adopted)(cache)
 
 
 def _backward(outputs: Any, copies: Container[int]) -> None:

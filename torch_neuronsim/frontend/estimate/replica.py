@@ -26,6 +26,7 @@ _LIBRARIES = {"torch", "torch_neuronsim", "numpy", "sympy", *sys.stdlib_module_n
 _STATEFUL = ("torch.nn.", "torch.optim.", "torch.distributions.", "torch.ao.", "torch.amp.grad_scaler")
 _STATEFUL_TYPES = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace, collections.UserDict)
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
+_MEMOIZED = type(functools.cache(len))
 
 
 class Replicator:
@@ -38,6 +39,7 @@ class Replicator:
         self._shared: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._copied_globals: set[int] = set()
         self._is_copying = False
+        self._misses: dict[Any, int] = {}
 
     def __call__(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -51,6 +53,10 @@ class Replicator:
                 self._is_copying = False
         return self._copies[id(value)][1]
 
+    def substitute(self, original: Any, other: Any) -> None:
+        """Copies are to have `other` wherever the caller's objects have `original`."""
+        self._record(original, other)
+
     def originals(self) -> dict[int, Any]:
         """By the id of each copy."""
         return {id(twin): original for original, twin in self._copies.values()}
@@ -61,6 +67,9 @@ class Replicator:
 
     def take_back_fakes(self) -> None:
         """Classes and their globals are shared with the caller, and a model may fill a cache there."""
+        for function, misses in self._misses.items():
+            if function.cache_info().misses != misses:
+                function.cache_clear()
         for holder, before in self._shared.values():
             is_class = isinstance(holder, type)
             for key, value in list((vars(holder) if is_class else holder).items()):
@@ -92,6 +101,8 @@ class Replicator:
                 return value.clone_state()
             case types.FunctionType():
                 return self._function(value)
+            case _ if type(value) is _MEMOIZED:
+                self._watch_memo(value)
             case types.MethodType():
                 return types.MethodType(value.__func__, self(value.__self__))
             case types.BuiltinMethodType() if isinstance(value.__self__, _CONTAINERS):
@@ -201,6 +212,19 @@ class Replicator:
             for held in before.values():
                 if type(held) in _CONTAINERS and isinstance(held, dict):
                     self._shared.setdefault(id(held), (held, dict(held)))
+                self._watch_memo(held.__func__ if isinstance(held, staticmethod | classmethod) else held)
+
+    def _watch_memo(self, function: Any) -> None:
+        if type(function) is _MEMOIZED:
+            self._misses.setdefault(function, function.cache_info().misses)
+
+
+def without_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Under a fake mode, a fake tensor like this one."""
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return tensor.detach()
+    # PyTorch picks some ops by device, so a meta tensor must pass for one on the CPU.
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
 
 
 def _is_library(module: object) -> bool:
