@@ -6,7 +6,7 @@ Tensors stay ordinary tensors in host memory, which stands for the core's HBM. W
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
@@ -19,6 +19,7 @@ from ..aws_flags import bf16_options
 from ..frontend.dynamo.backend import neuronsim
 from ..options import Options
 from ..runtime import hbm
+from ..runtime.batching import one_program
 from . import bf16
 
 _Arguments = ParamSpec("_Arguments")
@@ -85,6 +86,21 @@ def compiled(
 def on_core(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """For functions of ours, which serve any number of models and are never left to the host."""
     return compiled(function, is_model=False, fullgraph=True, dynamic=False, recompile_limit=sys.maxsize)
+
+
+def for_each(function: Callable[..., None]) -> Callable[[Iterable[Sequence[Any]]], None]:
+    """`on_core` for a function that writes in place, to be called with each row of arguments.
+
+    It is compiled once for each distinct row of shapes, and all rows run as one program.
+    """
+    single = on_core(function)
+
+    def call(rows: Iterable[Sequence[Any]]) -> None:
+        with nullcontext() if training.is_being_traced() else one_program():
+            for row in rows:
+                single(*row)
+
+    return call
 
 
 def place(model: nn.Module, on: bool = True) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import mappings
-from .core import on_core
+from .core import for_each, on_core
 from .grid import grid
 from .groups import Groups
 
@@ -46,25 +46,48 @@ class NormWeight(NamedTuple):
         return [(grad[: self.repeated_from], self.weight), (grad[self.repeated_from :], self.repeated_weight)]
 
 
-def global_norm(
-    grads: Sequence[Tensor], norm_weights: Sequence[NormWeight], axes: Sequence[Groups], order: float
+def norm_term(grad: Tensor, norm_weight: NormWeight, order: float) -> Tensor:
+    """What one gradient adds to the norm's power, or its largest magnitude."""
+    total = torch.zeros((), dtype=torch.float32)
+    for piece, weight in norm_weight.pieces(grad.float()):
+        if piece.numel() and weight:
+            magnitudes = piece.abs()
+            is_max = order == math.inf
+            total = (
+                total.maximum(magnitudes.amax()) if is_max else total + magnitudes.pow(order).sum() * weight
+            )
+    return total
+
+
+def norm_terms(count: int) -> Tensor:
+    """Room for each gradient's term. It has one more, so that a rank with no gradients still takes part."""
+    return torch.zeros(count + 1, dtype=torch.float32)
+
+
+def clip_by_terms(
+    grads: Sequence[Tensor], terms: Tensor, axes: Sequence[Groups], order: float, max_norm: float | None
 ) -> Tensor:
-    """The norm of the gradients of all ranks along the axes. A rank with none still takes part."""
-    terms = [torch.zeros((), dtype=torch.float32)]
-    for grad, norm_weight in zip(grads, norm_weights, strict=True):
-        for piece, weight in norm_weight.pieces(grad.float()):
-            if piece.numel() and weight:
-                terms.append(
-                    piece.abs().amax() if order == math.inf else piece.abs().pow(order).sum() * weight
-                )
-    total = torch.stack(terms).amax() if order == math.inf else torch.stack(terms).sum()
+    """The norm of the gradients of all ranks along the axes, before they are clipped."""
+    norm, factor = _norm_and_factor(terms, axes, order, max_norm)
+    if factor is not None:
+        _scale([(grad, factor) for grad in grads])
+    return norm
+
+
+@on_core
+def _norm_and_factor(
+    terms: Tensor, axes: Sequence[Groups], order: float, max_norm: float | None
+) -> tuple[Tensor, Tensor | None]:
+    total = terms.amax() if order == math.inf else terms.sum()
     for groups in axes:
         total = mappings.combine(total, groups, "maximum" if order == math.inf else "add")
-    return total if order == math.inf else total.pow(1 / order)
+    norm = total if order == math.inf else total.pow(1 / order)
+    return norm, None if max_norm is None else (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
-def clipping_factor(norm: Tensor, max_norm: float) -> Tensor:
-    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+@for_each
+def _scale(grad: Tensor, factor: Tensor) -> None:
+    grad.mul_(factor)
 
 
 def model_axes() -> list[Groups]:
@@ -151,16 +174,14 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> dict[Tensor, Tensor]:
 
 @torch.no_grad()
 def _reduce_all(grads: Iterable[Tensor], groups: Groups, divisor: int = 1) -> None:
-    grads = list(grads)
-    if grads and max(groups.size, divisor) > 1:
-        _reduce(grads, groups, divisor)
+    if max(groups.size, divisor) > 1:
+        _reduce([(grad, groups, divisor) for grad in grads])
 
 
-@on_core
-def _reduce(grads: list[Tensor], groups: Groups, divisor: int) -> None:
-    for grad in grads:
-        total = mappings.combine(grad, groups)
-        grad.copy_(total / divisor if divisor > 1 else total)
+@for_each
+def _reduce(grad: Tensor, groups: Groups, divisor: int) -> None:
+    total = mappings.combine(grad, groups)
+    grad.copy_(total / divisor if divisor > 1 else total)
 
 
 @torch.no_grad()
@@ -170,20 +191,11 @@ def _clip_all(
     if not float(order) > 0:
         raise ValueError(f"norm_type must be positive or inf, not {order}")
     grads = _gradients(parameters)
-    return _clip(list(grads.values()), [NormWeight.of(each) for each in grads], axes, float(order), max_norm)
+    terms = norm_terms(len(grads))
+    _measure([(x, NormWeight.of(each), float(order), terms[n]) for n, (each, x) in enumerate(grads.items())])
+    return clip_by_terms(list(grads.values()), terms, axes, float(order), max_norm)
 
 
-@on_core
-def _clip(
-    grads: list[Tensor],
-    norm_weights: list[NormWeight],
-    axes: list[Groups],
-    order: float,
-    max_norm: float | None,
-) -> Tensor:
-    norm = global_norm(grads, norm_weights, axes, order)
-    if max_norm is not None:
-        factor = clipping_factor(norm, max_norm)
-        for grad in grads:
-            grad.mul_(factor)
-    return norm
+@for_each
+def _measure(grad: Tensor, norm_weight: NormWeight, order: float, term: Tensor) -> None:
+    term.copy_(norm_term(grad, norm_weight, order))

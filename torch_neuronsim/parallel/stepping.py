@@ -1,7 +1,10 @@
 """Runs the step of any optimizer on the core."""
 
 import inspect
+import itertools
+import types
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,19 +12,22 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._torch import training
+from .._torch import dynamo_config, training
 from ..errors import FallbackError, FallbackWarning
-from .core import compiled, current_options
+from ..pytree import tensors_in
+from ..runtime.batching import one_program
+from .core import compiled, current_options, on_core
 
 
 def step_on_core(optimizer: Optimizer) -> None:
-    """From now on `optimizer.step()` is one graph of the backend. If it cannot be, it says so and uses the host."""
+    """From now on `optimizer.step()` is one program. If it cannot be, it says so and uses the host."""
     if getattr(optimizer, "_steps_on_core", False):
         return
     on_host = inspect.unwrap(type(optimizer).step, stop=lambda each: not hasattr(each, "hooked"))
     # PyTorch's other wrappers break the graph.
     bare = inspect.unwrap(on_host)
-    update: Callable[..., Any] | None = compiled(lambda self: bare(self), is_model=False, fullgraph=True)
+    update: Callable[..., Any] | None = _by_parameter(bare)
+    update = update or compiled(lambda self: bare(self), is_model=False, fullgraph=True)
 
     @torch.compiler.disable
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -40,6 +46,56 @@ def step_on_core(optimizer: Optimizer) -> None:
 
     training.replace_step(optimizer, step)
     vars(optimizer).update(_steps_on_core=True)
+
+
+def _by_parameter(step: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The step of one of PyTorch's own optimizers, compiled once for each distinct shape. None for any other.
+
+    Such a step gathers each group's tensors in lists for a function, as `Adam.step` does for `adam`, in which no
+    parameter depends on another. Only that function is compiled, for one parameter at a time.
+    """
+    package, _, module = step.__module__.rpartition(".")
+    name = module.lstrip("_")
+    if package != "torch.optim" or name not in step.__globals__:
+        return None
+    function, seen = step.__globals__[name], defaultdict[int, set[str]](set)
+    groups = itertools.count()
+
+    def update_group(*args: Any, **kwargs: Any) -> None:
+        settings = seen[next(groups)]
+        settings.add(repr({key: x for key, x in kwargs.items() if not tensors_in(x)}))
+        if len(settings) > dynamo_config.recompile_limit:
+            raise training.FailOnRecompileLimitHit("a setting other than lr keeps changing")
+        kwargs |= {"capturable": True} if "capturable" in kwargs else {}
+        for n in range(len(args[0])):
+            own = [_part(x, n) for x in args]
+            _update(function, own, {key: _part(x, n) for key, x in kwargs.items()})
+            # SGD leaves its first momentum in the list.
+            for whole, part in zip(args, own, strict=True):
+                if part is not whole:
+                    whole[n : n + 1] = part
+
+    scope = step.__globals__ | {name: update_group}
+    redirected = types.FunctionType(step.__code__, scope, None, step.__defaults__, step.__closure__)
+
+    def update(optimizer: Optimizer) -> None:
+        nonlocal groups
+        groups = itertools.count()
+        with one_program():
+            redirected(optimizer)
+
+    return update
+
+
+def _part(argument: Any, n: int) -> Any:
+    """One parameter's part of a list with an entry for each. Settings such as `betas` may be lists too."""
+    is_setting = not isinstance(argument, list) or any(isinstance(x, int | float) for x in argument[:1])
+    return argument if is_setting else argument[n : n + 1]
+
+
+@on_core
+def _update(function: Callable[..., None], args: list[Any], kwargs: dict[str, Any]) -> None:
+    function(*args, **kwargs)
 
 
 def _report_host(optimizer: Optimizer, reason: str) -> None:

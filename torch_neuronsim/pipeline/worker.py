@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._torch import training
-from ..parallel.core import compiled, on_core
+from ..parallel.core import compiled, for_each
 from .loss import checked
 from .p2p import Message
 from .scheduler import Pass
@@ -127,7 +127,6 @@ def accumulating(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
             parameter.grad = total
 
 
-@on_core
-def _add(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    for total, part in pairs:
-        total.add_(part)
+@for_each
+def _add(total: Tensor, part: Tensor) -> None:
+    total.add_(part)

@@ -15,7 +15,7 @@ from ..compiler.plan import HostStep, Plan, SizeRead, Slot, SymbolSource
 from ..compiler.sizes import Bindings
 from ..compiler.toolchain import Toolchain
 from ..pytree import tensors_in
-from . import events, hbm
+from . import batching, events, hbm
 from .fallbacks import apply_policy
 from .regions import RegionRunner
 
@@ -24,7 +24,7 @@ class Runner:
     """The compiled form of a graph. It takes its arguments as a list, which it empties."""
 
     def __init__(self, plan: Plan, toolchain: Toolchain, dump: Dump, cache: GraphCache | None = None) -> None:
-        self._plan, self._toolchain = plan, toolchain
+        self._plan, self._toolchain, self._dump = plan, toolchain, dump
         self._regions = {
             region: RegionRunner(region, n, toolchain, dump, cache) for n, region in enumerate(plan.regions)
         }
@@ -60,7 +60,7 @@ class Runner:
                 slots[step.slot] = _run_on_host(step, *map_aggregate((step.args, step.kwargs), fetch))
             elif isinstance(step, SizeRead):
                 sizes.define(step.symbol, _read_size(step, slots[step.slot], sizes, dry))
-            else:
+            elif not batching.defer(plan, step, slots, self._toolchain, self._dump, dry):
                 self._regions[step].run(slots, sizes, dry, plan.phase == "backward")
             for slot in dead:
                 del slots[slot]

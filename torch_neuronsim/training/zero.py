@@ -14,7 +14,7 @@ from .._torch.training import write_count
 from ..aws_flags import bf16_variable
 from ..parallel import bf16, checkpoint_files, grads, mappings
 from ..parallel.checkpoint_utils import local_path, run_on_all_ranks
-from ..parallel.core import on_core
+from ..parallel.core import for_each
 from ..parallel.grid import Grid, grid
 from ..parallel.groups import Groups
 from ..parallel.stepping import step_on_core
@@ -89,7 +89,7 @@ class NeuronZero1Optimizer(Optimizer):
         if updated:
             self.base_optimizer.step()
             # As plain tensors, or the compiler would take work on them for load time.
-            _gather([x.detach() for x in updated], [x.detach() for x in updated.values()], self._replicas)
+            _gather([(each.detach(), master.detach(), self._replicas) for each, master in updated.items()])
             self._synced_versions |= {each: write_count(each) for each in updated}
         self.base_optimizer.zero_grad()
         return loss
@@ -145,19 +145,16 @@ class NeuronZero1Optimizer(Optimizer):
         return state
 
     def _scatter_gradients(self, updated: Mapping[Any, Tensor]) -> None:
-        whole, norm_weights = [each.grad for each in updated], [self._norm_weight(each) for each in updated]
-        max_norm = float(self.max_norm) if self.grad_clipping else None
-        slices, self.grad_norm = _scatter(
-            whole,
-            norm_weights,
-            self._replicas,
-            grads.model_axes(),
-            self.optimizer_dtype,
-            self.higher_cc_precision,
-            max_norm,
-        )
-        for master, grad in zip(updated.values(), slices, strict=True):
-            master.grad = grad
+        terms, rows = grads.norm_terms(len(updated)), []
+        for n, (each, master) in enumerate(updated.items()):
+            master.grad = torch.empty_like(master)
+            measure = (self._norm_weight(each), terms[n]) if self.grad_clipping else None
+            rows.append((each.grad, master.grad, self._replicas, self.higher_cc_precision, measure))
+        _scatter(rows)
+        self.grad_norm = None
+        if self.grad_clipping:
+            slices, axes = [row[1] for row in rows], [self._replicas, *grads.model_axes()]
+            self.grad_norm = grads.clip_by_terms(slices, terms, axes, 2, float(self.max_norm))
 
     def _sharded_group(self, group: dict[str, Any]) -> dict[str, Any]:
         devices = {each.device for each in (*self._masters, *group["params"])}
@@ -227,28 +224,23 @@ def _copy_settings(source: Optimizer, target: Optimizer) -> None:
         ours.update({name: value for name, value in theirs.items() if name != "params"})
 
 
-@on_core
+@for_each
 def _scatter(
-    whole: list[Tensor],
-    norm_weights: list[grads.NormWeight],
+    grad: Tensor,
+    own: Tensor,
     replicas: Groups,
-    model_axes: list[Groups],
-    dtype: torch.dtype,
-    sums_in_dtype: bool,
-    max_norm: float | None,
-) -> tuple[list[Tensor], Tensor | None]:
-    """This rank's slice of each mean gradient, clipped, and the norm before clipping."""
-    whole = [padded(grad.to(dtype) if sums_in_dtype else grad, replicas.size) for grad in whole]
-    slices = [mappings.scatter(x, 0, replicas, sums=True).to(dtype) / replicas.size for x in whole]
-    if max_norm is None:
-        return slices, None
-    norm = grads.global_norm(slices, norm_weights, [replicas, *model_axes], 2)
-    factor = grads.clipping_factor(norm, max_norm)
-    return [x * factor for x in slices], norm
+    sums_wide: bool,
+    measure: tuple[grads.NormWeight, Tensor] | None,
+) -> None:
+    """Put this rank's slice of the mean gradient in `own`, and its term of the norm where `measure` says."""
+    whole = padded(grad.to(own.dtype) if sums_wide else grad, replicas.size)
+    mean = mappings.scatter(whole, 0, replicas, sums=True).to(own.dtype) / replicas.size
+    own.copy_(mean)
+    if measure:
+        measure[1].copy_(grads.norm_term(mean, measure[0], 2))
 
 
-@on_core
-def _gather(parameters: list[Tensor], masters: list[Tensor], replicas: Groups) -> None:
-    for parameter, master in zip(parameters, masters, strict=True):
-        rows = mappings.gather(master.to(parameter.dtype), 0, replicas)
-        parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
+@for_each
+def _gather(parameter: Tensor, master: Tensor, replicas: Groups) -> None:
+    rows = mappings.gather(master.to(parameter.dtype), 0, replicas)
+    parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
