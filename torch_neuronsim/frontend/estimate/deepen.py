@@ -43,6 +43,10 @@ def _require(condition: object) -> None:
         raise IrregularError
 
 
+def _is_far(home: int | None, place: int | None) -> bool:
+    return home is None or place is None or abs(home - place) > 1
+
+
 def has_host_ops_in_layers(log: Iterable[events.Event]) -> bool:
     """Host ops do not name their modules, but one in a repeated layer occurs several times."""
     ops = Counter(op for event in log if isinstance(event, events.PlanRun) for op in event.plan.fallbacks)
@@ -71,24 +75,15 @@ class Deepener:
         self._copies: dict[tuple[Allocation, int], Allocation] = {}
 
     def __call__(self, log: Sequence[events.Event]) -> list[events.Event]:
-        for event in log:
-            for allocation in event.allocations if isinstance(event, events.Resident) else ():
-                self._name_by_label(allocation)
-        deep: list[events.Event] = []
-        seen: set[int | None] = set()
-        for event in log:
+        regions, deep = self._regions(log), list[events.Event]()
+        for number, event in enumerate(log):
             match event:
-                case events.PlanRun(plan):
-                    deep.append(event)
-                case events.LoadRun(weights=weights):
-                    (load,) = (each for each in plan.regions if each.place is Place.LOAD)
-                    region = _DeepRegion(self, load, dict(zip(load.inputs, weights, strict=True)))
-                    program = bind_region(region.whole, Bindings({}), self._toolchain)
-                    deep.append(event._replace(program=program, weights=tuple(region.allocations.values())))
-                case events.ProgramRun(source=(shallow, sizes)):
-                    region = _DeepRegion(self, shallow, {**event.weights, **event.tensors})
-                    seen.update(region.stretches)
-                    deep += self._run(event, region, sizes)
+                case events.LoadRun():
+                    program = bind_region(regions[number].whole, Bindings({}), self._toolchain)
+                    weights = tuple(regions[number].allocations.values())
+                    deep.append(event._replace(program=program, weights=weights))
+                case events.ProgramRun(source=(_, sizes)):
+                    deep += self._run(event, regions[number], sizes)
                 case events.Resident(allocations):
                     deep.append(event._replace(allocations=[x for y in allocations for x in self._all(y)]))
                 case events.Free(allocation):
@@ -97,12 +92,32 @@ class Deepener:
                     deep += [events.Download(nbytes, each) for each in self._all(allocation)]
                 case _:
                     deep.append(event)
-        _require(seen.issuperset(filter(self.is_repeated, self.places)))
         # The download of a further part of an allocation does not say which.
         keys = [event.key for event in log if isinstance(event, events.Download)]
         whole = [key for key in keys if isinstance(key, Allocation)]
         _require(len(whole) == len(keys) or all(len(self._all(key)) == 1 for key in whole))
         return deep
+
+    def _regions(self, log: Sequence[events.Event]) -> dict[int, "_DeepRegion"]:
+        """By the number of each one's event. This names all allocations."""
+        regions = {}
+        for event in log:
+            for allocation in event.allocations if isinstance(event, events.Resident) else ():
+                self._name_by_label(allocation)
+        for number, event in enumerate(log):
+            match event:
+                case events.PlanRun(plan):
+                    loads = (each for each in plan.regions if each.place is Place.LOAD)
+                case events.LoadRun(weights=weights):
+                    region = next(loads)
+                    regions[number] = _DeepRegion(
+                        self, region, dict(zip(region.inputs, weights, strict=True))
+                    )
+                case events.ProgramRun(source=(region, _)):
+                    regions[number] = _DeepRegion(self, region, {**event.weights, **event.tensors})
+        seen = {place for region in regions.values() for place in region.stretches}
+        _require(seen.issuperset(filter(self.is_repeated, self.places)))
+        return regions
 
     def _run(self, run: events.ProgramRun, region: "_DeepRegion", sizes: Bindings) -> Iterator[events.Event]:
         for each in run.new:
@@ -157,17 +172,15 @@ class Deepener:
         return [self.copy(allocation, layer) for layer in self.layers[self._home(allocation)]] or [allocation]
 
     def copy(self, allocation: Allocation, layer: int | None) -> Allocation:
-        """The allocation as one of the layers that its home stands for has it."""
-        if (home := self._home(allocation)) is None or layer is None:
+        """The allocation as one of the layers that its home stands for has it, by default the traced one."""
+        if (home := self._home(allocation)) is None:
             return allocation
+        layer = self.traced[home] if layer is None else layer
         if (allocation, layer) not in self._copies:
             label = allocation.label
             self._copies[allocation, layer] = dataclasses.replace(
                 allocation,
-                sources=[
-                    self.copy(each, layer) if self._home(each) == home else self._all(each)[0]
-                    for each in allocation.sources
-                ],
+                sources=[self.copy(x, layer if self._home(x) == home else None) for x in allocation.sources],
                 label=label and (*label[:2], self.path(layer, self.locate(label[2])[1])),
             )
         return self._copies[allocation, layer]
@@ -182,7 +195,8 @@ class _DeepRegion:
         self._locate = functools.cache(depth.locate)
         self.inputs = {allocations[buffer] for buffer in region.inputs}
         self.stretches = self._cut()
-        self._names, self._shared = self._name_buffers(allocations)
+        self._shared: set[int | str | Allocation] = set()
+        self._names = self._name_buffers(allocations)
         self._buffers = {name: buffer for buffer, name in self._names.items()}
         # By a traced buffer and the layer that has a copy of it.
         self._numbers: dict[tuple[int, int | None], int] = {}
@@ -196,7 +210,7 @@ class _DeepRegion:
             self._numbers[buffer, None] = len(self._numbers)
         self.originals = [buffer for buffer, _ in self._numbers]
         self.allocations = {
-            number: depth.copy(allocations[buffer], layer)
+            number: depth.copy(allocations[buffer], None if allocations[buffer] in self._shared else layer)
             for (buffer, layer), number in self._numbers.items()
             if buffer in allocations
         }
@@ -224,29 +238,33 @@ class _DeepRegion:
         _require(not any(map(self._depth.is_repeated, (*met[:1], current))))
         return stretches
 
-    def _name_buffers(self, allocations: Mapping[int, Allocation]) -> tuple[dict[int, _Name], set[int | str]]:
-        """Also the buffers and the modules that layers share."""
-        depth, names, shared = self._depth, dict[int, _Name](), set[int | str]()
-
-        def is_far(home: int | None, place: int | None) -> bool:
-            return home is None or place is None or abs(home - place) > 1
-
+    def _name_buffers(self, allocations: Mapping[int, Allocation]) -> dict[int, _Name]:
+        """A buffer is at home with its allocation, unless that is shared: each layer may have its own view of it."""
+        depth, names = self._depth, dict[int, _Name]()
+        uses: list[tuple[int, int | None]] = []
         for place, launches in self.stretches.items():
             for launch in launches:
                 owner, within = self._locate(launch.origin.module)
-                shared.update([launch.origin.module] * is_far(owner, place))
+                self._shared.update([launch.origin.module] * _is_far(owner, place))
                 for position, (buffer, _) in enumerate(launch.tensors):
+                    uses.append((buffer, place))
                     if buffer not in names:
                         layout = self._region.tensors[buffer].layout
-                        name = depth.new_name(place, (launch.kernel, within, position, layout))
-                        if buffer in allocations:
-                            home, key = depth.name(allocations[buffer], name)
-                            name = depth.new_name(home, (key, layout))
-                        names[buffer] = name
-                    if is_far(names[buffer].home, place):
-                        _require(not depth.is_repeated(names[buffer].home))
-                        shared.add(buffer)
-        return names, shared
+                        names[buffer] = depth.new_name(place, (launch.kernel, within, position, layout))
+                    if allocation := allocations.get(buffer):
+                        self._share_if_far(allocation, depth.name(allocation, names[buffer]).home, place)
+        for buffer, first_use in names.items():
+            if (allocation := allocations.get(buffer)) and allocation not in self._shared:
+                home, key = depth.name(allocation, first_use)
+                names[buffer] = depth.new_name(home, (key, self._region.tensors[buffer].layout))
+        for buffer, place in uses:
+            self._share_if_far(buffer, names[buffer].home, place)
+        return names
+
+    def _share_if_far(self, used: int | Allocation, home: int | None, place: int | None) -> None:
+        if _is_far(home, place):
+            _require(not self._depth.is_repeated(home))
+            self._shared.add(used)
 
     def _order(self) -> list[tuple[int | None, int | None]]:
         """The stretch of each layer, after that of what comes before them."""
