@@ -1,15 +1,17 @@
 """Cuts a joint graph into forward and backward, so that what a checkpointed layer recomputes stays on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._torch import default_partition
 from . import collectives, graph
 from .primitives import draw_seed
+
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def _opaque(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,12 +25,13 @@ def _opaque(op: Callable[..., Any]) -> Callable[..., Any]:
 
 # PyTorch's partitioner refuses to recompute an op with a side effect. One that is tagged as random, as attention
 # is even with no dropout, it wraps in an op that only the host can run. Both are safe to run again.
-_RECOMPUTABLE = (*collectives.EXCHANGES, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+_RECOMPUTABLE = (*collectives.EXCHANGES, _ATTENTION)
 _OPAQUE = {op: _opaque(op) for op in _RECOMPUTABLE}
 
 
 def cut_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
     _save_seeds(joint)
+    _share_masks(joint)
     collectives.drop_idle_waits(joint)
     _retarget(joint, _OPAQUE)
     forward, backward = default_partition(joint, *args, **kwargs)
@@ -51,6 +54,25 @@ def _save_seeds(joint: GraphModule) -> None:
         if is_random and node.target not in _RECOMPUTABLE:
             for result in (node, *filter(graph.is_item, node.users)):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _share_masks(joint: GraphModule) -> None:
+    """Each attention turns a mask of bools into one of floats, and each layer would save its own."""
+    first: dict[Hashable, Node] = {}
+    for node in joint.graph.find_nodes(op="call_function", target=_ATTENTION):
+        mask = node.kwargs.get("attn_mask")
+        if (
+            isinstance(mask, Node)
+            and mask.target is torch.ops.aten.where.self
+            and "recompute" not in mask.meta
+        ):
+            condition, *fills = mask.all_input_nodes
+            is_attentions_own = all("scaled_dot_product" in str(user.target) for user in mask.users)
+            if is_attentions_own and len(fills) == 2 and all(map(graph.is_fill, fills)):
+                key = condition, graph.value(mask).dtype, repr([fill.args for fill in fills])
+                if first.setdefault(key, mask) is not mask:
+                    mask.replace_all_uses_with(first[key])
+                    joint.graph.erase_node(mask)
 
 
 def _retarget(module: GraphModule, targets: dict[Any, Any]) -> None:
