@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
@@ -60,7 +61,7 @@ class Options:
     dump_dir: str | None = None
 
     def __post_init__(self) -> None:
-        for name, kind in get_type_hints(Options).items():
+        for name, kind in _types().items():
             object.__setattr__(self, name, _check_type(name, getattr(self, name), kind))
         object.__setattr__(self, "ops_to_partition", tuple(map(_op_name, self.ops_to_partition)))
         for name in ("min_subgraph_size", "max_subgraph_count"):
@@ -126,6 +127,11 @@ class Options:
         named["target"] = chip.name
         options = cls(**named)
         return replace(options, plugins=(*(each for each in options.plugins if each is not chip), chip))
+
+
+@functools.cache
+def _types() -> dict[str, Any]:
+    return get_type_hints(Options)
 
 
 def _op_name(given: str) -> str:

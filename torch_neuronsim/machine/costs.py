@@ -33,6 +33,11 @@ class SharedResource(enum.IntEnum):
     PSUM_PORT = 3  # of Vector and Scalar, on v2
 
 
+_QUEUES = {queue.name.lower(): queue for queue in Queue}
+_ON_SBUF, _ON_PSUM = (SharedResource.SBUF_PORT, Memory.SBUF), (SharedResource.PSUM_PORT, Memory.PSUM)
+_PORTS = {Engine.vector: [_ON_SBUF, _ON_PSUM], Engine.gpsimd: [_ON_SBUF], Engine.scalar: [_ON_PSUM]}
+
+
 class Cost(NamedTuple):
     """`latency` runs from the end of the `busy` time until another instruction can read the result."""
 
@@ -57,14 +62,13 @@ def cost(instruction: Instruction, target: Target) -> Cost:
     engine, cycles = instruction.engine, instruction.cycles(target)
     ghz = getattr(target, f"{engine}_ghz")
     latency = target.tensor_latency_ns if engine == Engine.tensor else target.lane_latency_cycles / ghz
-    ports = []
+    ports: list[SharedResource] = []
     if target.generation < 3:
-        if engine in (Engine.vector, Engine.gpsimd) and any(view.memory is Memory.SBUF for view in views):
-            ports.append(SharedResource.SBUF_PORT)
-        if engine in (Engine.vector, Engine.scalar) and any(view.memory is Memory.PSUM for view in views):
-            ports.append(SharedResource.PSUM_PORT)
-        cycles = max([cycles, *(2 * view.free_size for view in views if _is_far_strided(view))])
-    return Cost(Queue[engine.upper()], picoseconds(cycles / ghz), picoseconds(latency), tuple(ports))
+        for port, memory in _PORTS.get(engine, ()):
+            ports += [port] * any(view.memory is memory for view in views)
+        for view in filter(_is_far_strided, views):
+            cycles = max(cycles, 2 * view.free_size)
+    return Cost(_QUEUES[engine], picoseconds(cycles / ghz), picoseconds(latency), tuple(ports))
 
 
 def _is_far_strided(view: View) -> bool:

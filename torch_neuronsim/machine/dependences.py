@@ -22,10 +22,11 @@ class Hazards(NamedTuple):
 def address_range(view: View) -> tuple[Memory | int, int, int]:
     """An address space, which is an on-chip memory or an argument's position, and bounds in bytes."""
     start, stop = view.byte_range()
-    if isinstance(view.buffer, Argument):
-        return view.buffer.position, start, stop
-    assert view.buffer.address is not None
-    return view.buffer.memory, view.buffer.address + start, view.buffer.address + stop
+    buffer = view.buffer
+    if isinstance(buffer, Argument):
+        return buffer.position, start, stop
+    assert buffer.address is not None
+    return buffer.memory, buffer.address + start, buffer.address + stop
 
 
 def overlaps_itself(instruction: Instruction) -> bool:
@@ -49,6 +50,10 @@ class _Space:
         self.readers: list[list[int]] = [[]]
 
     def segments(self, start: int, stop: int) -> range:
+        starts = self.starts
+        first = bisect.bisect_left(starts, start)
+        if starts[first : first + 2] == [start, stop]:
+            return range(first, first + 1)
         return range(self._cut(start), self._cut(stop))
 
     def _cut(self, address: int) -> int:

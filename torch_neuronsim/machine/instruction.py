@@ -102,8 +102,8 @@ class Instruction:
 
     def operands(self) -> list[tuple[Role, View]]:
         """The fields that hold tensors, the destination first."""
-        values, kind = self.__dict__, cast(type, type(self))
-        return [(role, view) for role in roles(kind) if type(view := values[role.name]) is View]
+        values, kind = self.__dict__, type(self)
+        return [(role, view) for role in roles(kind) if type(view := values[role.name]) is View]  # type: ignore[arg-type]
 
     def depends_on(self, other: Instruction | Sequence[Instruction]) -> Instruction:
         """Stay behind earlier instructions, though no memory says so."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -62,6 +63,11 @@ Span = slice
 Index = int | Span | EllipsisType
 
 
+@functools.lru_cache(maxsize=4096)
+def _free_span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return patterns.span(shape[1:], strides[1:])
+
+
 @dataclass(slots=True)
 class View:
     """A strided pattern over a buffer, counted in elements of `dtype`.
@@ -119,11 +125,15 @@ class View:
 
     def byte_range(self) -> tuple[int, int]:
         """Bounds of the bytes touched: from the argument's base, or within a partition of the tile."""
-        if isinstance(self.buffer, Argument):
+        buffer, itemsize = self.buffer, self.dtype.itemsize
+        if isinstance(buffer, Argument):
             start, length = self.offset, patterns.span(self.shape, self.strides)
         else:
-            start, length = self.offset % self.pitch, patterns.span(self.shape[1:], self.strides[1:])
-        return start * self.dtype.itemsize, (start + length) * self.dtype.itemsize
+            start, length = (
+                self.offset % (buffer.partition_bytes // itemsize),
+                _free_span(self.shape, self.strides),
+            )
+        return start * itemsize, (start + length) * itemsize
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> View:
         indices = key if isinstance(key, tuple) else (key,)

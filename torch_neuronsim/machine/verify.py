@@ -10,6 +10,8 @@ from .memory import Memory, Tile, View
 from .program import Block
 from .targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Target
 
+# Looking up the member of an enum is slow.
+_DMA, _GPSIMD = Engine.dma, Engine.gpsimd
 _MAX_FREE_AXES = 4
 _MAX_FREE_SIZE = {Memory.SBUF: 65_536, Memory.PSUM: 4096}
 
@@ -91,7 +93,7 @@ def too_many_partitions(subject: str, count: int) -> ProgramError:
 
 def _verify_operand(instruction: Instruction, role: Role, view: View, target: Target) -> None:
     tile, engine = view.buffer, instruction.engine
-    if tile.memory not in role.memories or (engine == Engine.gpsimd and tile.memory is not Memory.SBUF):
+    if tile.memory not in role.memories or (engine == _GPSIMD and tile.memory is not Memory.SBUF):
         reachable = "sbuf" if engine == Engine.gpsimd else " or ".join(role.memories)
         mover = "nisa.dma_copy" if tile.memory is Memory.HBM else "nisa.tensor_copy"
         raise ProgramError(
@@ -107,7 +109,8 @@ def _verify_operand(instruction: Instruction, role: Role, view: View, target: Ta
         if view.dtype.itemsize != tile.dtype.itemsize:
             raise ProgramError("only a plain copy can take HBM at another width; load it, and view the tile")
         return
-    count, start = view.shape[0], view.offset // view.pitch
+    count, pitch = view.shape[0], view.pitch
+    start = view.offset // pitch
     if tile.partitions > PARTITIONS:
         raise too_many_partitions(role.name, tile.partitions)
     if start + count > tile.partitions or view.offset < 0 or view.byte_range()[1] > tile.partition_bytes:
@@ -116,12 +119,12 @@ def _verify_operand(instruction: Instruction, role: Role, view: View, target: Ta
             f"{view.byte_range()[1]}, and the tile has {tile.partitions} of {tile.partition_bytes} bytes; "
             "shorten the pattern or its offset"
         )
-    if count > 1 and view.strides[0] != view.pitch:
+    if count > 1 and view.strides[0] != pitch:
         raise ProgramError(
             f"the first axis of {role.name} has stride {view.strides[0]}; it must run over consecutive "
             f"partitions, with stride {view.pitch}. Move values between them with nc_transpose or nl.broadcast_to"
         )
-    if engine == Engine.dma:
+    if engine == _DMA:
         return
     if start and not may_start_at(start, count):
         raise ProgramError(

@@ -30,13 +30,13 @@ from ..targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, QUADRANT, Target
 def _require_within_banks(dst: View, target: Target) -> None:
     banks = PSUM_BANKS if target.generation >= 4 else 1
     assert isinstance(dst.buffer, Tile)
-    start, stop = ((dst.buffer.address or 0) + end for end in dst.byte_range())
-    covered = (stop - 1) // PSUM_BANK_BYTES - start // PSUM_BANK_BYTES + 1
-    require(
-        covered <= banks,
-        f"dst covers {covered} PSUM banks with {dst.free_size} columns, and {target.name} allows {banks}; use "
-        f"at most {banks * PSUM_BANK_BYTES // dst.dtype.itemsize} columns, within one bank",
-    )
+    address, (start, stop) = dst.buffer.address or 0, dst.byte_range()
+    covered = (address + stop - 1) // PSUM_BANK_BYTES - (address + start) // PSUM_BANK_BYTES + 1
+    if covered > banks:
+        raise ProgramError(
+            f"dst covers {covered} PSUM banks with {dst.free_size} columns, and {target.name} allows {banks}; use "
+            f"at most {banks * PSUM_BANK_BYTES // dst.dtype.itemsize} columns, within one bank",
+        )
 
 
 @dataclass(eq=False, repr=False)

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -123,17 +122,9 @@ class BlockSchedule:
         self._instructions = instructions = [block.instructions[position] for position in order]
         costs, work = _costs_and_work(instructions, target)
         waits = _semaphore_waits(block, costs)
-        first: dict[Resource, dict[Queue, int]] = {}
-        last: dict[Resource, dict[Queue, int]] = {}
-        for rank, (instruction, (queue, *_)) in enumerate(zip(instructions, costs, strict=True)):
-            for memory, numbers, writes, inherits in _touched(instruction):
-                for number in numbers:
-                    last.setdefault(Resource(memory, number, writes), {})[queue] = rank
-                    # Steps of a kernel store to one argument side by side, and need not wait for each other.
-                    for by_write in (False, memory is not Memory.HBM) if writes else (True,) * inherits:
-                        first.setdefault(Resource(memory, number, by_write), {}).setdefault(queue, rank)
-        self.awaited, self.released = list(first), list(last)
-        in_sbuf = {resource.number for resource in last if resource.memory is Memory.SBUF}
+        first, last = _first_and_last_users(instructions, costs)
+        self.awaited, self.released = list(map(Resource._make, first)), list(map(Resource._make, last))
+        in_sbuf = {resource.number for resource in self.released if resource.memory is Memory.SBUF}
         self.usage = Usage(work, len(in_sbuf) * _GRANULE_BYTES[Memory.SBUF] * PARTITIONS)
         self._releasers = [tuple(users.values()) for users in last.values()]
         # The times of awaited resources follow the instructions' own in one list, so both are plain waits.
@@ -228,16 +219,31 @@ def _costs_and_work(instructions: list[Instruction], target: Target) -> tuple[li
     return costs, Work(**counts)
 
 
-def _touched(instruction: Instruction) -> Iterator[tuple[Memory, range, bool, bool]]:
-    """Each operand's granules or argument, whether it is written, and whether an earlier block filled it."""
-    for role, view in instruction.operands():
-        space, start, stop = address_range(view)
-        if isinstance(space, Memory):
-            assert isinstance(view.buffer, Tile)
-            size = _GRANULE_BYTES[space]
-            yield space, range(start // size, (stop - 1) // size + 1), role.writes, view.buffer.resident
-        else:
-            yield Memory.HBM, range(space, space + 1), role.writes, True
+# For each resource, an instruction of each queue, by its rank in issue order.
+_Users = dict[tuple[Memory, int, bool], dict[Queue, int]]
+
+
+def _first_and_last_users(instructions: list[Instruction], costs: list[Cost]) -> tuple[_Users, _Users]:
+    """Those that wait for what an earlier block did with a resource, and those that a later block waits for."""
+    first: _Users = defaultdict(dict)
+    last: _Users = defaultdict(dict)
+    for rank, (instruction, (queue, *_)) in enumerate(zip(instructions, costs, strict=True)):
+        for role, view in instruction.operands():
+            writes = role.writes
+            _, start, stop = address_range(view)
+            if isinstance(view.buffer, Tile):
+                memory, size = view.buffer.memory, _GRANULE_BYTES[view.buffer.memory]
+                numbers = range(start // size, (stop - 1) // size + 1)
+                awaited = (False, True) if writes else (True,) * view.buffer.resident
+            else:
+                memory, numbers = Memory.HBM, range(view.buffer.position, view.buffer.position + 1)
+                # Steps of a kernel store to one argument side by side, and need not wait for each other.
+                awaited = (not writes,)
+            for number in numbers:
+                last[memory, number, writes][queue] = rank
+                for by_write in awaited:
+                    first[memory, number, by_write].setdefault(queue, rank)
+    return first, last
 
 
 def _semaphore_waits(block: Block, costs: list[Cost]) -> list[list[int]]:
