@@ -3,6 +3,7 @@
 import argparse
 from typing import Any, NamedTuple
 
+from ..garbage import collected_seldom
 from ..reports.profile import Profile
 from . import console, flags, outputs
 
@@ -83,6 +84,7 @@ def _generation(arguments: argparse.Namespace, options: dict[str, Any]) -> Predi
     return Prediction(subject.format(arguments.model, name, **settings), settings | {"dtype": name}, profile)
 
 
+@collected_seldom()
 def _estimate(arguments: argparse.Namespace) -> None:
     check_flags(arguments)
     with console.progress(arguments.model) as begin:

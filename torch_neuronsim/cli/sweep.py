@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..garbage import collected_seldom
 from ..reports.formats import duration, size
 from ..reports.summary_text import host_ops_notice
 from ..reports.tables import table
@@ -37,6 +38,7 @@ def register(subcommands: flags.Subcommands) -> None:
     flags.add_formats(parser, "json", "csv")
 
 
+@collected_seldom()
 def _sweep(arguments: argparse.Namespace) -> None:
     estimate.check_flags(arguments)
     given = {name: getattr(arguments, name) or [[None]] for name in flags.SETTINGS}

@@ -14,6 +14,7 @@ from ..frontend.estimate.depth import Traced, at_full_depth
 from ..frontend.estimate.layers import Layer, copy_without
 from ..frontend.estimate.replica import Replicator
 from ..frontend.estimate.survey import Seam
+from ..garbage import collected_seldom
 from ..machine.targets import PARTITIONS
 from ..parallel import NxDParallelState
 from ..reports.profile import Profile
@@ -24,7 +25,15 @@ from .bucket_sets import bucket_sets
 from .config import DecoderInferenceConfig, NeuronConfig, for_transformers, load_pretrained_config
 from .decoder import Decoder
 
+_LIMITS = {
+    "tp_degree": (4096, "ranks"),
+    "batch_size": (65_536, "sequences in a batch"),
+    "prompt_length": (1 << 24, "tokens in a prompt"),
+    "new_tokens": (131_072, "new tokens"),
+}
 
+
+@collected_seldom()
 def estimate_generation(
     config: Any,
     *,
@@ -43,6 +52,9 @@ def estimate_generation(
     """
     if min(prompt_length, new_tokens) < 1:
         raise ValueError(f"The prompt has {prompt_length} tokens, and {new_tokens} are new. Give 1 or more.")
+    _refuse_absurd(
+        batch_size=batch_size, prompt_length=prompt_length, new_tokens=new_tokens, tp_degree=tp_degree
+    )
     chip = {name: x for name in ("target", "logical_nc_config") if (x := neuron_options.pop(name, None))}
     if twice := chip.keys() & (options or {}).keys():
         raise ValueError(f"{min(twice)} is given both as a keyword and in options. Give it once.")
@@ -72,6 +84,14 @@ def estimate_generation(
         "kv_cache_bytes": cache_bytes,
     }
     return profile_of([*prefill, *decode * (new_tokens - 1), events.Annotation(figures)])
+
+
+def _refuse_absurd(**given: int) -> None:
+    for name, (most, unit) in _LIMITS.items():
+        if given[name] > most:
+            raise ValueError(
+                f"An estimate of generation takes at most {most:,} {unit}, and not {given[name]:,}. Give fewer."
+            )
 
 
 def _dry_runs(

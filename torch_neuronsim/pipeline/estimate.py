@@ -11,6 +11,7 @@ from .. import _torch
 from ..distributed.timeline import Compute
 from ..frontend.estimate.dry_run import fake_mode
 from ..frontend.estimate.replica import Replicator, without_values
+from ..garbage import collected_seldom
 from ..parallel import as_rank, core
 from ..parallel.stepping import step_on_core
 from ..reports.profile import Profile
@@ -29,6 +30,7 @@ OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 _DISTINCT_MICROBATCHES = 2
 
 
+@collected_seldom()
 def estimate_step(
     model: nn.Module | Callable[[], nn.Module],
     inputs: Mapping[str, Tensor],

@@ -109,8 +109,7 @@ class NxDPPModel(LocalParts):
             leaves = leaf_module_cls, autowrap_functions, autowrap_modules, autowrap_obj_methods
             self.trace(None, None, input_names, *leaves, tracer_cls)
         if pipeline_cuts is not None:
-            for cut in pipeline_cuts:
-                self.cut_pipeline_stage(cut)
+            self._cut_after(pipeline_cuts)
             self.partition()
 
     @property
@@ -167,12 +166,15 @@ class NxDPPModel(LocalParts):
 
     def cut_pipeline_stage(self, cut_point: str) -> None:
         """End a stage after the module of this name."""
+        self._cut_after([cut_point])
+
+    def _cut_after(self, cuts: Sequence[str]) -> None:
         if self._tracing is None or self._rank is not None:
             raise AssertionError("Call cut_pipeline_stage() after trace() and before partition()")
-        if cut_point in self.pipeline_cuts:
-            raise AssertionError(f"The cut {cut_point!r} is given twice")
-        splitting.nodes_by_stage(self._tracing.trace([cut_point]), [cut_point])
-        self.pipeline_cuts.append(cut_point)
+        if twice := [cut for n, cut in enumerate(cuts) if cut in (*self.pipeline_cuts, *cuts[:n])]:
+            raise AssertionError(f"The cut {twice[0]!r} is given twice")
+        splitting.nodes_by_stage(self._tracing.trace(cuts), cuts)
+        self.pipeline_cuts += cuts
 
     def partition(self) -> None:
         """Keep this rank's stages, and give them storage if they have none."""

@@ -259,7 +259,21 @@ class _DeepRegion:
                 names[buffer] = depth.new_name(home, (key, self._region.tensors[buffer].layout))
         for buffer, place in uses:
             self._share_if_far(buffer, names[buffer].home, place)
+        self._check_sharing(uses, allocations)
         return names
+
+    def _check_sharing(
+        self, uses: Sequence[tuple[int, int | None]], allocations: Mapping[int, Allocation]
+    ) -> None:
+        """What one layer alone reads is its own, even if it was made far off, in a kernel for all layers."""
+        readers: dict[int | Allocation, set[int | None]] = defaultdict(set)
+        filled = set(self._region.inputs)
+        for buffer, place in uses:
+            if buffer in filled:
+                readers[allocations.get(buffer, buffer)].add(place)
+            filled.add(buffer)
+        for used in self._shared.intersection(readers):
+            _require(len(readers[used]) > 1 or not self._depth.is_repeated(*readers[used]))
 
     def _share_if_far(self, used: int | Allocation, home: int | None, place: int | None) -> None:
         if _is_far(home, place):

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ... import _torch
 from ...compiler.plan import Role
+from ...garbage import collected_seldom
 from ...pytree import tensors_in
 from ...runtime import events, hbm
 from ..dynamo import recompiles
@@ -30,7 +31,7 @@ def dry_run(
 
     Unless `every_layer` is traced, the log's plans may be those of a few, though its programs have them all.
     """
-    with checked_call(model, args, kwargs, options) as call:
+    with collected_seldom(), checked_call(model, args, kwargs, options) as call:
 
         def run_whole(replicator: Replicator) -> list[events.Event]:
             return _run(train, call.copied(replicator), replicator)
