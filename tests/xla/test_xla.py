@@ -63,8 +63,8 @@ def data_parallel_script(xm, pl):
     optimizer = train(model, pl.MpDeviceLoader(batches(slice(rank, None, 2)), device), step, "xla")
     assert_close(model.state_dict(), want.state_dict())
     assert ended == list(range(10))
-    # Forward, backward, the mean, and the update with and without momentum, whatever the rate.
-    assert torch_neuronsim.stats()["graphs_compiled"] - before == 5
+    # Forward and backward; then for each shape the mean, and the update with and without momentum, whatever the rate.
+    assert torch_neuronsim.stats()["graphs_compiled"] - before == 2 + 4 * 3
     assert runs_on_core(optimizer.step) and runs_on_core(lambda: model[0](torch.ones(8)))
     assert not runs_on_core(lambda: model.cpu()(torch.ones(8)))
 

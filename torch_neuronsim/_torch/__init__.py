@@ -103,6 +103,25 @@ def fakes_like(fake: FakeTensor) -> Callable[[], FakeTensor]:
     return functools.partial(FakeTensor, fake.fake_mode, meta, fake.fake_device)
 
 
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Inside, `torch.compiler.is_compiling()` is true, as it is while Dynamo compiles."""
+    with compile_lock:
+        before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+        try:
+            yield
+        finally:
+            torch.compiler._is_compiling_flag = before
+
+
+def as_parameter(fresh: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """`Parameter` would detach a fake tensor before it marked it, which costs more than making one."""
+    if not isinstance(fresh, FakeTensor):
+        return torch.nn.Parameter(fresh, requires_grad)
+    fresh._is_param = True  # type: ignore[attr-defined]
+    return fresh.requires_grad_(requires_grad)
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._torch import FakeTensor, tree_leaves
+from ..._torch import FakeTensor, as_parameter, tree_leaves
 from ..._torch.compiled import is_known_by_identity, without_compile
 
 # Objects of these packages hold no state of a model, but for those of `_STATEFUL`.
@@ -133,7 +133,7 @@ class Replicator:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and torch.nn.parameter.is_lazy(tensor):
             return copy.deepcopy(tensor)
-        wrap = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
+        wrap = as_parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
         twin = self._record(tensor, wrap(self._make(tensor), tensor.requires_grad))
         if tensor.is_leaf:
             twin.grad = self(tensor.grad)

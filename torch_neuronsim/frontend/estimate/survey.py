@@ -69,7 +69,7 @@ def survey(run: Callable[[], object], layers: Collection[nn.Module], weights: Co
     for layer in layers:
         layer.register_forward_pre_hook(lambda x, _: recorder.segments.append(_Segment(x)), prepend=True)
         layer.register_forward_hook(leave)
-    with recorder:
+    with _torch.as_if_compiling(), recorder:
         outputs = run()
     seams = _seams(recorder.segments, forms, weights)
     del outputs
