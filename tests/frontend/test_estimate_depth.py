@@ -205,8 +205,8 @@ def test_models_of_transformers(name, train):
         model = t.T5EncoderModel(t.T5Config(d_model=64, d_ff=96, num_layers=7, num_heads=2, vocab_size=100))
         inputs = {"input_ids": IDS}
     else:
-        kinds = (["sliding_attention"] * 4 + ["full_attention"]) * 4
-        fields = DECODER | {"num_hidden_layers": 20, "layer_types": kinds, "sliding_window": 4}
+        kinds = (["sliding_attention"] * 2 + ["full_attention"]) * 5
+        fields = DECODER | {"num_hidden_layers": 15, "layer_types": kinds, "sliding_window": 4}
         model = t.Gemma3ForCausalLM(t.Gemma3TextConfig(**fields))
     # The gradient of T5's position bias is one kernel over all layers.
     assert is_spared(model.train(train), (), inputs, train) or (name, train) == ("t5", True)

@@ -69,6 +69,12 @@ def test_an_estimate_equals_that_of_tracing_every_layer(monkeypatch, layers, set
     assert deepened["kv_cache_bytes"] == deepened["hbm_bytes"]["state"]
 
 
+@pytest.mark.parametrize("name", ["tp_degree", "new_tokens", "prompt_length", "batch_size"])
+def test_an_absurd_request_is_refused(name):
+    with pytest.raises(ValueError, match=r"1,000,000,000.*Give fewer"):
+        estimate_generation(config(), **{name: 10**9})
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 def test_a_larger_collective_is_never_faster(target):
     instances = 2 if target.network_bytes_per_ns else 1

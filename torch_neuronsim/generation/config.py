@@ -31,6 +31,7 @@ _CHOICES = {
     "quantization_dtype": tuple(LEVEL_DTYPES),
     "quantization_type": ("per_tensor_symmetric", "per_channel_symmetric"),
 }
+_MOST_RANKS = 4096
 _COUNTS = ("tp_degree", "batch_size", "ctx_batch_size", "tkg_batch_size", "seq_len", "max_context_length")
 
 _log = logging.getLogger(__name__)
@@ -132,6 +133,10 @@ class NeuronConfig:
         for name in _COUNTS:
             if type(count := getattr(self, name)) is not int or count < 1:
                 raise ValueError(f"{name} is {count!r}. Give a whole number of 1 or more.")
+        if self.tp_degree > _MOST_RANKS:
+            raise ValueError(
+                f"tp_degree is {self.tp_degree:,}, and the limit is {_MOST_RANKS:,} ranks. Give fewer."
+            )
         for name, choices in _CHOICES.items():
             if (choice := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} cannot be {choice!r}. {suggest(choice, choices)}")

@@ -26,7 +26,6 @@ from .config import DecoderInferenceConfig, NeuronConfig, for_transformers, load
 from .decoder import Decoder
 
 _LIMITS = {
-    "tp_degree": (4096, "ranks"),
     "batch_size": (65_536, "sequences in a batch"),
     "prompt_length": (1 << 24, "tokens in a prompt"),
     "new_tokens": (131_072, "new tokens"),
@@ -52,9 +51,7 @@ def estimate_generation(
     """
     if min(prompt_length, new_tokens) < 1:
         raise ValueError(f"The prompt has {prompt_length} tokens, and {new_tokens} are new. Give 1 or more.")
-    _refuse_absurd(
-        batch_size=batch_size, prompt_length=prompt_length, new_tokens=new_tokens, tp_degree=tp_degree
-    )
+    _refuse_absurd(batch_size=batch_size, prompt_length=prompt_length, new_tokens=new_tokens)
     chip = {name: x for name in ("target", "logical_nc_config") if (x := neuron_options.pop(name, None))}
     if twice := chip.keys() & (options or {}).keys():
         raise ValueError(f"{min(twice)} is given both as a keyword and in options. Give it once.")

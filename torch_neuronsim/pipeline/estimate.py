@@ -28,6 +28,7 @@ OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 # The first backward makes the gradients, and every later one adds to them as the second does.
 _DISTINCT_MICROBATCHES = 2
+_MOST_MICROBATCHES = 16_384
 
 
 @collected_seldom()
@@ -51,6 +52,10 @@ def estimate_step(
     sizes = tensor_parallel_size, pipeline_parallel_size, data_parallel_size
     if min(sizes) < 1:
         raise ValueError(f"The tensor, pipeline and data-parallel sizes must be 1 or more, not {sizes}")
+    if (microbatches := pipeline_config.get("num_microbatches", 1)) > _MOST_MICROBATCHES:
+        raise ValueError(
+            f"num_microbatches is {microbatches:,}, and the limit is {_MOST_MICROBATCHES:,}. Give fewer."
+        )
     if not isinstance(inputs, Mapping):
         raise TypeError(
             f"inputs is a dict from the names of forward()'s arguments to tensors, not a {type(inputs).__name__}"

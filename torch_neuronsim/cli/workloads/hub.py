@@ -22,6 +22,7 @@ TOKENS = 128
 
 _AUDIO_SAMPLES = 16_000
 _IMAGE_SIDE = 224
+_MOST_LAYERS = 4096
 _LARGEST_CONFIG = 16 << 20
 _SAMPLE_TEXT = (
     "The harbour was quiet when the first boats came in. By noon, 14 of them had unloaded their catch, and "
@@ -61,6 +62,11 @@ def load(name: str, request: Request, architecture: str | None, text: str | None
 @functools.cache
 def load_config(name: str) -> Any:
     config = _config_of(name)
+    layers = getattr(config.get_text_config(), "num_hidden_layers", None)
+    if isinstance(layers, int) and layers > _MOST_LAYERS:
+        raise ValueError(
+            f"The config of {name} has {layers:,} layers, and the limit is {_MOST_LAYERS:,}. Give fewer."
+        )
     # MLX and older releases of llm-compressor have keys of their own.
     for key in ("quantization_config", "quantization", "compression_config"):
         if any(getattr(part, key, None) for part in (config, config.get_text_config())):
