@@ -3,8 +3,6 @@
 update(a); update(b); update(c)   ->   one start of the core, with the launches of all three
 """
 
-import dataclasses
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple
 from .._torch.graph_breaks import EagerOpObserver
 from ..compiler.context import Place
 from ..compiler.dump import Dump
-from ..compiler.plan import LaunchSpec, Plan, Region
+from ..compiler.plan import LaunchSpec, Plan, Region, TensorSpec
 from ..compiler.sizes import Bindings
 from ..compiler.toolchain import Toolchain
 from ..lru import LRUCache
@@ -56,9 +54,9 @@ def defer(
     plan: Plan, region: Region, slots: dict[int, Any], toolchain: Toolchain, dump: Dump, dry: bool
 ) -> bool:
     """Whether the region has joined a batch. It may if one is open, and nothing in its plan waits for it."""
-    if (batch := _batch.get()) is None or region is not plan.steps[-1] or region.outputs or plan.symbols:
+    if (batch := _batch.get()) is None or region is not plan.steps[-1] or region.outputs or region.symbols:
         return False
-    if region.place is not Place.DEVICE or not all(isinstance(each, LaunchSpec) for each in region.launches):
+    if region.place is not Place.DEVICE or not all(isinstance(each, LaunchSpec) for each in region.body):
         return False
     specs = (region.tensors[buffer] for buffer in region.inputs)
     batch.append(
@@ -69,16 +67,13 @@ def defer(
 
 def _joined(regions: Sequence[Region]) -> Region:
     """Its inputs are in the first slots."""
-    whole = dataclasses.replace(regions[0], tensors=[], launches=[], inputs=[], outputs=[])
-    slots = itertools.count()
+    tensors, launches, inputs = list[TensorSpec](), list[LaunchSpec](), list[int]()
     for region in regions:
-        first, own = len(whole.tensors), {buffer: next(slots) for buffer in region.inputs}
-        whole.tensors += [
-            spec._replace(slot=own.get(n), recipe=None) for n, spec in enumerate(region.tensors)
-        ]
-        whole.inputs += [first + buffer for buffer in region.inputs]
-        whole.launches += [
+        first, slots = len(tensors), {buffer: n for n, buffer in enumerate(region.inputs, len(inputs))}
+        tensors += [spec._replace(slot=slots.get(n), recipe=None) for n, spec in enumerate(region.tensors)]
+        inputs += [first + buffer for buffer in region.inputs]
+        launches += [
             launch._replace(tensors=tuple((first + buffer, layout) for buffer, layout in launch.tensors))
             for launch in region.launches
         ]
-    return whole
+    return Region(Place.DEVICE, tensors, launches, inputs, [])

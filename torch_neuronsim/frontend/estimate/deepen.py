@@ -190,7 +190,7 @@ class _DeepRegion:
     """A region with all layers, as `whole`. By its buffers, `originals` has those of the traced region."""
 
     def __init__(self, depth: Deepener, region: Region, allocations: Mapping[int, Allocation]) -> None:
-        _require(all(isinstance(launch, LaunchSpec) for launch in region.launches))
+        _require(all(isinstance(launch, LaunchSpec) for launch in region.body))
         self._depth, self._region = depth, region
         self._locate = functools.cache(depth.locate)
         self.inputs = {allocations[buffer] for buffer in region.inputs}
@@ -218,7 +218,7 @@ class _DeepRegion:
         self.whole = dataclasses.replace(
             region,
             tensors=[region.tensors[buffer] for buffer in self.originals],
-            launches=launches,
+            body=launches,
             inputs=[n for n, buffer in enumerate(self.originals) if buffer in inputs],
             outputs=[n for n, buffer in enumerate(self.originals) if buffer in outputs],
         )
