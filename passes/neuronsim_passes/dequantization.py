@@ -16,7 +16,8 @@ import torch
 from torch.fx import Node
 
 from torch_neuronsim.compiler import graph
-from torch_neuronsim.compiler.sizes import symbols_in
+from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.sizes import hint_of, symbols_in
 from torch_neuronsim.machine import patterns
 from torch_neuronsim.machine.dtypes import FLOAT8
 from torch_neuronsim.machine.patterns import Dims
@@ -42,7 +43,7 @@ class Access(NamedTuple):
 
 
 class Dequantized(NamedTuple):
-    """(levels + shift - zero) * scale + offset. The addresses of levels with 4 `bits` count nibbles."""
+    """((levels + shift - zero) * scale + offset) * factor. The addresses of levels with 4 `bits` count nibbles."""
 
     levels: Access
     signed: bool
@@ -51,6 +52,9 @@ class Dequantized(NamedTuple):
     zero: Access | None = None
     scale: Access | None = None
     offset: Access | None = None
+    factor: float = 1
+    # Whether it divides by the scale.
+    divides: bool = False
 
     @property
     def coefficients(self) -> dict[str, Access]:
@@ -58,7 +62,8 @@ class Dequantized(NamedTuple):
 
     @property
     def is_bare(self) -> bool:
-        return not self.shift and not self.coefficients and graph.value(self.levels.base).dtype not in FLOAT8
+        is_integer = graph.value(self.levels.base).dtype not in FLOAT8
+        return is_integer and not self.shift and not self.coefficients and self.factor == 1
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -93,10 +98,24 @@ def dequantized(node: Node, unpacks: bool) -> Dequantized:
     return _read(node, _shape(node), lambda base: _computed(base, unpacks))
 
 
+def fix_sizes(node: Node, found: Dequantized, context: Context) -> None:
+    """Guard the sizes that `found` was worked out for."""
+    bases, pending = {each.base for each in (found.levels, *found.coefficients.values())}, [node]
+    for each in pending:
+        for size in (*graph.value(each).shape, *graph.value(each).stride()):
+            require(context.guard(size == hint_of(size), "a quantised weight is read as it is stored"))
+        sources = () if each in bases else filter(graph.is_tensor, each.all_input_nodes)
+        pending += [source for source in sources if source not in pending]
+    for each in node.graph.nodes:
+        each.meta.pop("neuronsim_layout", None)
+
+
 def _layout(node: Node) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    shape, strides, offset = graph.layout(node)
-    require(not symbols_in((*shape, *strides, offset)) and 0 not in shape)
-    return tuple(map(int, shape)), tuple(map(int, strides)), int(offset)
+    """In the call being compiled. See `fix_sizes`."""
+    tensor, offset = graph.value(node), graph.layout(node).offset
+    shape, strides = (tuple(hint_of(n) or 0 for n in each) for each in (tensor.shape, tensor.stride()))
+    require(all(shape) and None not in map(hint_of, tensor.stride()) and not symbols_in([offset]))
+    return shape, strides, int(offset)
 
 
 def _shape(node: Node) -> tuple[int, ...]:
@@ -159,9 +178,9 @@ def _computed(node: Node, unpacks: bool) -> Dequantized:
         if dtype.itemsize == 1 and found.bits == 8 and found.is_bare:
             return found._replace(signed=dtype.is_signed)
         return _held(found, dtype)
-    if packet in (aten.add, aten.sub, aten.mul):
-        require(node.kwargs.get("alpha", 1) == 1 and len(node.args) == 2)
-        for x, y in [node.args, node.args[::-1]][: 1 if packet is aten.sub else 2]:
+    if packet in (aten.add, aten.sub, aten.mul, aten.div):
+        require(not node.kwargs and len(node.args) == 2)
+        for x, y in [node.args, node.args[::-1]][: 2 if packet in (aten.add, aten.mul) else 1]:
             if isinstance(x, Node) and graph.is_tensor(x) and _shape(x) == shape:
                 try:
                     return _held(_combined(_held(read(x), dtype), packet, y, shape), dtype)
@@ -197,7 +216,7 @@ def _held(found: Dequantized, dtype: torch.dtype) -> Dequantized:
     """The same, if the dtype holds its values without wrapping or truncating."""
     if not dtype.is_floating_point:
         require(graph.value(found.levels.base).dtype not in FLOAT8 and isinstance(found.shift, int))
-        require(not (found.scale or found.offset))
+        require(not (found.scale or found.offset) and found.factor == 1)
         least, most = found.bounds
         if found.zero:
             zero = graph.value(found.zero.base).dtype
@@ -207,8 +226,13 @@ def _held(found: Dequantized, dtype: torch.dtype) -> Dequantized:
 
 
 def _combined(found: Dequantized, op: Any, other: Any, shape: tuple[int, ...]) -> Dequantized:
+    scales = op in (aten.mul, aten.div)
+    require(scales or found.factor == 1)
+    if isinstance(other, int | float) and scales:
+        require(other and math.isfinite(other))
+        return found._replace(factor=found.factor * other if op is aten.mul else found.factor / other)
     if isinstance(other, int | float):
-        require(op is not aten.mul and not found.coefficients and abs(other) <= 128 and other % 1 == 0)
+        require(not found.coefficients and abs(other) <= 128 and other % 1 == 0)
         return found._replace(
             shift=(operator.add if op is aten.add else operator.sub)(found.shift, int(other))
         )
@@ -218,7 +242,7 @@ def _combined(found: Dequantized, op: Any, other: Any, shape: tuple[int, ...]) -
         require(found.scale and not found.offset)
         return found._replace(offset=access)
     require(not (found.scale or found.offset or (op is aten.sub and found.zero)))
-    return found._replace(zero=access) if op is aten.sub else found._replace(scale=access)
+    return found._replace(scale=access, divides=op is aten.div) if scales else found._replace(zero=access)
 
 
 def _halves(node: Node) -> tuple[Node, Node, int]:

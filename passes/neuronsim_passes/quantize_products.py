@@ -8,7 +8,7 @@ On a chip whose e4m3 ends at 240, it also has each float8_e4m3fn operand checked
 import contextlib
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,12 +17,13 @@ from torch.fx import GraphModule, Node
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.quantization import SMALLEST_GROUP, Nibbles, exceeds_e4m3, quantized_mm
+from torch_neuronsim.compiler.sizes import hint_of
 from torch_neuronsim.compiler.strides import memory_order
 from torch_neuronsim.compiler.symbols import symbol_sources
 from torch_neuronsim.machine import patterns
 from torch_neuronsim.machine.patterns import Dims
 
-from .dequantization import Access, Dequantized, NoMatch, cut, dequantized, is_quantized, require
+from .dequantization import Access, Dequantized, NoMatch, cut, dequantized, fix_sizes, is_quantized, require
 from .inlining import inline
 from .support import is_forced_to_host, unsupported_operands, unsupported_tensor
 
@@ -41,7 +42,7 @@ def quantize_products(module: GraphModule, context: Context) -> None:
         if is_float and not unsupported_operands(node, known) and not _is_kept_on_host(node, context):
             for unpacks in (True, False):
                 with contextlib.suppress(NoMatch):
-                    weight = dequantized(node.args[-1], unpacks)
+                    weight = dequantized(cast(Node, node.args[-1]), unpacks)
                     _rewrite(node, weight, context)
                     break
     module.graph.eliminate_dead_code()
@@ -56,8 +57,8 @@ def _is_kept_on_host(node: Node, context: Context) -> bool:
 
 
 def _rewrite(node: Node, weight: Dequantized, context: Context) -> None:
-    *bias, x, matrix = node.args
-    depth, columns = map(int, graph.layout(matrix).shape)  # type: ignore[arg-type]
+    *bias, x, matrix = cast(list[Node], node.args)
+    depth, columns = (hint_of(size) or 0 for size in graph.value(matrix).shape)
     levels, nibbles = _as_bytes(weight, columns)
     accesses = [levels, *weight.coefficients.values()]
     require(not any(unsupported_tensor(graph.value(each.base)) for each in accesses))
@@ -66,16 +67,19 @@ def _rewrite(node: Node, weight: Dequantized, context: Context) -> None:
     if nibbles and nibbles.axis == 0:
         require(group % (2 * nibbles.distance) == 0 or nibbles.distance % group == 0)
     by_group = {name: _by_group(each, columns, group) for name, each in weight.coefficients.items()}
-    factors = {name: node.kwargs.get(name, 1) for name in ("alpha", "beta")}
-    require(all(isinstance(each, int | float) for each in factors.values()))
+    alpha, beta = (cast(float, node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+    require(isinstance(alpha, int | float) and isinstance(beta, int | float))
+    fix_sizes(matrix, weight, context)
 
     def product(x: Tensor, bases: list[Tensor], bias: list[Tensor]) -> Tensor:
         pairs = zip(by_group.items(), bases[1:], strict=True)
         coefficients = {name: _strided(base, each).reshape(columns, -1) for (name, each), base in pairs}
+        if weight.divides:
+            coefficients["scale"] = coefficients["scale"].float().reciprocal()
         total = _multiply(x, _strided(bases[0], levels), coefficients, weight.shift, nibbles)
-        total = total if factors["alpha"] == 1 else total * factors["alpha"]
-        if bias and factors["beta"] != 0:
-            total = total + (bias[0] if factors["beta"] == 1 else bias[0].float() * factors["beta"])
+        total = total if alpha * weight.factor == 1 else total * (alpha * weight.factor)
+        if bias and beta != 0:
+            total = total + (bias[0] if beta == 1 else bias[0].float() * beta)
         return total.to(x.dtype)
 
     node.replace_all_uses_with(inline(node, context, product, x, [each.base for each in accesses], bias))

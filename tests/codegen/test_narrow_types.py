@@ -99,6 +99,7 @@ WEIGHTS = {
     "int8 by channel": ((160, 384), 1, lambda b, s, z: b.view(torch.int8).float() * s),
     "uint8 with zero points": ((160, 384), 1, lambda b, s, z: (b.int() - z) * s),
     "int8 by group": ((160, 384), 4, lambda b, s, z: b.float() * repeated(s) + repeated(z)),
+    "divided": ((160, 384), 1, lambda b, s, z: (b.float() - 128) / (1 + s) * 0.01),
     "neighbours": ((160, 192), 12, lambda b, s, z: by_group(interleaved(b), s, z)),
     "assigned": ((160, 192), 1, lambda b, s, z: (assigned(b).to(torch.int8) - 8) * s),
     "halves": ((160, 192), 6, lambda b, s, z: by_group(torch.cat([b >> 4, b & 15], 1), s, z)),
@@ -144,6 +145,33 @@ def test_pytorchs_quantised_products(target, rows):
     packed = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (80, 128), dtype=torch.int32), 1)
     args = random_bytes(80, 128, dtype=torch.int8), torch.rand(80) / 20, packed, torch.randn(4, 80, 2)
     check(products, torch.randn(rows, 128), *args, target=target, **CLOSE)
+
+
+def test_a_weight_of_symbolic_size_is_read_as_stored():
+    def linear(x, packed, scale):
+        return F.linear(x, interleaved(packed) * scale)
+
+    compiled = on_device(linear, dynamic=True)
+    for rows, outputs in ((2, 96), (3, 96), (3, 200)):
+        x, packed, scale = torch.randn(rows, 256), random_bytes(outputs, 128), torch.rand(outputs, 1)
+        with torch_neuronsim.profile() as profile:
+            assert_same(compiled(x, packed, scale), linear(x, packed, scale), **CLOSE)
+        assert profile.summary()["hbm_read_bytes"] < 1.5 * packed.nbytes + 2 * x.nbytes
+
+
+@pytest.mark.parametrize("target", ["trn2", "trn3"])
+def test_a_large_fp8_product_takes_about_half_of_bfloat16s_time(target):
+    def seconds(fn, dtype, **options):
+        args = (torch.empty(4096, 4096, dtype=dtype, device="meta") for _ in range(2))
+        report = torch_neuronsim.estimate(fn, tuple(args), options={"target": target, **options})
+        return report.summary()["device_time_s"]
+
+    def scaled(a, b):
+        return torch._scaled_mm(a, b, torch.ones(()), torch.ones(()), out_dtype=torch.bfloat16)
+
+    wide = seconds(F.linear, torch.bfloat16)
+    assert seconds(lambda a, b: scaled(a, b.t()), E4M3) < 0.65 * wide
+    assert seconds(torch.mm, torch.float32, auto_cast="matmult", auto_cast_type="fp8_e4m3") < 0.65 * wide
 
 
 def test_int_mm_is_exact_past_float32():
