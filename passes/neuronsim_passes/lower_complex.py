@@ -20,7 +20,7 @@ from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.primitives import complex_mul
 from torch_neuronsim.compiler.strides import copy_in_order, memory_order, significant_strides
 
-from .inlining import inline
+from .rewriting import inline
 from .support import is_forced_to_host, unsupported_tensor
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -140,7 +140,7 @@ class _Lowerer:
         if graph.is_size_query(node):
             if node.target is aten.sym_size.int and graph.first_input(node) in self._pairs:
                 source, axis = graph.first_input(node), node.args[1]
-                node.args = (self._pairs[source], axis % graph.value(source).dim())  # type: ignore[operator]
+                node.args = (self._pairs[source], axis % graph.value(source).dim())
         elif graph.is_item(node):
             if graph.first_input(node) in self._pairs:
                 self._pairs[node] = self._pairs[graph.first_input(node)][node.args[1]]
@@ -166,7 +166,8 @@ class _Lowerer:
             return False
         if packet in (*_PROMOTING, aten.sum) and not _is_complex(node):
             return False
-        if packet in (aten.cat, aten.stack) and not all(map(_is_complex, node.all_input_nodes)):
+        is_mixed = not all(map(_is_complex, filter(graph.is_tensor, node.all_input_nodes)))
+        if is_mixed and packet in (aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter, aten.sum):
             return False
         for each in (node, *node.all_input_nodes):
             for x in graph.tensors_of(each):

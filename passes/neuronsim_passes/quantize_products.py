@@ -19,13 +19,12 @@ from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.quantization import SMALLEST_GROUP, Nibbles, exceeds_e4m3, quantized_mm
 from torch_neuronsim.compiler.sizes import hint_of
 from torch_neuronsim.compiler.strides import memory_order
-from torch_neuronsim.compiler.symbols import symbol_sources
 from torch_neuronsim.machine import patterns
 from torch_neuronsim.machine.patterns import Dims
 
 from .dequantization import Access, Dequantized, NoMatch, cut, dequantized, fix_sizes, is_quantized, require
-from .inlining import inline
-from .support import is_forced_to_host, unsupported_operands, unsupported_tensor
+from .rewriting import inline, may_rewrite
+from .support import unsupported_tensor
 
 aten = torch.ops.aten
 
@@ -36,10 +35,10 @@ _FURTHEST_PAIR = 64
 def quantize_products(module: GraphModule, context: Context) -> None:
     if not any(is_quantized(x) for node in module.graph.nodes for x in graph.tensors_of(node)):
         return
-    known = symbol_sources(module.graph).keys()
+    is_kept_on_host = any(map(context.options.sends_to_host, ("aten::linear", "aten::matmul")))
     for node in [node for node in module.graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
         is_float = graph.value(node).is_floating_point() and not graph.is_empty(graph.value(node))
-        if is_float and not unsupported_operands(node, known) and not _is_kept_on_host(node, context):
+        if is_float and may_rewrite(node, context) and not is_kept_on_host:
             for unpacks in (True, False):
                 with contextlib.suppress(NoMatch):
                     weight = dequantized(cast(Node, node.args[-1]), unpacks)
@@ -48,12 +47,6 @@ def quantize_products(module: GraphModule, context: Context) -> None:
     module.graph.eliminate_dead_code()
     if context.target.generation < 4:
         _check_ranges(module, context)
-
-
-def _is_kept_on_host(node: Node, context: Context) -> bool:
-    return is_forced_to_host(node, context) or any(
-        context.options.sends_to_host(f"aten::{name}") for name in ("linear", "matmul")
-    )
 
 
 def _rewrite(node: Node, weight: Dequantized, context: Context) -> None:

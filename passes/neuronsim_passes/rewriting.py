@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
-from torch_neuronsim.compiler.retrace import retrace
+from torch_neuronsim.compiler.retrace import arguments_from, splice, trace
 from torch_neuronsim.compiler.symbols import symbol_sources
 
 from .support import is_forced_to_host, unsupported_operands
@@ -25,8 +26,23 @@ def replace_with_call(
     module: GraphModule, context: Context, old: Node, function: Callable[..., Tensor], *args: Any
 ) -> None:
     """Give the node's users the ATen ops of `function(*args)` instead."""
-    with module.graph.inserting_before(old):
-        new = module.graph.call_function(function, args)
-    new.meta = {key: item for key, item in old.meta.items() if key != "neuronsim_layout"}
-    old.replace_all_uses_with(new)
-    retrace(module, new, context.fake_mode, context.toolchain.tracing_decompositions)
+    old.replace_all_uses_with(inline(old, context, function, *args))
+
+
+def inline(before: Node, context: Context, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Put the function's ATen ops ahead of a node, whose line they share, and return the node of its result."""
+    with before.graph.inserting_before(before):
+        call = before.graph.create_node("call_function", function, args, kwargs, name="inlined")
+    call.meta = {name: item for name, item in before.meta.items() if name not in ("val", "neuronsim_layout")}
+
+    def apply(*values: Any) -> Any:
+        given, named = arguments_from(call, values)
+        return function(*given, **named)
+
+    values = list(map(graph.value, call.all_input_nodes))
+    traced = trace(apply, values, context.fake_mode, context.toolchain.tracing_decompositions)
+    module = before.graph.owning_module
+    assert module is not None
+    result, _ = splice(module, call, traced, context.fake_mode)
+    before.graph.erase_node(call)
+    return result

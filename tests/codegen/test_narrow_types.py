@@ -174,6 +174,22 @@ def test_a_large_fp8_product_takes_about_half_of_bfloat16s_time(target):
     assert seconds(torch.mm, torch.float32, auto_cast="matmult", auto_cast_type="fp8_e4m3") < 0.65 * wide
 
 
+def test_one_rows_time_follows_the_stored_bytes():
+    class Linear(nn.Module):
+        def __init__(self, columns, dtype, widen):
+            super().__init__()
+            self.weight, self.widen = nn.Buffer(torch.empty(8192, columns, dtype=dtype, device="meta")), widen
+
+        def forward(self, x):
+            return F.linear(x, self.widen(self.weight).to(x.dtype))
+
+    x = torch.empty(1, 4096, dtype=torch.bfloat16)
+    layers = (4096, x.dtype, torch.detach), (4096, torch.int8, torch.detach), (2048, torch.uint8, interleaved)
+    wide, byte, nibble = (torch_neuronsim.estimate(Linear(*each), (x,)).summary() for each in layers)
+    assert [each["hbm_bytes"]["weights"] >> 24 for each in (wide, byte, nibble)] == [4, 2, 1]
+    assert nibble["device_time_s"] < byte["device_time_s"] < 0.65 * wide["device_time_s"]
+
+
 def test_int_mm_is_exact_past_float32():
     a, b = random_bytes(17, 2056, dtype=torch.int8) | 96, random_bytes(2056, 8, dtype=torch.int8) | 96
     check(torch._int_mm, a & 127, b & 127)

@@ -15,6 +15,9 @@ from .float8 import from_float8, on_chip
 from .matrix import Matrix, folded_tile
 from .transpose import LANES, transpose_to_folded
 
+# So few lanes take longer to part two halves than a DMA of single elements does.
+_MOST_ROWS_PARTED_BY_DMA = 2
+
 
 class Half(NamedTuple):
     """The elements that come first in their pairs, or second. Both halves load the same tiles, in that order."""
@@ -111,7 +114,7 @@ class HalfOfInputs(NamedTuple):
     half: Half
 
     def widened(self, rows: range, columns: range, dtype: DType, exact: bool = True) -> View:
-        if LANES % self.distance:
+        if LANES % self.distance or len(columns) <= _MOST_ROWS_PARTED_BY_DMA:
             own = self.x.reshape_dim(1, (-1, 2, self.distance))[:, :, self.half.number]
             return Matrix.of(own, self.x.shape[1] // 2).transposed.load_folded(rows, columns, dtype, exact)
         # A DMA would take a descriptor for each short run, so the halves part on chip.

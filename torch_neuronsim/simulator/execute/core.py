@@ -194,7 +194,7 @@ class Core:
         return self._memories[memory].view(dtype.storage)
 
 
-def _run_steps(steps: _Bound, tensors: list[torch.Tensor], starts: list[int]) -> None:
+def _run_steps(steps: _Bound, tensors: list[torch.Tensor], starts: list[Any]) -> None:
     for meaning, operands, in_hbm in steps:
         if in_hbm:
             operands = operands.copy()
