@@ -14,6 +14,7 @@ from .data_sizes import read_sizes
 from .decompose import decompose
 from .downcast_integers import downcast_integers
 from .flex_attention import lower_flex_attention
+from .fold_sinks import fold_sinks
 from .fuse import fuse
 from .index_experts import index_experts
 from .lower_complex import lower_complex
@@ -43,6 +44,7 @@ def neuronsim_graph_passes() -> list[GraphPass]:
         GraphPass("route_experts", route_experts, before=("decompose",)),
         GraphPass("index_experts", index_experts, after=("route_experts",), before=("decompose",)),
         GraphPass("sort_by_counting", sort_by_counting, after=("index_experts",), before=("decompose",)),
+        GraphPass("fold_sinks", fold_sinks, before=("decompose",)),
         GraphPass("unroll_sums", unroll_sums, before=("decompose",)),
         GraphPass("decompose", _downcast_and_decompose),
         GraphPass("simplify", simplify, after=("decompose",)),

@@ -69,12 +69,17 @@ def routed(x, scores, weights):
     return torch.empty_like(rows).index_copy(0, order, rows)
 
 
+def with_sinks(query, key, sinks):
+    return torch.cat([query @ key.mT, sinks], -1).softmax(-1)[..., :-1] @ key
+
+
 SQUARE = (4, 4)
 # The pass, a function, the shapes of its arguments, and options.
 CASES = {
     "route_experts": ("route_experts", routed, [(3, 8), (3, 4), (4, 8, 8)], {"expert_skew": 1}),
     "index_experts": ("index_experts", routed, [(1, 8), (1, 4), (4, 8, 8)], {}),
     "sort_by_counting": ("sort_by_counting", routed, [(3, 8), (3, 4), (4, 8, 8)], {}),
+    "fold_sinks": ("fold_sinks", with_sinks, [(1, 2, 4, 8), (1, 2, 128, 8), (1, 2, 4, 1)], {}),
     "unroll_sums": ("unroll_sums", lambda x, w: (x * w).sum(1), [(17, 2, 128), (17, 2, 1)], {}),
     "decompose an integer matmul": ("decompose", lambda x: x.int() @ x.int(), [SQUARE], {}),
     "decompose a long reduction": ("decompose", lambda x: x.amax(), [(32768,)], {}),

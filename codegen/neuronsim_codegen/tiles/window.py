@@ -11,7 +11,7 @@ import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
-from . import integers
+from . import integers, interleaved
 from .loops import Starts, pieces
 from .matrix import Matrix
 
@@ -55,6 +55,8 @@ class Window:
     def load(self, tensor: View) -> View:
         matrix = self.tiling.matrices[id(tensor)]
         columns = self.columns if matrix.varies_by_column else range(1)
+        if matrix.varies_by_row and interleaved.is_interleaved(matrix):
+            return interleaved.load(matrix, self.rows, columns)
         if matrix.varies_by_row:
             return matrix.load(self.rows, columns)
         cached = self.tiling.repeated.get(id(tensor))
