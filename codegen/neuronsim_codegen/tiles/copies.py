@@ -6,6 +6,7 @@ import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine.memory import View
 
+from . import interleaved
 from .integers import exact
 from .iteration import elements
 
@@ -30,7 +31,10 @@ def copy(dst: View, src: View) -> None:
             values = exact("not_equal", values, 0, dtype=nl.bool_)
         elif src.dtype is not dst.dtype and not (src.dtype.is_float and dst.dtype.is_float):
             values = exact("convert", values, dtype=dst.dtype)
-        tile.store(dst, values)
+        if interleaved.is_interleaved(matrix := tile.tiling.matrices[id(dst)]):
+            interleaved.store(matrix, tile.rows, tile.columns, nl.broadcast_to(values, tile.shape))
+        else:
+            tile.store(dst, values)
 
 
 def fill(dst: View, value: float) -> None:

@@ -179,7 +179,7 @@ def grouped_sums(
         # The two move apart.
         copy(b := nl.ndarray(b.shape, b.dtype, nl.hbm), a)
     rows, groups, routing = b.shape[0], ends.size, Routing(top_k, skew)
-    table = BlockTable(rows, groups, min(rows, _DEEPEST_SUM, LANES * ceil_div(5 * rows, 4 * groups * LANES)))
+    table = BlockTable(rows, groups, _depth(rows, groups))
     blocks = nl.ndarray((table.header + table.most_blocks * table.record,), nl.int32, nl.hbm)
     _write_table(blocks, ends, table, fewest=1)
     load = functools.partial(_load_own, Matrix.of(_own_rows(blocks, table), 1))
@@ -203,6 +203,13 @@ def grouped_sums(
                 with loop(count, routing.assume(*([n for n in counts if n > 1] or [2]))) as turn:
                     multiply(block + turn, total, adds=True)
                 copy(out[0], total)
+
+
+def _depth(rows: int, groups: int) -> int:
+    """Of the fewest equal blocks that hold a group which is well above the mean."""
+    mean = ceil_div(rows, groups)
+    most = mean + 4 * math.isqrt(mean)
+    return min(rows, LANES * ceil_div(most, LANES * ceil_div(most, _DEEPEST_SUM)))
 
 
 def _load_own(numbers: Matrix, matrix: Matrix, rows: range, columns: range, **how: Any) -> View:

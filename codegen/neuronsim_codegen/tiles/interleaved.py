@@ -3,6 +3,8 @@
 DMA would move each by itself. So it moves what lies between them too, and an engine picks them out.
 """
 
+from collections.abc import Iterator
+
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
 from torch_neuronsim.machine import patterns
@@ -25,15 +27,31 @@ def is_interleaved(matrix: Matrix) -> bool:
 
 def load(matrix: Matrix, rows: range, columns: range) -> View:
     """As `Matrix.load`."""
-    tile, left = nl.ndarray((len(rows), len(columns)), matrix.tensor.dtype), 0
-    apart = matrix.column_dims[-1][1]
+    tile = nl.ndarray((len(rows), len(columns)), matrix.tensor.dtype)
+    for part, picked, _, _ in _spans(matrix, tile, rows, columns):
+        nisa.tensor_copy(part, picked)
+    return tile
+
+
+def store(matrix: Matrix, rows: range, columns: range, tile: View) -> None:
+    """What lies between the columns is written back as it was, so nothing else in the kernel may write that."""
+    for part, picked, whole, loaded in _spans(matrix, tile, rows, columns):
+        nisa.tensor_copy(picked, part)
+        whole.store(rows, range(loaded.shape[1]), loaded)
+
+
+def _spans(
+    matrix: Matrix, tile: View, rows: range, columns: range
+) -> Iterator[tuple[View, View, Matrix, View]]:
+    """Each part of the tile, and its elements within a span of HBM that was loaded. Then that span, and its tile."""
+    apart, left = matrix.column_dims[-1][1], 0
     for width, offset, dims in patterns.boxes(matrix.column_dims, columns.start, columns.stop):
         *outer, (count, _) = dims if dims and dims[-1][1] == apart else (*dims, (1, apart))
-        span = (*outer, ((count - 1) * apart + 1, 1))
-        shape = (len(rows), *(size for size, _ in span))
-        whole = Matrix(matrix.tensor.ap(matrix.tensor.get_pattern(), offset), matrix.row_dims, span)
-        loaded = whole.load(rows, range(width // count * shape[-1])).reshape(shape)
-        part = tile[:, nl.ds(left, width)].reshape((*shape[:-1], count))
-        nisa.tensor_copy(part, loaded[..., ::apart])
+        length, shape = (count - 1) * apart + 1, (len(rows), *(size for size, _ in outer))
+        whole = Matrix(
+            matrix.tensor.ap(matrix.tensor.get_pattern(), offset), matrix.row_dims, (*outer, (length, 1))
+        )
+        loaded = whole.load(rows, range(width // count * length))
+        part = tile[:, nl.ds(left, width)].reshape((*shape, count))
+        yield part, loaded.reshape((*shape, length))[..., ::apart], whole, loaded
         left += width
-    return tile
