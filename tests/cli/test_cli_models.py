@@ -118,6 +118,12 @@ def test_a_config_is_refused_if_a_setting_would_be_passed_over(tmp_path, fields,
     assert re.search(message, refusal("generate", tmp_path, "Hello"))
 
 
+def test_a_quantised_model_is_estimated_in_a_dtype_that_is_asked_for(tmp_path):
+    config_folder(tmp_path, "llama", **TEXT, quantization_config={"quant_method": "fp8"})
+    assert "--dtype" in refusal("estimate", tmp_path)
+    assert "in bfloat16" in printed("estimate", tmp_path, "--dtype", "bf16", "--seq", 4)
+
+
 def test_nested_configs_are_checked_too(tmp_path):
     config_folder(tmp_path, "clip", text_config={"hiden_size": 32})
     assert "lacks 'hidden_size'" in refusal("estimate", tmp_path)

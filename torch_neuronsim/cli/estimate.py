@@ -64,7 +64,7 @@ def _generation(arguments: argparse.Namespace, options: dict[str, Any]) -> Predi
     from .workloads import hub
 
     # This comes first, since it says what to do if transformers is missing.
-    config = hub.load_config(arguments.model)
+    config = hub.load_config(arguments.model, unquantised=bool(arguments.dtype))
     from .. import generation
 
     dtype = hub.dtype_for(config, arguments.dtype)

@@ -42,7 +42,7 @@ def _transformers() -> Any:
 
 
 def load(name: str, request: Request, architecture: str | None, text: str | None) -> Workload:
-    config = load_config(name)
+    config = load_config(name, unquantised=bool(request.dtype) and not request.with_values)
     kind, dtype = _model_class(config, architecture), dtype_for(config, request.dtype)
     if request.with_values:
         model = _pretrained(name, kind, config, dtype)
@@ -60,7 +60,7 @@ def load(name: str, request: Request, architecture: str | None, text: str | None
 
 
 @functools.cache
-def load_config(name: str) -> Any:
+def load_config(name: str, unquantised: bool = False) -> Any:
     config = _config_of(name)
     layers = getattr(config.get_text_config(), "num_hidden_layers", None)
     if isinstance(layers, int) and layers > _MOST_LAYERS:
@@ -69,10 +69,12 @@ def load_config(name: str) -> Any:
         )
     # MLX and older releases of llm-compressor have keys of their own.
     for key in ("quantization_config", "quantization", "compression_config"):
+        for part in (config, config.get_text_config()) if unquantised else ():
+            vars(part).pop(key, None)
         if any(getattr(part, key, None) for part in (config, config.get_text_config())):
             raise ValueError(
                 f"The config of {name} has a {key}, and quantised checkpoints are not modelled. Name the "
-                f"unquantised model, or a copy of the config.json without {key}."
+                "unquantised model, or give `estimate` a --dtype for all the weights."
             )
     return config
 
