@@ -21,6 +21,7 @@ aten = torch.ops.aten
 
 # Up to this many keys, each is compared with every other.
 _FEW_KEYS = 512
+_RUN_LENGTHS = range(2048, 127, -1)
 
 
 def sort_by_counting(module: GraphModule, context: Context) -> None:
@@ -42,21 +43,36 @@ def _numbers(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.float32, device=like.device)
 
 
+def _are_few(keys: Tensor) -> bool:
+    return isinstance(keys.shape[0], int) and keys.shape[0] <= _FEW_KEYS
+
+
+def _in_runs(keys: Tensor) -> Tensor:
+    """[run, 1, key]. Equal runs share their kernel's blocks, where one long row would be unrolled."""
+    count = keys.shape[0]
+    lengths = (n for n in _RUN_LENGTHS if isinstance(count, int) and count % n == 0)
+    return keys.unflatten(0, (-1, 1, next(lengths, count)))
+
+
 def _ends(keys: Tensor, experts: int, dtype: torch.dtype) -> Tensor:
-    keys = keys.float()
-    return (keys <= _numbers(experts, keys)[:, None]).sum(1, dtype=torch.float32).to(dtype)
+    expert = _numbers(experts, keys)[:, None]
+    if _are_few(keys):
+        return (keys.float() <= expert).sum(1, dtype=torch.float32).to(dtype)
+    return (_in_runs(keys.float()) == expert).sum(2, dtype=torch.float32).sum(0).cumsum(0).to(dtype)
 
 
 def _places(keys: Tensor, experts: int) -> Tensor:
     """Where a stable sort puts each key."""
-    count, ids = keys.shape[0], keys.float()
-    if isinstance(count, int) and count <= _FEW_KEYS:
-        ranks = _numbers(count, keys)
-        return (ids * count + ranks < (ids * count + ranks)[:, None]).sum(1, dtype=torch.float32).long()
-    expert = _numbers(experts, keys)[:, None]
-    before = (ids < expert).sum(1, keepdim=True, dtype=torch.float32)
-    running = (ids == expert).cumsum(1, dtype=torch.float32) + (before - 1)
-    return running.gather(0, keys[None])[0].long()
+    if _are_few(keys):
+        ranks = keys.float() * keys.shape[0] + _numbers(keys.shape[0], keys)
+        return (ranks < ranks[:, None]).sum(1, dtype=torch.float32).long()
+    runs, expert = _in_runs(keys.float()), _numbers(experts, keys)[:, None]
+    counts = (runs == expert).sum(2, dtype=torch.float32)
+    totals = counts.sum(0)
+    before = totals.cumsum(0) - totals + counts.cumsum(0) - counts
+    # Compared anew, which costs less than storing the first comparison.
+    running = (expert == runs).cumsum(2, dtype=torch.float32) + (before - 1)[..., None]
+    return running.gather(1, _in_runs(keys)).flatten().long()
 
 
 def _order(keys: Tensor, experts: int) -> Tensor:

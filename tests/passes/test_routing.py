@@ -30,7 +30,7 @@ def kernels(fn, *args, **options):
     return str(torch_neuronsim.explain(fn, args))
 
 
-@pytest.mark.parametrize(("tokens", "dynamic"), [(5, False), (200, False), (5, True)])
+@pytest.mark.parametrize(("tokens", "dynamic"), [(5, False), (200, False), (1500, False), (5, True)])
 def test_tokens_are_sorted_by_counting(tokens, dynamic):
     assert "sort_keys" not in kernels(routed, *arguments(tokens), dynamic=dynamic)
 
