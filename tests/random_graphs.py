@@ -4,6 +4,7 @@ An op with a jump, such as a comparison, is applied only to values that are `exa
 must give bit for bit. Otherwise a last-bit difference could rightly change a result by any amount.
 """
 
+import itertools
 import math
 import random
 import re
@@ -11,13 +12,46 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan, while_loop
 
 SMALL = (1, 2, 3, 4, 6, 8)
 EDGES = (1, 5, 16, 127, 128, 129, 511, 512, 513)
 TOO_LONG_FOR_SBUF = (33_000, 70_001)
 MOST_ELEMENTS = 300_000
 HOST_OP = "aten::flip"
+
+
+# In eager these are plain Python, since PyTorch's own would compile.
+def cond(predicate, then, otherwise, x):
+    if torch.compiler.is_compiling():
+        return torch.cond(predicate, then, otherwise, (x,))
+    return then(x) if predicate else otherwise(x)
+
+
+def repeat(turns, body, x):
+    if torch.compiler.is_compiling():
+        return while_loop(
+            lambda n, x: n < turns, lambda n, x: (n + 1, body(x)), (torch.zeros_like(turns), x)
+        )[1]
+    for _ in range(turns):
+        x = body(x)
+    return x
+
+
+def running(step, xs):
+    """The carry after each row."""
+    if torch.compiler.is_compiling():
+        return scan(lambda carry, row: (step(carry, row), step(carry, row)), torch.zeros_like(xs[0]), xs)[1]
+    return torch.stack(list(itertools.accumulate(xs, step, initial=torch.zeros_like(xs[0])))[1:])
+
+
+def each_row(body, xs):
+    return map_rows(body, xs) if torch.compiler.is_compiling() else torch.stack([body(row) for row in xs])
+
+
 NAMES = {"torch": torch, "F": torch.nn.functional, "grouped_mm": torch.nn.functional.grouped_mm}
+NAMES |= {function.__name__: function for function in (cond, repeat, running, each_row)}
 
 
 def grouped_mm_in_any_dtype(rows, experts, offs):
@@ -53,7 +87,7 @@ class Variable:
 
 
 class Program:
-    def __init__(self, seed, dtype=torch.float32, writes=True, host_ops=False, experts=False):
+    def __init__(self, seed, dtype=torch.float32, writes=True, host_ops=False, experts=False, control=False):
         self.random, self.dtype = random.Random(seed), dtype
         self.inputs, self.variables, self.lines = {}, [], []
         shape = [self.random.choice(SMALL if self.chance(0.5) else EDGES) for _ in range(self.between(1, 4))]
@@ -66,6 +100,7 @@ class Program:
         steps += [self.binary, self.along_rows, self.product, self.movement, self.exact_op, self.cast] * 2
         steps += [self.lookup, self.stencil, self.attention, self.integer_op]
         steps += [self.write] * 3 * writes + [self.host_op] * 3 * host_ops + [self.experts] * 8 * experts
+        steps += [self.control_flow] * 10 * control
         length = self.between(3, 14)
         while len(self.lines) < length:
             self.add(self.random.choice(steps))
@@ -253,6 +288,31 @@ class Program:
         ends = f"({routing}).float().histc({count}, 0, {count}).cumsum(0).int()"
         product = f"grouped_mm({rows}, {weights}{self.pick('', '.contiguous()')}, offs={ends})"
         return f"({product}.flatten() * {depth**-0.5:.3}).view(*{x}.shape[:-1], -1)", False
+
+    def control_flow(self, x):
+        """An integer input decides branches and counts. Bodies keep the layout, as PyTorch wants."""
+        if not x.tensor.dim() or not x.tensor.is_floating_point() or max(x.tensor.shape) > 513:
+            return self.unary(x)
+        width, steering = x.tensor.shape[-1], self.new_input([1], torch.int64)
+        weight = self.new_input((width, width), x.tensor.dtype)
+        bodies = (
+            "t.tanh()",
+            "t.softmax(-1) * 2",
+            f"(t @ {weight} * {width**-0.5:.3}).sigmoid()",
+            "t - t.logsumexp(-1, keepdim=True)",
+        )
+        first, second = (self.pick(*bodies) for _ in range(2))
+        dense, predicate = f"{x}.clone(memory_format=torch.contiguous_format)", f"{steering}[0] > 0"
+        forms = [
+            f"cond({predicate}, lambda t: {first}, lambda t: {second}, {dense})",
+            f"repeat({steering}[0] % 3 + 1, lambda t: {first}, {dense})",
+        ]
+        if x.tensor.dim() > 1 and len(x.tensor) <= 16:
+            forms += [
+                f"running(lambda t, row: {first} + row, {dense})",
+                f"each_row(lambda t: cond({predicate}, lambda t: {first}, lambda t: {second}, t), {dense})",
+            ]
+        return self.pick(*forms), False
 
     def movement(self, x):
         axis = self.axis(x)

@@ -6,7 +6,7 @@ Each subgraph is made to write its results into its inputs, and then goes throug
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ class _Lowerer:
         self._node, self._context = node, context
         self.tensors: dict[Node, int] = {}
         self.temporaries = Graph()
-        self._results = [result and Operand.of(result) for result in graph.results(node)]
+        self._results = [Operand.of(result) if result else None for result in graph.results(node)]
         # Copies that are due before the op's own steps, and after them.
         self._before: list[tuple[Operand, Any]] = []
         self._after: list[tuple[Operand, Any]] = []
@@ -71,9 +71,8 @@ class _Lowerer:
             return [*self._copies(self._before), If(condition, then, otherwise)]
         flag = Operand.of(predicate)
         if flag.value.dtype is not torch.bool:
-            self._before.append(
-                (flag := self._temporary(flag.value.shape, dtype=torch.bool), Operand.of(predicate))
-            )
+            flag = self._temporary(flag.value.shape, dtype=torch.bool)
+            self._before.append((flag, Operand.of(predicate)))
         read = self._read(flag)
         assumption = Assumption((1,), f"that the cond{located(self._node)} takes its first branch")
         return [
@@ -172,9 +171,8 @@ class _Lowerer:
         """Each tensor with the strides that the subgraph was traced for."""
         inputs: list[Operand | None] = []
         for given, formal in zip(operands, _formals(module), strict=True):
-            operand = (
-                Operand.of(given) if graph.is_tensor(given) else given if isinstance(given, Operand) else None
-            )
+            given = Operand.of(given) if graph.is_tensor(given) else given
+            operand = given if isinstance(given, Operand) else None
             if operand and isinstance(formal, Tensor) and not _same_strides(operand.value, formal):
                 self._before.append((copy := self._like(formal), operand))
                 operand = copy
@@ -267,12 +265,14 @@ class _Lowerer:
         outer, context = self._context, self._context.for_subgraph()
         module = GraphModule(root or {}, writer.graph)
         tensorify(module, writer.integers, context)
-        weights = stored_weights(self._node.graph.owning_module, outer)
+        weights = stored_weights(cast(GraphModule, self._node.graph.owning_module), outer)
         whole = {x: each.node for x, each in writer.operands.items() if each.value is graph.value(each.node)}
         context.static_inputs = {x for x, source in whole.items() if source in weights}
         context.float_inputs = {x for x, source in whole.items() if source in outer.float_inputs}
         operands = [writer.operands.get(x) for x in module.graph.find_nodes(op="placeholder")]
-        plan = lower_graph(module, context, Dump(root and outer.options.dump_dir, graph.op_name(self._node)))
+        plan = lower_graph(
+            module, context, Dump(outer.options.dump_dir if root else None, graph.op_name(self._node))
+        )
         outer.declined_fusions += plan.declined_fusions
         if plan.fallbacks:
             raise _Refused(f"{plan.fallbacks[0].op} in it must, as {plan.fallbacks[0].reason}")

@@ -6,8 +6,10 @@ import torch
 import torch_neuronsim
 from conformance_cases import CASES
 
-# Dynamo breaks the graph at these ops, and runs them in eager.
-BETWEEN_GRAPHS = {"data_dependent_shapes_with_breaks": {"aten.index": 2, "aten._unique2": 2}}
+ON_THE_HOST = {
+    "data_dependent_shapes_with_breaks": {"aten._unique2": 2},
+    "custom_op_writes_through_a_view": {"conformance.add_and_total": 4},
+}
 
 
 @pytest.mark.parametrize("target", ["trn1", "trn2"])
@@ -19,5 +21,5 @@ def test_case_runs_on_the_device(name, target):
     with torch_neuronsim.profile() as profile:
         CASES[name](compile)
     summary = profile.summary()
-    assert summary["host_ops"] == BETWEEN_GRAPHS.get(name, {})
+    assert summary["host_ops"] == ON_THE_HOST.get(name, {})
     assert summary["instructions"] > 0

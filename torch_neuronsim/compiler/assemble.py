@@ -95,7 +95,7 @@ class _Assembler:
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._reference(x, node))
         slot = self.slots[node] = next(self.new_slots)
         if node.target is read_size:
-            symbol, (source, axis) = size_of(graph.value(node)).name, args
+            symbol, (source, axis) = size_of(graph.value(node)).name, cast(Any, args)
             self.steps.append(SizeRead(symbol, source.index, axis, node.meta.get("assumption")))
         elif node.op == "get_attr":
             self.constants[slot] = operator.attrgetter(str(node.target))(self.module)

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 
 from ..machine import control
 from ..machine.control import Read
+from .context import Place
 from .graph import Layout
 from .plan import ControlFlow, HostStep, LaunchSpec, Region, Slot, Subplan, TensorSpec
 from .sizes import Size, normalize
@@ -57,7 +58,8 @@ class Inliner:
 
     def _launches(self, subplan: Subplan) -> tuple[Any, ...]:
         plan, inputs = subplan
-        *before, region = cast(list[Any], plan.steps)
+        (region,) = (each for each in plan.regions if each.place is Place.DEVICE)
+        before = cast(list[Region | HostStep], [step for step in plan.steps if step is not region])
 
         @functools.cache
         def slot(own: int) -> int:

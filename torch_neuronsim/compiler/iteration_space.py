@@ -17,7 +17,7 @@ from . import graph
 from .context import Context
 from .graph import Layout
 from .lowering import Kind
-from .sizes import Size, normalize, product
+from .sizes import Size, normalize, product, typical
 
 
 class IndexMap(NamedTuple):
@@ -151,8 +151,8 @@ def _fixed_map(node: Node, context: Context) -> tuple[IndexMap, Size]:
 def _pointwise_maps(node: Node, orders: list[tuple[int, ...]], context: Context) -> list[IndexMap]:
     """Index maps for a pointwise op: in the order of its result's memory, its own order, or another op's."""
     shape, strides, _ = graph.layout(node)
-    hint = context.shape_env.guarding_hint_or_throw if context.shape_env else int
-    by_memory = tuple(sorted(range(len(shape)), key=lambda axis: -hint(strides[axis])))
+    hints = context.shape_env.backed_var_to_val if context.shape_env else {}
+    by_memory = tuple(sorted(range(len(shape)), key=lambda axis: -typical(strides[axis], hints)))
     choices = (by_memory, tuple(range(len(shape))), *(order for order in orders if len(order) == len(shape)))
     return [IndexMap(shape, order) for order in dict.fromkeys(choices)]
 

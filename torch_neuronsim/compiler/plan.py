@@ -197,7 +197,7 @@ class Plan:
 
 
 class Subplan(NamedTuple):
-    """A subgraph that writes its results into its last inputs. Its one device region is the plan's last step.
+    """A subgraph that writes its results into its last inputs. The plan has one device region.
 
     Each tensor among its inputs is a number among the `ControlFlow`'s tensors, with an offset from that one's start.
     """

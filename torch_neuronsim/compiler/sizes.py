@@ -28,6 +28,19 @@ def hint_of(size: int | torch.SymInt) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def typical(size: Size, hints: Mapping[sympy.Symbol, Any]) -> int:
+    """A value by which to order sizes: that in the call being compiled, with a few for what depends on data."""
+    return (
+        int(size.xreplace({s: hints.get(s, 8) for s in size.free_symbols}))
+        if symbols_in([size])
+        else int(size)
+    )
+
+
+def typical_of(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else typical(size_of(size), size.node.shape_env.backed_var_to_val)
+
+
 def normalize(size: Size) -> Size:
     """A form in which equal polynomials compare equal."""
     return size if isinstance(size, int) else _expanded(size)

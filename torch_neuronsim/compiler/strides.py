@@ -2,18 +2,18 @@
 
 import torch
 
-from .sizes import hint_of
+from .sizes import typical_of
 
 
-def significant_strides(x: torch.Tensor) -> list[int | None]:
+def significant_strides(x: torch.Tensor) -> list[int]:
     """The strides in the call being compiled, but for those of axes of one element, which are arbitrary."""
     dims = zip(x.shape, x.stride(), strict=True) if x.layout == torch.strided else ()
-    return [hint_of(stride) for size, stride in dims if hint_of(size) != 1]
+    return [typical_of(stride) for size, stride in dims if typical_of(size) != 1]
 
 
 def memory_order(x: torch.Tensor) -> list[int]:
     """The axes from outermost to innermost."""
-    return sorted(range(x.dim()), key=lambda axis: -(hint_of(x.stride()[axis]) or 0))
+    return sorted(range(x.dim()), key=lambda axis: -typical_of(x.stride()[axis]))
 
 
 def copy_in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:

@@ -245,7 +245,6 @@ def _holds_state(value: object) -> bool:
     )
 
 
-@functools.lru_cache
 def _methods(cls: type) -> dict[str, types.FunctionType]:
     """Those that are not a library's, and that an instance can override."""
     held = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
