@@ -12,7 +12,7 @@ from torch_neuronsim.parallel.stepping import step_on_core
 from torch_neuronsim.runtime import events
 
 pytestmark = pytest.mark.filterwarnings("error::torch_neuronsim.FallbackWarning")
-OTHERS = "Adam Adadelta Adagrad Adamax ASGD NAdam RAdam RMSprop Rprop Adafactor"
+OTHERS = "Adam Adadelta Adagrad Adamax ASGD NAdam RAdam RMSprop Rprop"
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def as_parameter(fresh: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """`Parameter` would detach a fake tensor before it marked it, which costs more than making one."""
     if not isinstance(fresh, FakeTensor):
         return torch.nn.Parameter(fresh, requires_grad)
-    fresh._is_param = True  # type: ignore[attr-defined]
+    fresh._is_param = True
     return fresh.requires_grad_(requires_grad)
 
 

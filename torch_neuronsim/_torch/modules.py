@@ -1,7 +1,6 @@
 """Where a module keeps its tensors, and how one becomes TorchScript from source."""
 
 import re
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def call_path(module: torch.nn.Module) -> Hashable:
+def call_path(module: torch.nn.Module) -> tuple[Any, ...]:
     """The code that a call of the module goes through: its class, a `forward` of its own, and its hooks."""
     hooks = (
         module._forward_pre_hooks,

@@ -116,7 +116,7 @@ class Deepener:
                 case events.ProgramRun(source=(region, _)):
                     regions[number] = _DeepRegion(self, region, {**event.weights, **event.tensors})
         seen = {place for region in regions.values() for place in region.stretches}
-        _require(seen.issuperset(filter(self.is_repeated, self.places)))
+        _require(all(place in seen for place in self.places if self.is_repeated(place)))
         return regions
 
     def _run(self, run: events.ProgramRun, region: "_DeepRegion", sizes: Bindings) -> Iterator[events.Event]:
@@ -272,8 +272,8 @@ class _DeepRegion:
             if buffer in filled:
                 readers[allocations.get(buffer, buffer)].add(place)
             filled.add(buffer)
-        for used in self._shared.intersection(readers):
-            _require(len(readers[used]) > 1 or not self._depth.is_repeated(*readers[used]))
+        for used, places in readers.items():
+            _require(used not in self._shared or len(places) > 1 or not self._depth.is_repeated(*places))
 
     def _share_if_far(self, used: int | Allocation, home: int | None, place: int | None) -> None:
         if _is_far(home, place):

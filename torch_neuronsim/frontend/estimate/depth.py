@@ -38,9 +38,9 @@ def at_full_depth(
         traced = trace_without(omitted) if omitted else None
         if traced is None or any(map(has_host_ops_in_layers, traced.logs)):
             break
-        paths = ([layer.paths for layer in each] for each in (layers, traced.layers))
+        paths, traced_paths = ([layer.paths for layer in each] for each in (layers, traced.layers))
         with contextlib.suppress(IrregularError):
-            return list(map(Deepener(chosen, *paths, toolchain=toolchain), traced.logs))
+            return list(map(Deepener(chosen, paths, traced_paths, toolchain), traced.logs))
     return None
 
 

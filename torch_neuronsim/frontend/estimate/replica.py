@@ -252,7 +252,6 @@ def _methods(cls: type) -> dict[str, types.FunctionType]:
     return {n: f for n, f in functions.items() if not n.startswith("__") and not _is_library(f.__module__)}
 
 
-@functools.lru_cache(maxsize=1024)
 def _slots(cls: type) -> list[types.MemberDescriptorType]:
     bases = (base for base in cls.__mro__ if "__slots__" in vars(base) or base is collections.defaultdict)
     members = (each for base in bases for each in vars(base).values())

@@ -164,7 +164,7 @@ class _Recorder(TorchFunctionMode):
         return ~segment.inputs.setdefault(value, len(segment.inputs))
 
 
-def _described(argument: Any, operands: list[Tensor]) -> Hashable:
+def _described(argument: Any, operands: list[Tensor]) -> tuple[Any, ...]:
     """Its tensors are added to `operands`."""
     if isinstance(argument, Tensor):
         operands.append(argument)
