@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from neuronsim_passes.data_sizes import BY_MASK
 from torch_neuronsim import compat
 from torch_neuronsim._torch import all_op_names, is_composite, schema
 from torch_neuronsim.compiler.lowering import Kind
@@ -47,7 +48,7 @@ def uncovered_core_ops(toolchain: Toolchain) -> list[Any]:
     names = (name.removeprefix("aten::") for name in all_op_names() if "aten::" in name)
     parts = (name.partition(".") for name in names)
     ops = (getattr(getattr(torch.ops.aten, packet), overload or "default") for packet, _, overload in parts)
-    covered = toolchain.lowerings.keys() | toolchain.decompositions.keys()
+    covered = toolchain.lowerings.keys() | toolchain.decompositions.keys() | BY_MASK.keys()
     return [op for op in ops if torch.Tag.core in op.tags and _reaches_the_backend(op) and op not in covered]
 
 
@@ -65,7 +66,7 @@ def regenerated(text: str) -> str:
     ]
     decomposed = filter(_reaches_the_backend, toolchain.tracing_decompositions)
     sections.append(_section("Decomposed", "These are rewritten as other ops.", decomposed))
-    reason = "These take or give complex tensors, or give a size or a Python number that depends on values."
+    reason = "These take or give complex tensors, or give a Python number that depends on values."
     sections.append(_section("Core ATen on the host", reason, uncovered_core_ops(toolchain)))
     return text.partition(_MARK)[0] + _MARK + "".join(sections)
 

@@ -31,10 +31,10 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 def read_sizes(module: GraphModule, context: Context) -> None:
     for node in list(module.graph.nodes):
-        if not node.meta.get("unbacked_bindings") and node.target not in _BY_MASK:
+        if not node.meta.get("unbacked_bindings") and node.target not in BY_MASK:
             continue
         editor = _Editor(node, module, context)
-        if node.target in _BY_MASK and editor.pick_by_mask():
+        if node.target in BY_MASK and editor.pick_by_mask():
             continue
         if node.target is higher_order.while_loop_stack_output:
             editor.count_turns()
@@ -60,7 +60,7 @@ class _Editor:
         tensors = (x for each in (node, *node.all_input_nodes) for x in graph.tensors_of(each))
         if any(map(unsupported_tensor, tensors)) or is_forced_to_host(node, self._context):
             return False
-        mask_of, pick = _BY_MASK[node.target]
+        mask_of, pick = BY_MASK[node.target]
         mask, size = self._traced(mask_of, *args), graph.value(node).shape[axis]
         if self._is_unknown(size):
             text = f"that {graph.op_name(node)}{located(node)} picks all of its {{}} elements"
@@ -177,7 +177,7 @@ def _masked_select(mask: Tensor, count: int, x: Tensor, _: Tensor) -> Tensor:
 
 
 # For each op: its mask, and its result from that and the count.
-_BY_MASK: dict[Any, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+BY_MASK: dict[Any, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     aten.nonzero.default: (lambda x: x != 0, _nonzero),
     aten.index.Tensor: (lambda _, indices: next(x for x in indices if x is not None).bool(), _index),
     aten.masked_select.default: (lambda x, mask: torch.broadcast_tensors(x, mask)[1], _masked_select),

@@ -25,6 +25,8 @@ _NOT_THE_MODELS = (
 
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)
+# Higher-order ops that only wrap another, and its place among their arguments.
+_WRAPPERS = {"with_effects": 1, "auto_functionalized": 0, "auto_functionalized_v2": 0}
 _GETATTR = re.compile(r"""getattr\(((?:(?!getattr\().)*?), (['"])(.*?)\2\)""")
 
 
@@ -222,7 +224,8 @@ def _symbols_near(node: Node) -> set[Size]:
 
 def op_name(node: Node) -> str:
     """The name by which reports know the op, such as 'aten.sort'."""
-    op = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
+    wrapped_at = _WRAPPERS.get(getattr(node.target, "__name__", ""))
+    op = node.target if wrapped_at is None else node.args[wrapped_at]
     name = str(op.overloadpacket) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))
     return f"nki.{node.args[1]}" if name == "neuronsim.kernel" else name
 
