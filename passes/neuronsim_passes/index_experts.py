@@ -34,10 +34,8 @@ def index_experts(module: GraphModule, context: Context) -> None:
     for product in module.graph.find_nodes(op="call_function", target=aten.bmm.default):
         for side in (1, 0):
             if (gather := _gather_of(product.args[side])) and may_rewrite(product, context):
-                (weights, (ids,)), flips = (
-                    gather.args,
-                    graph.layout(gather) != graph.layout(product.args[side]),
-                )
+                weights, ids = graph.tensor_arguments(gather)
+                flips = graph.layout(gather) != graph.layout(product.args[side])
                 replace(product, _gathered_product, product.args[1 - side], weights, ids, flips, side == 0)
                 break
     for choices in sorted_choices(module, context):

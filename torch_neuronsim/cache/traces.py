@@ -46,7 +46,7 @@ class TraceCache:
         lines = [self._lines[position] for position in trace.line_positions]
         cache = GraphCache(self._toolchain, trace.graph_key, lines, trace.constants)
         plan = cache.find(lambda conditions: not conditions)
-        return plan and (plan, cache, trace.written)
+        return (plan, cache, trace.written) if plan else None
 
     def keep(self, cache: GraphCache, written: list[int]) -> None:
         positions = {line: position for position, line in enumerate(self._lines)}
