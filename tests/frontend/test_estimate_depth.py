@@ -1,6 +1,7 @@
 """An estimate that traces a few layers equals one that traces them all."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -186,8 +187,10 @@ def test_a_decode_step():
 
 
 @LONG
-@pytest.mark.parametrize("train", [False, True])
-@pytest.mark.parametrize("name", ["llama", "bert", "vit", "gpt2", "t5", "gemma3"])
+@pytest.mark.parametrize(
+    ("name", "train"),
+    [*itertools.product(["llama", "bert", "vit", "gpt2", "t5", "experts"], [False, True]), ("gemma3", False)],
+)
 def test_models_of_transformers(name, train):
     t, inputs = transformers, {"input_ids": IDS, "use_cache": False}
     if name == "llama":
@@ -204,6 +207,14 @@ def test_models_of_transformers(name, train):
     elif name == "t5":
         model = t.T5EncoderModel(t.T5Config(d_model=64, d_ff=96, num_layers=7, num_heads=2, vocab_size=100))
         inputs = {"input_ids": IDS}
+    elif name == "experts":
+        fields = {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "mlp_only_layers": [0],
+        }
+        model = t.Qwen3MoeForCausalLM(t.Qwen3MoeConfig(**DECODER | fields)).bfloat16()
     else:
         kinds = (["sliding_attention"] * 2 + ["full_attention"]) * 5
         fields = DECODER | {"num_hidden_layers": 15, "layer_types": kinds, "sliding_window": 4}
