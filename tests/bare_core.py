@@ -21,7 +21,7 @@ def assemble(kernel, *tensors, target="trn2"):
     views = [builder.argument(FROM_TORCH[x.dtype], x.shape, x.stride()) for x in tensors]
     builder.trace(lambda: kernel(*views))
     builder.finish()
-    (((block, _), _),) = builder.calls
+    (block,) = builder.blocks
     tops = dict.fromkeys(ALIGNMENT, 0)
     for tile in sorted(block.lifetimes(), key=lambda tile: not tile.pinned):
         if not tile.pinned:

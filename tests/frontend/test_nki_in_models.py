@@ -170,7 +170,7 @@ def test_the_first_format_of_listings_still_runs():
     for listing, message in (
         (packed(content), "damaged"),
         ("text", "damaged"),
-        (packed({"version": 2}), "version 2"),
+        (packed({"version": 3}), "version 3"),
     ):
         with pytest.raises(ProgramError, match=message):
             torch.ops.neuronsim.kernel([x], "gated", listing)

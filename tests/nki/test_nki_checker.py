@@ -187,11 +187,6 @@ def an_explicit_address_straddles_banks(x):
     nisa.nc_matmul(tile(64, 64, buffer=nl.psum, address=(0, 2000)), nl.load(x), nl.load(x))  # here
 
 
-@trips(r"run-time loops are left out.*static_range")
-def a_loop_runs_on_the_device(x):
-    nl.dynamic_range(4)  # here
-
-
 @trips(r"MX formats are left out")
 def a_tile_is_in_an_mx_format(x):
     nl.ndarray((128, 64), nl.float8_e5m2_x4)  # here

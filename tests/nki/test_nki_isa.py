@@ -448,7 +448,6 @@ def test_device_print(capsys):
 LEFT_OUT = [
     "nc_matmul_mx",
     "quantize_mx",
-    *(f"register_{what}" for what in ("alloc", "move", "load", "store")),
 ]
 
 

@@ -85,7 +85,10 @@ def _trace(
     builder = (UserKernelBuilder if kernel.path else Builder)(kernel.name, target)
     views = [builder.argument(*parameter) for parameter in distinct]
     builder.trace(functools.partial(_function(kernel), *(views[index] for index in which), *symbols))
-    for finding in check(builder) if is_checked or kernel.path else ():
+    findings = (
+        builder.finish() if isinstance(builder, UserKernelBuilder) else check(builder) if is_checked else ()
+    )
+    for finding in findings:
         warn(*finding)
     return KernelTrace.of(builder)
 

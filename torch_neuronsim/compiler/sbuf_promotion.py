@@ -104,7 +104,11 @@ class VirtualBlock:
                 assert isinstance(instruction, DmaCopy)
                 instruction = TensorCopy(instruction.dst, instruction.src, site=instruction.site)
             instructions.append(instruction)
-        return Block(self.block.name, instructions, self.block.sbuf_bytes or sbuf_bytes, parity)
+        block = self.block
+        carried = {tiles.get(tile, tile): ends for tile, ends in block.carried.items()}
+        return Block(
+            block.name, instructions, block.sbuf_bytes or sbuf_bytes, parity, None, carried, block.core
+        )
 
 
 def _by_partition(transfer: Instruction, in_hbm: View) -> View | None:
@@ -183,7 +187,11 @@ def promote_to_sbuf(
         ):
             continue
         if any(
-            block.is_collective or block.sbuf_bytes or virtual_blocks[block].sbuf_bytes > top * _CROWDED_SHARE
+            block.is_collective
+            or block.carried
+            or block.core
+            or block.sbuf_bytes
+            or virtual_blocks[block].sbuf_bytes > top * _CROWDED_SHARE
             for n in span
             for block in program.launches[n].body.blocks
         ):

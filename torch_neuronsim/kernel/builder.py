@@ -50,6 +50,9 @@ class Builder:
         self.steps: list[KernelStep] = []
         self._open: list[Instruction] = []
         self._block_count = self._written = 0
+        # Loops of Python's `while` whose second test is still to come, and how many loops were entered and not ended.
+        self.open_whiles: list[Any] = []
+        self._unended_loops = 0
         # What resident tiles leave of a partition.
         self._sbuf_bytes: int | None = None
         self._constants: dict[Hashable, View] = {}
@@ -58,13 +61,8 @@ class Builder:
         self._sequences, self._registers = itertools.count(), itertools.count()
 
     @property
-    def calls(self) -> list[tuple[Call, int]]:
-        """As they are written, each with its core."""
-        forks = (step for step in control.walk(self.steps) if isinstance(step, Fork))
-        cores = {
-            id(call): n for fork in forks for n, part in enumerate(fork.branches) for call in calls_in(part)
-        }
-        return [(call, cores.get(id(call), 0)) for call in calls_in(self.steps)]
+    def blocks(self) -> list[Block]:
+        return list(dict.fromkeys(call.block for call in calls_in(self.steps)))
 
     @property
     def given(self) -> list[View]:
@@ -75,6 +73,10 @@ class Builder:
         token = emission.active.set(self)
         try:
             result = body()
+            if self._unended_loops:
+                raise ProgramError(
+                    "a loop that runs on the core is left early; take out its `break` or `return`"
+                )
             self._close_block()
         finally:
             emission.active.reset(token)
@@ -166,11 +168,10 @@ class Builder:
             "only a kernel that is launched on two cores can wait for the other; call kernel[2](...)"
         )
 
-    def add_calls(self, calls: Iterable[tuple[Call, int]]) -> None:
-        """Go on with blocks that were traced elsewhere, each on its core."""
-        for core, run in itertools.groupby(calls, lambda pair: pair[1]):
-            with self.on_core(core):
-                self.steps += (call for call, _ in run)
+    def add_steps(self, steps: Sequence[KernelStep]) -> None:
+        """Go on with steps that were traced elsewhere, perhaps for more cores."""
+        self._close_block()
+        self.steps += steps if self.target.cores > 1 else control.on_one_core(steps)
 
     def once_per_block(self, key: Hashable, make: Callable[[], View]) -> View:
         """A constant tile, which is made at its first use in each block."""
@@ -252,24 +253,31 @@ class Builder:
             yield
         self.steps += shifted(body, by_position)
 
-    def read(self, element: View, offset: Index = 0) -> Affine:
-        """A register that holds the first integer of a tensor in HBM, or the one `offset` elements on."""
+    def read(self, element: View, offset: Index = 0, into: Affine | None = None) -> Affine:
+        """A register, new unless `into` is given, with the integer that lies `offset` elements into a tensor in HBM."""
         if not isinstance(element.buffer, Argument) or element.dtype.is_float:
             raise ProgramError(f"a register is read from integers in HBM, and not from {element}")
         self._close_block()
-        self.steps.append(
-            Read(register := next(self._registers), element.buffer.position, element.offset + offset)
-        )
+        register = into.terms[0][0] if into else next(self._registers)
+        self.steps.append(Read(register, element.buffer.position, element.offset + offset))
         return Affine.of(register)
 
     @contextmanager
-    def loop(self, count: Index, assumption: Assumption | None = None) -> Iterator[Affine]:
-        """The body is traced once, and runs `count` times. A count that was read from HBM needs an assumption."""
+    def loop(
+        self, count: Index | Callable[[Affine], Index], assumption: Assumption | None = None
+    ) -> Iterator[Affine]:
+        """The body is traced once, and runs while the counter is below `count`, which may be a function of it.
+
+        A count that was read from HBM needs an assumption.
+        """
         register = next(self._registers)
+        self._unended_loops += 1
         with self._nested() as body:
             yield Affine.of(register)
-        if body and count != 0:
-            self.steps.append(Loop(register, count, tuple(body), assumption))
+        self._unended_loops -= 1
+        turns = count(Affine.of(register)) if callable(count) else count
+        if body and turns != 0:
+            self.steps.append(Loop(register, turns, tuple(body), assumption))
 
     @contextmanager
     def when(self, condition: Index, assumption: Assumption | None = None) -> Iterator[None]:
@@ -291,7 +299,7 @@ class Builder:
         if self._open:
             name = f"{self.name}.{self._block_count}" if self._block_count else self.name
             self.steps.append(Call(Block(name, self._open, self._sbuf_bytes)))
-            self._open, self._constants, self._accumulating = [], {}, {}
+            self._open, self._constants = [], {}
             self._block_count += 1
 
 

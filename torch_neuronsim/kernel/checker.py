@@ -40,7 +40,7 @@ def check(builder: Builder, results: Sequence[View] = ()) -> list[Finding]:
     return list(dict.fromkeys(checker.findings))
 
 
-def _unrolled(
+def unrolled(
     steps: Sequence[KernelStep], registers: dict[int, int]
 ) -> Iterator[tuple[Block, dict[int, int]]]:
     """Each call with its shifts. What data decides is followed for one turn, with registers that hold 0."""
@@ -50,14 +50,14 @@ def _unrolled(
         elif isinstance(step, Read):
             registers[step.register] = 0
         elif isinstance(step, Fork):
-            yield from _unrolled([each for branch in step.branches for each in branch], registers)
+            yield from unrolled([each for branch in step.branches for each in branch], registers)
         elif isinstance(step, If):
             is_taken = step.assumption or evaluate(step.condition, registers) > 0
-            yield from _unrolled(step.then if is_taken else step.otherwise, registers)
+            yield from unrolled(step.then if is_taken else step.otherwise, registers)
         else:
             for turn in range(1 if step.assumption else evaluate(step.turns, registers)):
                 registers[step.counter] = turn
-                yield from _unrolled(step.body, registers)
+                yield from unrolled(step.body, registers)
 
 
 def accesses(
@@ -69,7 +69,7 @@ def accesses(
     """
     seen: set[Block] = set()
     repeated = functools.cache(repeated)
-    for block, shifts in _unrolled(builder.steps, {}):
+    for block, shifts in unrolled(builder.steps, {}):
         again = block in seen
         for instruction in repeated(block) if again else block.instructions:
             operands = instruction.operands()
@@ -114,9 +114,15 @@ class _Checker:
         self._verified: set[Instruction] = set()
         self._last_use = {
             view.buffer: instruction
-            for block in dict.fromkeys(call.block for call, _ in builder.calls)
+            for block in builder.blocks
             for instruction in block.instructions
             for _, view in instruction.operands()
+        }
+        self._cores = {
+            tile: block.core
+            for block in builder.blocks
+            if block.core
+            for tile in (*block.lifetimes(), *block.carried)
         }
         self._last_writer: dict[Tile | Argument, Instruction] = {}
         self._multiplied: set[Tile | Argument] = set()
@@ -200,7 +206,8 @@ class _Checker:
             start, stop = (_addresses(tile)[0] + end for end in view.byte_range())
             for other in self._pinned:
                 base, end = _addresses(other)
-                if other is not tile and other.memory is tile.memory and base < stop and start < end:
+                is_beside = other.memory is tile.memory and self._cores.get(other) == self._cores.get(tile)
+                if other is not tile and is_beside and base < stop and start < end:
                     self._written.clear(
                         other, slice(first, first + view.shape[0]), max(0, start - base), stop - base
                     )

@@ -8,17 +8,18 @@ from math import prod
 from types import FrameType
 from typing import TypeVar
 
-from ..machine import patterns
-from ..machine.dtypes import DType, uint8
+from ..machine import control, patterns
+from ..machine.dtypes import DType
 from ..machine.errors import ProgramError, Site, located
 from ..machine.instruction import Engine, Instruction
-from ..machine.isa.dma import DmaCopy, SharedConstant
-from ..machine.memory import Argument, Memory, Tile, View
-from ..machine.program import Block, calls_in
+from ..machine.isa.dma import SharedConstant
+from ..machine.memory import Argument, Tile, View
+from ..machine.program import KernelStep, calls_in
 from ..machine.targets import Target
-from . import limits
+from . import lanes, limits, races
 from .budget import InstructionBudget
 from .builder import LANGUAGE, Builder
+from .carried import carry_tiles
 from .checker import Finding, check
 from .coverage import Coverage
 
@@ -35,7 +36,7 @@ def _is_library(frame: FrameType) -> bool:
 
 
 class UserKernelBuilder(Builder):
-    """Programs are traced one after another. They run in stages, each of which ends at a `barrier`."""
+    """Programs are traced one after another, and shared out between the rank's cores."""
 
     def __init__(self, name: str, target: Target, grid: tuple[int, ...] = ()) -> None:
         super().__init__(name, target)
@@ -46,17 +47,14 @@ class UserKernelBuilder(Builder):
         self._sums: dict[Tile | Argument, list[View]] = defaultdict(list)
         self._shared: dict[Hashable, View] = {}
         self._requests: Counter[Hashable] = Counter()
-        # For each program, where each of its stages starts among the calls, and where the last ends.
-        self._stages: list[list[int]] = []
-        self._programs: list[list[Block]] = []
+        self._lanes = 1
 
     def trace(self, body: Callable[[], _Result]) -> _Result:
         """Run the body for each place in the grid, and return what the first program does."""
-        results = []
+        results, programs = [], []
         for place in itertools.product(*map(range, self.grid)):
-            self.place = place
+            self.place, self.steps, self._accumulating = place, [], {}
             self._requests.clear()
-            self._stages.append([len(self.steps)])
             try:
                 self._count(1)
                 results.append(super().trace(body))
@@ -64,17 +62,19 @@ class UserKernelBuilder(Builder):
                 raise ProgramError(located(_users_line(error), error)).with_traceback(
                     error.__traceback__
                 ) from None
-            self._stages[-1].append(len(self.steps))
-        if len(self._stages) > 1:
-            self._assign_cores()
+            programs.append(self.steps)
+        self._join(programs)
         return results[0]
 
     def finish(self, results: Sequence[View] = ()) -> list[Finding]:
         """Check the kernel, and make its blocks independent of each other."""
         findings = check(self, results)
-        for blocks in self._programs:
-            self._spill_across_barriers(blocks)
-        return findings
+        if self._lanes > 1:
+            self.steps = list(races.ordered(self.steps, self.arguments, findings))
+        for core in range(self._lanes):
+            carry_tiles(lanes.lane(self.steps, core) if self._lanes > 1 else self.steps, self.target)
+        self.steps = self.steps if self.target.cores > 1 else list(control.on_one_core(self.steps))
+        return list(dict.fromkeys(findings))
 
     def new_scratch(self, shape: Sequence[int], dtype: DType, name: str = "", shared: bool = False) -> View:
         self._count(1)
@@ -91,7 +91,7 @@ class UserKernelBuilder(Builder):
             super().barrier()
         self._count(1)
         self._close_block()
-        self._stages[-1].append(len(self.steps))
+        self.steps.append(lanes.Barrier())  # type: ignore[arg-type]
 
     def _admit(self, instruction: Instruction) -> None:
         for _, view in instruction.operands() if instruction.engine is Engine.dma else ():
@@ -135,44 +135,16 @@ class UserKernelBuilder(Builder):
         instruction.any_engine &= not instruction.as_written
         instruction.site = (frame.f_code.co_filename, frame.f_lineno)
 
-    def _assign_cores(self) -> None:
-        """Give each core an even run of the programs, and put the calls in the order of the stages."""
-        if len(counts := {len(starts) - 2 for starts in self._stages}) > 1:
-            raise ProgramError(
-                f"the programs of {self.name} wait for each other {sorted(counts)} times, so one would wait for "
-                "ever; let all of them reach each core_barrier and sendrecv"
-            )
-        programs = [[self.steps[slice(*span)] for span in itertools.pairwise(x)] for x in self._stages]
-        self.steps = []
-        for stage in zip(*programs, strict=True):
-            numbers = range(len(stage))
-            for core, own in itertools.groupby(numbers, lambda n: n * self.target.cores // len(programs)):
-                with self.on_core(core):
-                    self.steps += (step for n in own for step in stage[n])
-        if counts != {0}:
-            self._programs = [[call.block for x in stages for call in calls_in(x)] for stages in programs]
-
-    def _spill_across_barriers(self, blocks: list[Block]) -> None:
-        """A tile does not outlive its block, so one that is live across a barrier is spilled to HBM."""
-        last_in: dict[Tile, Block] = {}
-        for block in dict.fromkeys(blocks):
-            loads: list[Instruction] = []
-            for tile, (first, _) in block.lifetimes().items():
-                if tile in last_in:
-                    site = block.instructions[first].site
-                    if tile.memory is Memory.PSUM or tile.pinned:
-                        message = "a tile in PSUM or at an explicit address cannot outlive a core_barrier or sendrecv"
-                        raise ProgramError(
-                            located(site, f"{message} here; copy it to another SBUF tile first")
-                        )
-                    whole = View(
-                        tile, uint8, (tile.partitions, tile.partition_bytes), (tile.partition_bytes, 1)
-                    )
-                    spilled = self.new_scratch(whole.shape, uint8)
-                    last_in[tile].instructions.append(DmaCopy(spilled, whole, site=site))
-                    loads.append(DmaCopy(whole, spilled, site=site))
-                last_in[tile] = block
-            block.instructions[:0] = loads
+    def _join(self, programs: list[list[KernelStep]]) -> None:
+        """Give each core an even run of the programs. Two that meet keep their own memories even on one core."""
+        meet = any(lanes.meets(step) for steps in programs for step in steps)
+        self._lanes = min(len(programs), 2 if meet else self.target.cores)
+        own: list[list[KernelStep]] = [[] for _ in range(self._lanes)]
+        for number, steps in enumerate(programs):
+            own[number * self._lanes // len(programs)] += steps
+        for call in calls_in(own[1]) if self._lanes > 1 else ():
+            call.block.core = 1
+        self.steps = list(lanes.joined(own, self.name)) if self._lanes > 1 else own[0]
 
 
 def _is_inside_its_tile(view: View) -> bool:

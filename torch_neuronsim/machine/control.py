@@ -204,7 +204,7 @@ def verify_control(body: Sequence[Any], indices: Callable[[Any], Sequence[Index]
         for step in steps:
             if isinstance(step, Fork):
                 for branch in step.branches:
-                    check(branch, dict(from_data))
+                    check(branch, from_data)
             elif isinstance(step, Loop | If):
                 inner = from_data | ({step.counter: False} if isinstance(step, Loop) else {})
                 if require_set(step.decider, inner) and not step.assumption:

@@ -174,7 +174,7 @@ class View:
     def select(self, dim: int, index: int | View) -> Any:
         """One position along an axis, which goes. A [1, 1] tile gives the position at run time."""
         dim = self._axis(dim)
-        if isinstance(index, View):
+        if isinstance(index := getattr(index, "tile", index), View):
             return self.ap(self.select(dim, 0).get_pattern(), scalar_offset=index, indirect_dim=dim)
         return self[(Span(None),) * dim + (index,)]
 
@@ -204,6 +204,8 @@ class View:
         strides, shape = zip(*pattern, strict=True) if pattern else ((), ())
         start = self.offset if dtype is None else self.offset * self.dtype.itemsize // dtype.itemsize
         view = View(self.buffer, dtype or self.dtype, shape, strides, start + (offset or 0))
+        # A register gives the tile that holds it.
+        scalar_offset = getattr(scalar_offset, "tile", scalar_offset)
         if (index := scalar_offset or vector_offset) is None:
             return view
         if isinstance(self.buffer, Tile) or not isinstance(index, View) or (scalar_offset and vector_offset):

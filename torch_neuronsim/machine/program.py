@@ -16,6 +16,13 @@ from .isa.tensor import NcMatmul
 from .memory import Memory, Tile
 
 
+class Carried(NamedTuple):
+    """Whether a tile holds values from before a block, and whether it does for after it."""
+
+    live_in: bool
+    live_out: bool
+
+
 @dataclass(eq=False)
 class Block:
     """Straight-line instructions, which mean what they do when run one after another.
@@ -30,10 +37,13 @@ class Block:
     sbuf_bytes: int | None = None
     parity: int = 0
     issue_order: list[int] | None = None
+    # In a user's kernel: the resident tiles that are alive here, anywhere on chip, and the core that has them.
+    carried: dict[Tile, Carried] = field(default_factory=dict)
+    core: int = 0
 
     @property
     def is_collective(self) -> bool:
-        """A collective has a block to itself, and nothing on chip outlives it."""
+        """A collective has a block to itself, and nothing on chip outlives it but what is `carried`."""
         return len(self.instructions) == 1 and isinstance(self.instructions[0], Collective)
 
     def streamed(self) -> list[DmaCopy]:
@@ -45,12 +55,20 @@ class Block:
         )
         return [each for each in loads if each.dst.buffer in multiplied]
 
-    def lifetimes(self) -> dict[Tile, list[int]]:
-        """The first and last instruction of each of the block's own tiles, in the order of first use."""
+    def carried_lifetimes(self) -> dict[Tile, list[int]]:
+        spans = self.lifetimes(resident=True) if self.carried else {}
+        whole = [0, len(self.instructions)]
+        return {
+            tile: [whole[end] if is_live else spans.get(tile, whole)[end] for end, is_live in enumerate(ends)]
+            for tile, ends in self.carried.items()
+        }
+
+    def lifetimes(self, resident: bool = False) -> dict[Tile, list[int]]:
+        """The first and last instruction of each of the block's own tiles, or its `resident` ones, by first use."""
         spans: dict[Tile, list[int]] = {}
         for position, instruction in enumerate(self.instructions):
             for _, view in instruction.operands():
-                if isinstance(view.buffer, Tile) and not view.buffer.resident:
+                if isinstance(view.buffer, Tile) and view.buffer.resident == resident:
                     spans.setdefault(view.buffer, [position, position])[1] = position
         return spans
 

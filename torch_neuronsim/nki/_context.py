@@ -9,10 +9,6 @@ from ..machine.errors import ProgramError
 from ..machine.targets import Target
 
 MX = "the MX formats are left out. Use float8_e4m3 or float8_e5m2 with nc_matmul"
-REGISTERS = (
-    "registers are left out. For an address at run time, index with a tile: select, vector_select or ap"
-)
-LOOPS = "run-time loops are left out. Use nl.static_range, with bounds from the shapes"
 
 
 def frontend() -> ModuleType:

@@ -1,9 +1,10 @@
 """`nki.language`: each call returns a new tile, and is built from `nki.isa` instructions."""
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import Any
 
 from ..kernel import builder, limits
 from ..machine import dtypes
@@ -11,7 +12,7 @@ from ..machine.dtypes import DType as DType
 from ..machine.isa.reduction import BN_STATS_LONGEST
 from ..machine.memory import View
 from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
-from . import _context, _exports, _tensors
+from . import _context, _exports, _registers, _tensors
 from ._elementwise import *  # noqa: F403
 from ._reductions import *  # noqa: F403
 from ._tensors import *  # noqa: F403
@@ -78,16 +79,22 @@ def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
 affine_range = sequential_range = static_range
 
 
-def dynamic_range(start: Any, stop: Any = None, step: Any = 1) -> NoReturn:
-    _context.refuse("dynamic_range", _context.LOOPS)
+def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[_registers.VirtualRegister]:
+    """A loop on the core, whose bounds may be registers. Its body is traced once, with the index in a register."""
+    with _registers.counted_loop(
+        *((0, start) if stop is None else (start, stop)), step, sys._getframe(1)
+    ) as index:
+        yield index
 
 
-def fori_loop(lower: Any, upper: Any, body_fun: Any, step: Any = 1) -> NoReturn:
-    _context.refuse("fori_loop", _context.LOOPS)
+def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any], object], step: int = 1) -> None:
+    with _registers.counted_loop(lower, upper, step, sys._getframe(1)) as index:
+        body_fun(index)
 
 
-def while_loop(init: Any, body_fun: Any) -> NoReturn:
-    _context.refuse("while_loop", _context.LOOPS)
+def while_loop(init: _registers.VirtualRegister, body_fun: Callable[[Any], Any]) -> None:
+    """Go on while a register is not 0: first `init`, and then the one that the body returns."""
+    _registers.repeat_while(init, body_fun, sys._getframe(1))
 
 
 def no_reorder() -> AbstractContextManager[None]:

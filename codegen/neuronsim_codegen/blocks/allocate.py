@@ -30,7 +30,7 @@ Lifetimes = dict[Tile, list[int]]
 
 
 def allocate(block: Block, context: BlockContext) -> None:
-    lifetimes = block.lifetimes()
+    lifetimes = block.lifetimes() | block.carried_lifetimes()
     prefetched = {
         each.dst.buffer for each in block.instructions if isinstance(each, DmaCopy) and each.prefetch
     }
@@ -45,8 +45,8 @@ def allocate(block: Block, context: BlockContext) -> None:
         ahead = peak_bytes({tile: tiles[tile] for tile in tiles if tile in prefetched}, sizes.__getitem__)[0]
         zone = limit // 3 // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT if memory is Memory.SBUF else 0
         quarantine = max(2 * peak, zone or limit), max(2 * ahead, zone - 2 * ahead)
-        pinned = [(*_extent(tile), *span) for tile, span in tiles.items() if tile.pinned]
-        unpinned = {tile: span for tile, span in tiles.items() if not tile.pinned} if pinned else tiles
+        pinned = [(*_extent(tile), *span) for tile, span in tiles.items() if _is_placed(tile)]
+        unpinned = {tile: span for tile, span in tiles.items() if not _is_placed(tile)} if pinned else tiles
         arena = _Arena(
             limit, quarantine, 0 if pinned else zone * block.parity, {(low, high) for low, high, *_ in pinned}
         )
@@ -63,6 +63,10 @@ def allocate(block: Block, context: BlockContext) -> None:
             raise ProgramError(
                 located(block.instructions[moment].site, message) + _listed(live, tiles, block)
             )
+
+
+def _is_placed(tile: Tile) -> bool:
+    return tile.pinned or tile.resident
 
 
 def _listed(live: dict[Tile, int], lifetimes: Lifetimes, block: Block) -> str:

@@ -17,7 +17,11 @@ def forward_copies(block: Block, context: BlockContext) -> None:
     copies = [
         (position, each)
         for position, each in enumerate(block.instructions)
-        if isinstance(each, TensorCopy) and isinstance(each.src.buffer, Tile) and each.src.buffer.resident
+        if isinstance(each, TensorCopy)
+        and isinstance(each.src.buffer, Tile)
+        and each.src.buffer.resident
+        # A user's tiles may lie in PSUM, or take turns at the same bytes.
+        and each.src.buffer not in block.carried
     ]
     if not copies:
         return

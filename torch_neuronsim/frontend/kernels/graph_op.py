@@ -22,6 +22,7 @@ from ...kernel import builder, serialization
 from ...kernel.checker import accesses, transfers
 from ...kernel.coverage import MAX_TRACKED_ELEMENTS, Coverage
 from ...machine import dtypes, patterns
+from ...machine.control import Loop, walk
 from ...machine.errors import ProgramError, warn
 from ...machine.isa.dma import DmaCopy
 from ...machine.memory import Argument, View
@@ -30,7 +31,7 @@ from . import standalone
 from .arguments import TO_TORCH, Parameter, Structure, dtype_of, flatten, unflatten
 from .tracing import Traced, name_of, trace
 
-VERSION = 1
+VERSION = 2
 _MAX_LISTING_BYTES = 1 << 30
 _TENSOR = "neuronsim.tensor"
 
@@ -130,9 +131,7 @@ def _bind(
         else x
         for x in traced.leaves
     )
-    is_random = any(
-        each.uses_generator for call, _ in traced.builder.calls for each in call.block.instructions
-    )
+    is_random = any(each.uses_generator for block in traced.builder.blocks for each in block.instructions)
     return (
         base64.b64encode(zlib.compress(text.encode())).decode(),
         tuple(made),
@@ -144,6 +143,8 @@ def _bind(
 
 def _is_replaced(traced: Traced, position: int) -> bool:
     """Whether the kernel writes all of an argument, and has no use for what it held."""
+    if any(isinstance(step, Loop) and step.assumption for step in walk(traced.builder.steps)):
+        return False
     whole, written = traced.builder.arguments[position], Coverage(traced.builder.arguments)
     for _, operands in accesses(traced.builder, transfers):
         for role, view in operands:
@@ -159,11 +160,12 @@ def _opened(listing: str) -> dict[str, Any]:
     try:
         content = json.loads(zlib.decompressobj().decompress(base64.b64decode(listing), _MAX_LISTING_BYTES))
         version = content["version"]
+        content = serialization.from_version_1(content) if version == 1 else content
     except (ValueError, TypeError, KeyError, zlib.error) as error:
         raise ProgramError(
             f"a kernel's listing is damaged or over 1 GiB ({error}); trace the model again"
         ) from None
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise ProgramError(
             f"a kernel's listing has version {version}, and this release reads {VERSION}; upgrade it"
         )
@@ -195,7 +197,7 @@ def replay(out: Sequence[View | None], tensors: Sequence[View], name: str, listi
     for copy in sorted(copies, key=lambda copy: any(copy.dst is x for x in out)):
         current.emit(copy)
     try:
-        current.add_calls(serialization.decode(content, cast(list[Argument], hbm), current.target.cores))
+        current.add_steps(serialization.decode(content, cast(list[Argument], hbm)))
     except (LookupError, TypeError, ValueError) as error:
         raise ProgramError(f"the listing of {name} is damaged ({error!r}); trace the model again") from None
 

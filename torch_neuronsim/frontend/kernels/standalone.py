@@ -14,6 +14,7 @@ from ...extensions.toolchain import load_toolchain
 from ...kernel.checker import Finding
 from ...lru import LRUCache
 from ...machine import patterns
+from ...machine.control import Fork, walk
 from ...machine.errors import ProgramError, warn
 from ...machine.memory import Argument, View
 from ...machine.program import Buffer, Origin, Program
@@ -76,7 +77,9 @@ def run(
     toolchain = load_toolchain(options)
     traced = trace(fn, grid, structure, leaves, toolchain.target)
     # A neighbour with no work would halve every share of a peak.
-    if options.logical_nc_config is None and not any(core for _, core in traced.builder.calls):
+    if options.logical_nc_config is None and not any(
+        isinstance(x, Fork) and x.branches[1:] for x in walk(traced.builder.steps)
+    ):
         toolchain = load_toolchain(replace(options, logical_nc_config=1))
     text = traced.text(hbm=repr(traced.builder.arguments), results=repr(traced.results))
     key = (hashlib.sha256(text.encode()).digest(), len(given), toolchain.binding_key)

@@ -27,10 +27,9 @@ class Traced(NamedTuple):
 
     def written(self) -> set[int]:
         """The positions of the tensors in HBM that it writes to."""
-        blocks = {call.block for call, _ in self.builder.calls}
         operands = (
             pair
-            for block in blocks
+            for block in self.builder.blocks
             for each in block.instructions
             if each.engine == "dma"
             for pair in each.operands()
@@ -43,7 +42,7 @@ class Traced(NamedTuple):
 
     def text(self, **more: Any) -> str:
         """All that the kernel does, as JSON."""
-        content = serialization.encode(self.builder.calls)
+        content = serialization.encode(self.builder.steps)
         return json.dumps(content | more, separators=(",", ":"), default=_plain)
 
 

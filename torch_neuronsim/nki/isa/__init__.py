@@ -13,6 +13,7 @@ from .. import _context, _exports
 from ._dma import *  # noqa: F403
 from ._engines import *  # noqa: F403
 from ._gpsimd import *  # noqa: F403
+from ._registers import *  # noqa: F403
 
 engine, reduce_cmd = Engine, ReduceCmd
 tensor_engine, vector_engine, scalar_engine = Engine.tensor, Engine.vector, Engine.scalar
@@ -50,27 +51,6 @@ def nc_matmul_mx(
 
 def quantize_mx(dst: Any, src: Any, dst_scale: Any, name: Any = None) -> NoReturn:
     _context.refuse("quantize_mx", _context.MX)
-
-
-def register_alloc(x: Any = None, name: Any = None) -> NoReturn:
-    _context.refuse("register_alloc", _context.REGISTERS)
-
-
-def register_move(dst: Any, src: Any, name: Any = None) -> NoReturn:
-    _context.refuse("register_move", _context.REGISTERS)
-
-
-def register_load(dst: Any, src: Any, name: Any = None) -> NoReturn:
-    _context.refuse("register_load", _context.REGISTERS)
-
-
-def register_store(dst: Any, src: Any, name: Any = None) -> NoReturn:
-    _context.refuse("register_store", _context.REGISTERS)
-
-
-class VirtualRegister:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        _context.refuse("VirtualRegister", _context.REGISTERS)
 
 
 __all__ = _exports.exports(globals())

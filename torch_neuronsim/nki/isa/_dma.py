@@ -124,9 +124,6 @@ def core_barrier(
     """Wait until both cores have come here, so that each can read what the other wrote to shared HBM."""
     require_generation("core_barrier", 3, current().target)
     require(sorted(cores) == [0, 1], f"cores is {cores}; give (0, 1)")
-    require(
-        data.memory is Memory.HBM, f"data is in {data.memory}; a barrier guards a tensor in nl.shared_hbm"
-    )
     current().barrier()
 
 

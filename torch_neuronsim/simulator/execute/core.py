@@ -61,11 +61,7 @@ class Core:
         self._bound = weakref.WeakKeyDictionary()
         # An odd number of cache lines a partition keeps the partitions out of each other's cache sets.
         self._pitch = {m: (capacity(m, target) // 64 + 1 | 1) * 64 for m in (Memory.SBUF, Memory.PSUM)}
-        with torch.inference_mode():
-            self._memories = {
-                memory: torch.empty(PARTITIONS * pitch, dtype=torch.uint8, device="cpu")
-                for memory, pitch in self._pitch.items()
-            }
+        self._memory = functools.cache(self._new_memory)
         self._typed = functools.cache(self._view_as)
 
     def run(
@@ -145,21 +141,27 @@ class Core:
             for tensor, (buffer, base) in zip(tensors, bases, strict=True)
         ]
         if block.is_collective:
-            with self._unlocked():
+            with self._unlocked(block):
                 _run_steps(steps, tensors, starts)
         else:
             _run_steps(steps, tensors, starts)
 
     @contextlib.contextmanager
-    def _unlocked(self) -> Iterator[None]:
-        """Nothing on chip outlives a collective, so while one rank waits there the others use these memories."""
+    def _unlocked(self, block: Block) -> Iterator[None]:
+        """While one rank waits at a collective, the others use these memories."""
         rounding = self._generators.rounding
+        # In a user's kernel, the other core's tiles may be alive too.
+        cores = (0, 1) if block.instructions[0].as_written or block.carried else ()
+        kept = [self._memory(memory, core) for memory in self._pitch for core in cores]
+        saved = [memory.clone() for memory in kept]
         self._lock.release()
         try:
             yield
         finally:
             self._lock.acquire()
             self._generators.rounding = rounding
+            for memory, contents in zip(kept, saved, strict=True):
+                memory.copy_(contents)
 
     def _bind(self, block: Block, redirection: _Redirection) -> _Bound | None:
         known = self._bound.get(block) or self._bound.setdefault(block, {})
@@ -167,10 +169,12 @@ class Core:
             # An alias is shifted so that the block's offsets, which start at its base, apply as they are.
             shifted = {n: alias._replace(offset=alias.offset - base) for n, alias, base in redirection}
             steps = self._steps_of(block, self.target, shifted)
-            known[redirection] = None if steps is None else [self._bind_step(step) for step in steps]
+            known[redirection] = (
+                None if steps is None else [self._bind_step(step, block.core) for step in steps]
+            )
         return known[redirection]
 
-    def _bind_step(self, step: Step) -> tuple[Meaning, list[Any], list[_HbmOperand]]:
+    def _bind_step(self, step: Step, core: int) -> tuple[Meaning, list[Any], list[_HbmOperand]]:
         meaning = step.instruction.meaning(self.target, self._generators) if step.instruction else copy
         if step.instruction and step.instruction.checked and overlaps_itself(step.instruction):
             meaning = _reading_first(meaning, step.writes)
@@ -180,18 +184,22 @@ class Core:
                 in_hbm.append((place, view.buffer.position, view.shape, view.strides, view.offset))
                 if view.dtype.storage is not view.buffer.dtype.storage:
                     meaning = _reinterpreting(meaning, place, view.dtype.storage)
-            operands.append(None if isinstance(view.buffer, Argument) else self._on_chip(view))
+            operands.append(None if isinstance(view.buffer, Argument) else self._on_chip(view, core))
         return meaning, operands, in_hbm
 
-    def _on_chip(self, view: View) -> torch.Tensor:
+    def _on_chip(self, view: View, core: int) -> torch.Tensor:
         assert not isinstance(view.buffer, Argument) and view.buffer.address is not None
         pitch, real_pitch = view.pitch, self._pitch[view.memory] // view.dtype.itemsize
         offset, *strides = (n // pitch * real_pitch + n % pitch for n in (view.offset, *view.strides))
         start = offset + view.buffer.address // view.dtype.itemsize
-        return self._typed(view.memory, view.dtype).as_strided(view.shape, strides, start)
+        return self._typed(view.memory, core, view.dtype).as_strided(view.shape, strides, start)
 
-    def _view_as(self, memory: Memory, dtype: DType) -> torch.Tensor:
-        return self._memories[memory].view(dtype.storage)
+    def _view_as(self, memory: Memory, core: int, dtype: DType) -> torch.Tensor:
+        return self._memory(memory, core).view(dtype.storage)
+
+    def _new_memory(self, memory: Memory, core: int) -> torch.Tensor:
+        """Generated code keeps nothing on chip while the other core runs, so it uses only the first's."""
+        return torch.empty(PARTITIONS * self._pitch[memory], dtype=torch.uint8, device="cpu")
 
 
 def _run_steps(steps: _Bound, tensors: list[torch.Tensor], starts: list[Any]) -> None:
