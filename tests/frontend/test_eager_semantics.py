@@ -210,13 +210,12 @@ def test_calls_from_several_threads(train):
 
 
 def conditional(x):
-    return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x * 2,)) + 1
+    return torch.cond(x.sum() > 0, lambda y: y.double().sin().float(), lambda y: y.cos(), (x * 2,)) + 1
 
 
 def loop(x):
-    return (
-        torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y * 2), (torch.tensor(0), x.exp()))[1] + 1
-    )
+    start = torch.tensor(0), x.exp()
+    return torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y.double().sin().float()), start)[1] + 1
 
 
 @static_and_dynamic
@@ -229,8 +228,7 @@ def loop(x):
         (lambda x: x.exp().double().sum().sqrt().float() + x, "no float64"),
         (lambda x: torch.fft.rfft(x.exp()).abs() + 1, "no complex"),
         (lambda x: torch.view_as_real(torch.view_as_complex(x.exp()).sqrt()) + 1, "no complex"),
-        (lambda x: (x[x > 0] * 2).sum() + 1, "depends on values"),
-        (lambda x: x.relu().nonzero().sum(0) + 1, "depends on values"),
+        (lambda x: x.relu().unique().sum() + 1, "depends on values"),
         (lambda x: x.new_ones((x > 0).sum().item()).sum() + x, "depends on values"),
     ],
 )
@@ -242,9 +240,7 @@ def test_what_the_chip_cannot_do_runs_on_the_host_with_its_reason(fn, reason, dy
     assert profile.summary()["host_ops"] and profile.summary()["kernels"] >= 2
 
 
-@pytest.mark.parametrize(
-    "fn", [conditional, lambda x: x[x > 0].exp().sum() * x, lambda x: x.double().sin() * x]
-)
+@pytest.mark.parametrize("fn", [conditional, lambda x: x.double().sin() * x])
 def test_gradients_pass_through_the_host(fn):
     assert check_gradients(fn, torch.randn(6, 2), fallback="allow")["host_ops"]
 
