@@ -190,7 +190,7 @@ def test_an_entry_cannot_name_other_functions_or_classes():
 
 def test_what_cannot_be_stored_is_a_miss_that_works(counted, cache_root):
     def choose(x):
-        return torch.cond(x.sum() > 0, torch.exp, torch.neg, (x,))
+        return torch.cond(x.sum() > 0, lambda x: x.double().exp().float(), torch.neg, (x,))
 
     for _ in range(2):
         check(choose, torch.randn(3), fallback="allow")

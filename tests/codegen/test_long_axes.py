@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_neuronsim
-from support import check
+from support import assert_same, check, on_device
 from torch_neuronsim.runtime import events
 
 PRIME = 70_001
@@ -46,3 +46,18 @@ def test_such_a_length_takes_little_longer_than_a_round_one(fold, shape):
 
 def test_a_tall_product():
     check(torch.mm, torch.randn(1300, 700), torch.randn(700, 1100), rtol=1e-4, atol=1e-3, target="trn1")
+
+
+@pytest.mark.parametrize(
+    ("target", "columns"), [("trn1", 3900), pytest.param("trn2", 7900, marks=pytest.mark.long)]
+)
+def test_a_band_stays_in_sbuf_while_the_parts_of_a_stripe_pass_by(target, columns, tmp_path):
+    x, w, bias = (torch.randint(-2, 3, shape).half() for shape in [(500, 8200), (8200, columns), (columns,)])
+    compiled = on_device(
+        lambda x, w, bias: torch.addmm(bias, x, w).relu(), target=target, dump_dir=str(tmp_path)
+    )
+    assert_same(
+        compiled(x, w, bias), torch.addmm(bias.float(), x.float(), w.float()).relu().half(), rtol=0, atol=0
+    )
+    (listing,) = (path.read_text() for path in tmp_path.rglob("program_*"))
+    assert listing.count("call addmm_relu_kernel.1(") >= 2

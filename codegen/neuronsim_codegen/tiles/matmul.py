@@ -16,7 +16,7 @@ from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 from torch_neuronsim.machine.targets import DMA_ENGINES
 
-from .loops import Starts, ceil_div, pieces, shared, step_size, target
+from .loops import Starts, ceil_div, on_core, pieces, residents, shared, step_size, target
 from .matrix import Matrix
 from .transpose import LANES
 from .window import Tiling, Window
@@ -31,6 +31,7 @@ _MAX_ROW_TILES = 16
 MATMULS_PER_STEP = 2048
 # Each step transposes its band anew.
 _MIN_PANELS_PER_STEP = 16
+_MATMULS_PER_PART = 512
 
 # Gives a folded tile, from its rows and columns.
 Load = Callable[[range, range], View]
@@ -137,15 +138,31 @@ def matmul(
     def loader(matrix: Matrix) -> Load:
         return functools.partial(load, matrix, dtype=dtype or a.dtype, exact=dtype is None)
 
+    def tiles_of(batch: int, band: range, stripe: range, left: Load) -> Iterator[tuple[Window, View]]:
+        right = loader(Matrix.of(b[batch], columns))
+        for lanes, panel, sums in multiply([(left, right)], band, stripe, depth, blocking):
+            yield Window(tiling, range(batch * rows + lanes.start, batch * rows + lanes.stop), panel), sums
+
     for group, band, stripe in shared(steps, locate):
         for batch in group:
-            left, right = Matrix.of(a[batch], depth).transposed, Matrix.of(b[batch], columns)
-            term = loader(left), loader(right)
-            for lanes, panel, sums in multiply([term], band, stripe, depth, blocking):
-                yield (
-                    Window(tiling, range(batch * rows + lanes.start, batch * rows + lanes.stop), panel),
-                    sums,
-                )
+            left = loader(Matrix.of(a[batch], depth).transposed)
+            first, *later = _parts(band, stripe, depth, blocking)
+            if not later:
+                yield from tiles_of(batch, band, stripe, left)
+                continue
+            # The first part loads the band, which then stays for the others. Equal ones share a block.
+            with on_core(0), residents() as keep:
+                held = functools.cache(lambda *window, load=left, keep=keep: keep(load(*window)))
+                yield from tiles_of(batch, band, first, held)
+                for _, _, part in shared([(range(batch, batch + 1), band, x) for x in later], locate):
+                    yield from tiles_of(batch, band, part, held)
+
+
+def _parts(band: range, stripe: range, depth: int, blocking: _Blocking) -> list[range]:
+    """A stripe in one part, unless that makes a very long block."""
+    per_panel = ceil_div(len(band), LANES) * ceil_div(depth, LANES)
+    parts = pieces(stripe, PANEL * blocking.abreast * ceil_div(_MATMULS_PER_PART, per_panel))
+    return parts if blocking.left_stays and len(parts) > 3 else [stripe]
 
 
 def even_chunks(span: range | int, size: int) -> list[range]:
