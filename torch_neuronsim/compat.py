@@ -19,6 +19,10 @@ _BUILD_STEPS = "trace compile compile_wlo compile_layout_transformer"
 _PARALLEL_MODEL = "parallel_model_trace parallel_model_save parallel_model_load ParallelModel"
 _TRAINER = "initialize_parallel_model initialize_parallel_optimizer neuronx_distributed_config"
 _CHECKPOINTS = "finalize_checkpoint has_checkpoint load_checkpoint save_checkpoint"
+_DTYPES = (
+    "bool_ int8 int16 int32 uint8 uint16 uint32 float16 bfloat16 float32 tfloat32 float8_e4m3 float8_e4m3fn "
+    "float8_e5m2 float8_e8m0fnu float8_e4m3fn_x4 float8_e5m2_x4 float4_e2m1fn_x4"
+)
 
 # For each of AWS's modules, the names that it takes from each of ours.
 # `*` stands for a module's `__all__`, and `theirs=ours` renames.
@@ -133,9 +137,14 @@ AWS_MODULES: dict[str, dict[str, str]] = {
     },
     "torch_xla.utils.checkpoint": {"xla.steps": "checkpoint"},
     "nki": {"nki": "jit simulate"},
+    "nki.dtype": {"nki.language": _DTYPES},
     "nki.isa": {"nki.isa": "*"},
+    "nki.isa.constants": {
+        "nki.isa": "dge_mode dma_engine engine matmul_perf_mode nc_version oob_mode reduce_cmd"
+    },
     "nki.language": {"nki.language": "*"},
-    "nki.typing": {"nki.typing": "tensor"},
+    "nki.typing": {"nki.typing": "tensor mutable_tensor"},
+    "neuronxcc.nki.typing": {"nki.typing": "tensor mutable_tensor"},
 }
 
 _ROOTS = {module.partition(".")[0] for module in AWS_MODULES}

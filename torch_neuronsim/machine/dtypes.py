@@ -1,23 +1,33 @@
 """The chip's element types, and the casts between them and its fp32 lanes."""
 
 import functools
-from dataclasses import dataclass
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
 import torch
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class DType:
-    """An element type. `storage` is the torch dtype that holds its bits in a simulated memory."""
+class DType(str):
+    """An element type. As in AWS's interface it is a string, its name.
 
-    name: str
-    storage: torch.dtype
-    itemsize: int
-    mantissa_bits: int = 0
-    min_exponent: int = 0
-    largest: float = 0.0
+    `storage` is the torch dtype that holds its bits in a simulated memory.
+    """
+
+    def __new__(cls, name: str, *args: Any, **kwargs: Any) -> Self:
+        return super().__new__(cls, name)
+
+    def __init__(
+        self,
+        name: str,
+        storage: torch.dtype,
+        itemsize: int,
+        mantissa_bits: int = 0,
+        min_exponent: int = 0,
+        largest: float = 0.0,
+    ) -> None:
+        self.name, self.storage, self.itemsize = name, storage, itemsize
+        self.mantissa_bits, self.min_exponent, self.largest = mantissa_bits, min_exponent, largest
 
     @property
     def is_float(self) -> bool:
@@ -25,7 +35,7 @@ class DType:
 
     @property
     def dtype(self) -> np.dtype:
-        """NumPy's own, which makes this one good for `astype`."""
+        """NumPy's own."""
         name = "float32" if self is tfloat32 else self.name
         return np.dtype(getattr(ml_dtypes, name, name))
 

@@ -14,6 +14,7 @@ from ..machine.memory import View
 from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
 from . import _context, _exports, _registers, _tensors
 from ._elementwise import *  # noqa: F403
+from ._objects import NKIObject as NKIObject
 from ._reductions import *  # noqa: F403
 from ._tensors import *  # noqa: F403
 
@@ -27,13 +28,6 @@ int8, int16, int32, int64 = dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int6
 class MemoryRegion:
     sbuf, psum = _tensors.sbuf, _tensors.psum
     private_hbm, shared_hbm = _tensors.private_hbm, _tensors.shared_hbm
-
-
-class NKIObject:
-    """A base for a kernel's configuration. Its attributes are constants, or tensors."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        vars(self).update(kwargs)
 
 
 class _TileSize:

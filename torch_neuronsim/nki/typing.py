@@ -4,3 +4,7 @@
 class tensor:
     def __class_getitem__(cls, shape: object) -> type:
         return cls
+
+
+class mutable_tensor(tensor):
+    """A tensor that the kernel writes to."""

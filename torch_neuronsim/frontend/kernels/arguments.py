@@ -45,7 +45,7 @@ def flatten(item: Any, leaves: list[Any]) -> Structure:
     elif type(item) is dict:
         names, parts = tuple(item), list(item.values())
     elif isinstance(item, NKIObject) or (
-        hasattr(type(item), "__dataclass_fields__") and not isinstance(item, DType | View | torch.Tensor)
+        hasattr(type(item), "__dataclass_fields__") and not isinstance(item, View | torch.Tensor)
     ):
         names = (
             tuple(item.__dict__)
