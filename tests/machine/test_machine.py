@@ -37,7 +37,7 @@ BROKEN = {
     ),
     "int64, which only DMA": lambda: nl.copy(ones((4, 4), nl.int64)),
     "cannot start at 8": lambda: nl.exp(ones((32, 4))[8:16]),
-    "reads uninitialised memory": lambda: nl.exp(nl.ndarray((4, 4), nl.float32)),
+    "reads uninitialised memory": lambda: nl.random_seed(nl.ndarray((1, 1), nl.int32)),
     "out of bounds": lambda: ones((4, 4))[:, 2:5],
     "reaches outside its tile": lambda: nl.exp(ones((4, 4)).ap([[4, 4], [1, 8]])),
     "16 elements and dst 8": lambda: nisa.dma_copy(ones((4, 2)), ones((4, 4))),

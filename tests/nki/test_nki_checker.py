@@ -42,7 +42,8 @@ def marked_line(kernel):
 def a_column_is_never_written(x):
     half = tile(128, 64, name="half")
     nisa.dma_copy(half[:, :63], x[:, :63])
-    nl.exp(half)  # here
+    result = nl.exp(half)  # here
+    nl.store(x, result)
 
 
 @trips(r"uninitialised memory: 4096 of 8192 .*first at \[64, 0\]")
@@ -57,19 +58,20 @@ def a_read_falls_between_strided_writes(x):
     woven = tile(128, 64)
     nisa.memset(woven[:, ::2], 0)
     nl.exp(woven[:, ::2])
-    nl.exp(woven[:, 1::2])  # here
+    nl.store(x[:, :32], nl.exp(woven[:, 1::2]))  # here
 
 
 @trips(r"uninitialised memory: 64 of 8192 elements of a tensor in hbm")
 def scratch_in_hbm_is_read_early(x):
     scratch = tile(128, 64, buffer=nl.private_hbm)
     nisa.dma_copy(scratch[1:], x[1:])
-    nl.load(scratch)  # here
+    nl.store(x, nl.load(scratch))  # here
 
 
 @trips(r"dst reads uninitialised memory.*in psum.*accumulate=False")
 def a_sum_opens_by_adding(x):
-    nisa.nc_matmul(tile(64, 64, buffer=nl.psum), nl.load(x), nl.load(x), accumulate=True)  # here
+    nisa.nc_matmul(total := tile(64, 64, buffer=nl.psum), nl.load(x), nl.load(x), accumulate=True)  # here
+    nl.store(x[:64], total)
 
 
 @trips(r"scalar engine's accumulator, which is uninitialised.*reset_reduce")
@@ -200,7 +202,7 @@ def a_barrier_has_no_other_core(x):
 @trips(r"uninitialised memory", grid=(2,))
 def a_program_reads_anothers_private_memory(x):
     own = tile(128, 64, buffer=nl.private_hbm)
-    nl.load(own) if nl.program_id() else nisa.dma_copy(own, x)  # here
+    nisa.dma_copy(x, own) if nl.program_id() else nisa.dma_copy(own, x)  # here
 
 
 @pytest.mark.parametrize("name", FAULTS)

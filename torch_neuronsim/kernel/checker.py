@@ -1,5 +1,7 @@
 """The checker: follows a traced kernel element by element, for the faults that the verifier is too coarse for.
 
+Reading memory that was never written is legal. The fault is a value from there that reaches a result.
+
 It needs no values. What depends on them, an activation's range, the instructions watch once they are `checked`.
 """
 
@@ -12,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..machine import patterns
-from ..machine.control import Fork, If, Read, evaluate
+from ..machine.control import Fork, If, Read, evaluate, walk
 from ..machine.errors import Site
 from ..machine.instruction import Engine, Instruction, Role
 from ..machine.isa.tensor import NcMatmul
@@ -21,6 +23,7 @@ from ..machine.program import Block, Call, KernelStep
 from ..machine.verify import fault, needs_values, verify_instruction
 from .builder import Builder
 from .coverage import Coverage
+from .taint import Taint, Taints, escaping, propagated
 
 
 class Finding(NamedTuple):
@@ -30,11 +33,33 @@ class Finding(NamedTuple):
     message: str
 
 
+class _StaleRead(NamedTuple):
+    """Where a taint starts."""
+
+    instruction: Instruction
+    cause: str
+    remedy: str
+
+    def reaching(self, sink: Instruction, what: str) -> Exception:
+        where = " at {}:{}".format(*sink.site) if sink.site else ""
+        return fault(self.instruction, f"{self.cause}, and values from there {what}{where}; {self.remedy}")
+
+
+class _Overwrite(NamedTuple):
+    """A write over a tile's values through another tile, and whether the first has been written since."""
+
+    instruction: Instruction
+    view: View
+    is_reused: bool = False
+
+
 def check(builder: Builder, results: Sequence[View] = ()) -> list[Finding]:
     """Raise ProgramError at the kernel's first fault. `results` are the tensors that it returns."""
-    checker = _Checker(builder)
+    checker = _Checker(builder, results)
     for instruction, operands in accesses(builder, lambda block: _transfers_to_recheck(block, builder.given)):
         checker.step(instruction, operands)
+    for view in (*builder.given, *results):
+        checker.require_untainted(view)
     for view in results:
         checker.returned(view)
     return list(dict.fromkeys(checker.findings))
@@ -105,7 +130,7 @@ def _transfers_to_recheck(block: Block, given: Sequence[View]) -> list[Instructi
 
 
 class _Checker:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, results: Sequence[View]) -> None:
         self.findings: list[Finding] = []
         self._target, self._arguments = builder.target, builder.arguments
         self._written = Coverage(builder.arguments)
@@ -127,10 +152,19 @@ class _Checker:
         self._last_writer: dict[Tile | Argument, Instruction] = {}
         self._multiplied: set[Tile | Argument] = set()
         # Each live tile with an explicit address, and the last write over it through another.
-        self._pinned: dict[Tile, tuple[Instruction, View] | None] = {}
+        self._pinned: dict[Tile, _Overwrite | None] = {}
+        self._results = {view.buffer for view in (*builder.given, *results)}
+        self._counts = {
+            builder.arguments[x.buffer].buffer for x in walk(builder.steps) if isinstance(x, Read)
+        }
+        # A taint is a place in this list, from 1. The reads of one operand on one line share theirs.
+        self._stale_reads: list[_StaleRead] = []
+        self._numbers: dict[tuple[Site | None, str], int] = {}
+        self._tainted_stores: dict[Instruction, Taints] = {}
 
     def step(self, instruction: Instruction, operands: list[tuple[Role, View]]) -> None:
-        if instruction not in self._verified:
+        is_repeat = instruction in self._verified
+        if not is_repeat:
             self._verified.add(instruction)
             for role, view in operands:
                 if min(view.strides, default=0) < 0:
@@ -140,16 +174,23 @@ class _Checker:
                     )
             verify_instruction(instruction, self._target)
             instruction.checked = True
+        inputs = {}
         for role, view in operands:
             if isinstance(view.buffer, Argument):
                 self._check_bounds(instruction, role, view, view.buffer)
-            if needs_values(instruction, role):
-                self._check_written(instruction, role, view)
+            is_read = needs_values(instruction, role) or (
+                role.name == "registers" and view.buffer in self._written
+            )
+            if is_read and (gaps := self._written.gaps(view)) is not None:
+                inputs[role.name] = self._taint_of(instruction, role, view, gaps)
         if isinstance(instruction, NcMatmul):
             self._check_sum(instruction)
+        taints = self._follow(instruction, inputs, is_repeat) if inputs or instruction.stale else {}
         for role, view in operands:
             if role.writes:
                 self._write(instruction, view)
+                if role.name in taints:
+                    self._written.taint(view, taints[role.name])
         for _, view in operands:
             if isinstance(tile := view.buffer, Tile) and self._last_use[tile] is instruction:
                 self._written.forget(tile)
@@ -175,17 +216,58 @@ class _Checker:
                 f"has {limit} in shape {whole.shape}; shorten the pattern or its offset",
             )
 
-    def _check_written(self, instruction: Instruction, role: Role, view: View) -> None:
+    def _taint_of(self, instruction: Instruction, role: Role, view: View, gaps: np.ndarray) -> Taint:
+        taint = self._written.taints(view, gaps)
+        unwritten = gaps & (taint == 0)
+        if not unwritten.any():
+            return taint
+        overwrite = self._pinned.get(view.buffer) if isinstance(view.buffer, Tile) else None
+        if overwrite and not (overwrite.is_reused or role.partly):
+            raise fault(instruction, "; ".join(_overlapping(view, overwrite)))
+        if (key := (instruction.site, role.name)) not in self._numbers:
+            cause, remedy = (
+                _overlapping(view, overwrite) if overwrite else _uninitialised(role, view, unwritten)
+            )
+            self._stale_reads.append(_StaleRead(instruction, cause, remedy))
+            self._numbers[key] = min(len(self._stale_reads), np.iinfo(np.uint16).max)
+        taint[unwritten] = self._numbers[key]
+        return taint
+
+    def _follow(self, instruction: Instruction, inputs: Taints, is_repeat: bool) -> Taints:
+        """The taints of the results. A block that is called again is taken to store what it did at first."""
+        if is_repeat:
+            for name in inputs.keys() - {*instruction.stale}:
+                raise self._stale_reads[inputs[name].max() - 1].reaching(instruction, "are loaded")
+            return self._tainted_stores.get(instruction, {})
+        instruction.stale = tuple(inputs)
+        written = [view.buffer for role, view in instruction.operands() if role.writes]
+        if self._results.issuperset(written) and (number := escaping(instruction, inputs)):
+            raise self._stale_reads[number - 1].reaching(instruction, "reach a result")
+        taints = propagated(instruction, inputs)
+        if taints and isinstance(written[0], Argument):
+            self._tainted_stores[instruction] = taints
+            if written[0] in self._counts:
+                raise self._stale_reads[taints["dst"].max() - 1].reaching(instruction, "steer the loop")
+        return taints
+
+    def require_untainted(self, result: View) -> None:
+        assert isinstance(result.buffer, Argument)
+        stores = [
+            (store, view)
+            for store in self._tainted_stores
+            for role, view in store.operands()
+            if role.writes and view.buffer is result.buffer
+        ]
+        if result.dtype.itemsize != result.buffer.dtype.itemsize:
+            result = self._arguments[result.buffer.position]
+        if stores and (number := self._stored_taint(result).max(initial=0)):
+            culprits = (store for store, view in reversed(stores) if number in self._stored_taint(view))
+            store = next(culprits, stores[-1][0])
+            raise self._stale_reads[number - 1].reaching(store, "are stored to a result")
+
+    def _stored_taint(self, view: View) -> Taint:
         gaps = self._written.gaps(view)
-        overwriter = self._pinned.get(view.buffer) if isinstance(view.buffer, Tile) else None
-        if gaps is None or (role.partly and not overwriter and not gaps.all()):
-            return
-        if overwriter:
-            raise fault(instruction, _overlapping(view, *overwriter))
-        remedy = "write them first, as with nisa.memset, or slice the operand to what is written"
-        if not role.reads:
-            remedy = "let the first matmul of a sum overwrite, with accumulate=False"
-        raise fault(instruction, f"{role.name} reads uninitialised memory: {_counted(gaps, view)}; {remedy}")
+        return np.zeros(0, np.uint16) if gaps is None else self._written.taints(view, gaps)
 
     def _check_sum(self, matmul: NcMatmul) -> None:
         if matmul.accumulate and matmul.dst.buffer not in self._multiplied and self._target.generation < 4:
@@ -208,11 +290,11 @@ class _Checker:
                 base, end = _addresses(other)
                 is_beside = other.memory is tile.memory and self._cores.get(other) == self._cores.get(tile)
                 if other is not tile and is_beside and base < stop and start < end:
-                    self._written.clear(
-                        other, slice(first, first + view.shape[0]), max(0, start - base), stop - base
-                    )
-                    self._pinned[other] = instruction, view
-            self._pinned.setdefault(tile, None)
+                    lanes = slice(first, first + view.shape[0])
+                    if self._written.clear(other, lanes, max(0, start - base), stop - base):
+                        self._pinned[other] = _Overwrite(instruction, view)
+            overwrite = self._pinned.get(tile)
+            self._pinned[tile] = overwrite and overwrite._replace(is_reused=True)
 
 
 def _addresses(tile: Tile | Argument) -> tuple[int, int]:
@@ -220,14 +302,22 @@ def _addresses(tile: Tile | Argument) -> tuple[int, int]:
     return tile.address, tile.address + tile.partition_bytes
 
 
-def _overlapping(view: View, writer: Instruction, other: View) -> str:
+def _uninitialised(role: Role, view: View, gaps: np.ndarray) -> tuple[str, str]:
+    remedy = "write them first, as with nisa.memset, or slice the operand to what is written"
+    if not role.reads:
+        remedy = "let the first matmul of a sum overwrite, with accumulate=False"
+    return f"{role.name} reads uninitialised memory: {_counted(gaps, view)}", remedy
+
+
+def _overlapping(view: View, overwrite: _Overwrite) -> tuple[str, str]:
+    writer, other, _ = overwrite
     (start, stop), (base, end) = _addresses(view.buffer), _addresses(other.buffer)
     line = f" at line {writer.site[1]}" if writer.site else ""
-    return (
+    cause = (
         f"explicit addresses overlap: {_named(view)} has bytes {start} to {stop} of {view.memory}, and "
-        f"{_named(other)}, with bytes {base} to {end}, was written over it{line} before this read; move the "
-        f"second to byte {stop}, or leave out `address`"
+        f"{_named(other)}, with bytes {base} to {end}, was written over it{line} before this read"
     )
+    return cause, f"move the second to byte {stop}, or leave out `address`"
 
 
 def _named(view: View) -> str:

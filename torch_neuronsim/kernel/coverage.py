@@ -17,6 +17,7 @@ class Coverage:
     def __init__(self, arguments: Sequence[View] = ()) -> None:
         self._spans = [patterns.span(view.shape, view.strides) for view in arguments]
         self._masks: dict[Tile | Argument, np.ndarray | None] = {}
+        self._taints: dict[Tile | Argument, np.ndarray] = {}
 
     def __contains__(self, buffer: Tile | Argument) -> bool:
         return buffer in self._masks
@@ -37,22 +38,47 @@ class Coverage:
 
     def forget(self, buffer: Tile | Argument) -> None:
         self._masks.pop(buffer, None)
+        self._taints.pop(buffer, None)
 
-    def clear(self, tile: Tile, partitions: slice, start: int, stop: int) -> None:
-        """Unmark a range of bytes in some partitions of a tile that has marks."""
-        if (mask := self._masks[tile]) is None:
-            mask = self._masks[tile] = np.full(self._size(tile), 0xFF, np.uint8)
-        mask.reshape(tile.partitions, -1)[partitions, start:stop] = 0
+    def clear(self, tile: Tile, partitions: slice, start: int, stop: int) -> bool:
+        """Unmark a range of bytes in some partitions of a tile that has marks, and say if any was marked."""
+        cleared = self._mask(tile).reshape(tile.partitions, -1)[partitions, start:stop]
+        was_marked = bool(cleared.any())
+        cleared[...] = 0
+        return was_marked
+
+    def taint(self, view: View, taint: np.ndarray) -> None:
+        """Unmark the elements of a marked view whose taint is not 0, and keep it for them."""
+        if (size := self._size(view.buffer)) <= MAX_TRACKED_ELEMENTS:
+            np.copyto(_cells(self._mask(view.buffer), view), 0, where=taint != 0)
+            if view.buffer not in self._taints:
+                self._taints[view.buffer] = np.zeros(size, np.uint16)
+            self._taint_cells(view)[...] = taint
+
+    def taints(self, view: View, gaps: np.ndarray) -> np.ndarray:
+        """The taint of each of the view's gaps, which is 0 if nothing was ever written there."""
+        return (
+            self._taint_cells(view) * gaps if view.buffer in self._taints else np.zeros(view.shape, np.uint16)
+        )
 
     def gaps(self, view: View) -> np.ndarray | None:
-        """True for each element of the view that is not marked; None if all are."""
+        """True for each element of the view of which no byte is marked; None if there is none."""
         if view.buffer not in self._masks:
             return np.broadcast_to(True, view.shape)
         if (mask := self._masks[view.buffer]) is None:
             return None
         cells = _cells(mask, view)
-        marked = np.iinfo(cells.dtype).max
-        return None if cells.min(initial=marked) == marked else cells != marked
+        return None if cells.min(initial=1) else cells == 0
+
+    def _mask(self, buffer: Tile | Argument) -> np.ndarray:
+        if (mask := self._masks[buffer]) is None:
+            mask = self._masks[buffer] = np.full(self._size(buffer), 0xFF, np.uint8)
+        return mask
+
+    def _taint_cells(self, view: View) -> np.ndarray:
+        step = 2 * _unit(view)
+        strides = [n * step for n in view.strides]
+        return np.ndarray(view.shape, np.uint16, self._taints[view.buffer], view.offset * step, strides)
 
     def _size(self, buffer: Tile | Argument) -> int:
         if isinstance(buffer, Tile):

@@ -92,6 +92,8 @@ class Instruction:
     as_written: bool = field(default=False, kw_only=True)
     # Whether the checker has seen it, and so it watches the values that it meets.
     checked: bool = field(default=False, kw_only=True)
+    # The operands in which the checker found uninitialised elements. Their values raise no fault and no warning.
+    stale: tuple[str, ...] = field(default=(), kw_only=True)
     # Instructions that share one of these numbers keep their order.
     sequences: tuple[int, ...] = field(default=(), kw_only=True)
 

@@ -150,6 +150,11 @@ class Body:
     def blocks(self) -> list[Block]:
         return list(dict.fromkeys(call.block for call in calls_in(self.steps)))
 
+    @functools.cached_property
+    def reads_stale(self) -> bool:
+        """Whether it reads memory that it has not written, as a user's kernel may for padding."""
+        return any(each.stale for block in self.blocks for each in block.instructions)
+
 
 class Launch(NamedTuple):
     """One run of a kernel. Each of its arguments is a buffer of the program, from an offset in elements."""

@@ -43,7 +43,7 @@ def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
             if (
                 isinstance(tile, Tile)
                 and tile not in written
-                and not tile.resident
+                and not (tile.resident or instruction.stale)
                 and needs_values(instruction, role)
             ):
                 raise fault(instruction, f"{role.name} is read before anything is written to its tile")

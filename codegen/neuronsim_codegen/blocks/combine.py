@@ -37,14 +37,14 @@ def combine(block: Block, context: BlockContext) -> None:
     uses = Uses(block)
     slots = [[instruction] for instruction in block.instructions]
     for position, second in enumerate(block.instructions):
-        if not isinstance(second, _Elementwise | TensorReduce) or second.as_written:
+        if not isinstance(second, _Elementwise | TensorReduce) or second.as_written or second.stale:
             continue
         for role, view in second.operands():
             source = uses.only_writer(view) if role.reads else None
             if source is None or not 0 < position - source <= _FURTHEST or not slots[source]:
                 continue
             first = slots[source][-1]
-            if not isinstance(first, _Elementwise) or first.as_written or first.dst != view:
+            if not isinstance(first, _Elementwise) or first.as_written or first.stale or first.dst != view:
                 continue
             if isinstance(second, TensorReduce):
                 if uses.only_writer(second.dst) == position and _absorb_sum(first, second):
@@ -131,7 +131,10 @@ def as_activation(affine: TensorScalar, then: Activation, target: Target) -> lis
     before: list[Instruction] = []
     column = new_tile((then.dst.shape[0], 1), float32, Memory.SBUF)
     if isinstance(bias, View) and op == "subtract":
-        before, bias = [TensorScalar(column, bias, "multiply", -1.0, site=affine.site)], column
+        before, bias = (
+            [TensorScalar(column, bias, "multiply", -1.0, site=affine.site, stale=affine.stale)],
+            column,
+        )
     elif bias is not None and not isinstance(bias, View):
         bias = -bias if op == "subtract" else bias
         if target.generation < 3:

@@ -26,7 +26,7 @@ from ..instruction import (
 from ..memory import View
 from ..operators import BITWISE, REDUCTIONS
 from ..targets import QUADRANT, Target
-from .gpsimd import GPSIMD_SETUP_CYCLES, require_in_range
+from .gpsimd import GPSIMD_SETUP_CYCLES, in_range
 
 # The partitions that one of GpSimd's processors is wired to.
 _GROUP = 16
@@ -61,7 +61,7 @@ class NcStreamShuffle(Instruction):
     src: View = reads(ON_CHIP, partly=True)
     shuffle_mask: Sequence[int] = ()
 
-    def _moves(self) -> dict[int, int]:
+    def moves(self) -> dict[int, int]:
         """The source of each partition that is written."""
         picks = {lane: self.shuffle_mask[lane % QUADRANT] for lane in range(self.dst.shape[0])}
         return {lane: lane - lane % QUADRANT + pick for lane, pick in picks.items() if pick != _UNTOUCHED}
@@ -73,7 +73,7 @@ class NcStreamShuffle(Instruction):
         )
         require_dtype("dst", self.dst, self.src.dtype)
         require_shape("dst", self.dst, self.dst.shape[0], self.src.free_size)
-        last = max(self._moves().values(), default=0)
+        last = max(self.moves().values(), default=0)
         require(
             last < self.src.shape[0],
             f"the mask reads partition {last} and src has {self.src.shape[0]}; nothing leaves its group of "
@@ -85,7 +85,7 @@ class NcStreamShuffle(Instruction):
         return max(MIN_INTERVAL, self.dst.free_size)
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        moves = self._moves()
+        moves = self.moves()
         lanes, sources = (torch.tensor(list(each), dtype=torch.int64) for each in (moves, moves.values()))
 
         def shuffle(dst: torch.Tensor, src: torch.Tensor) -> None:
@@ -168,7 +168,7 @@ class LocalGather(_OnGpsimd):
 
         def gather(dst: torch.Tensor, src: torch.Tensor, index: torch.Tensor) -> None:
             starts = _interleaved(index.long())[:, : self._count].repeat_interleave(_GROUP, 0)
-            require_in_range(starts, self.src_buffer.free_size // width)
+            starts = in_range(starts, self.src_buffer.free_size // width, "index" in self.stale)
             places = (starts[..., None] * width + torch.arange(width)).flatten(1)
             copy_reshaped(dtypes.bits(dst), _rows(dtypes.bits(src)).gather(1, places))
 

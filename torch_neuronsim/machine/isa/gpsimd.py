@@ -27,6 +27,8 @@ from ..targets import Target
 
 GPSIMD_SETUP_CYCLES = 150
 
+_DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
+
 Pattern = Sequence[Sequence[int]]
 
 
@@ -105,22 +107,31 @@ class AffineSelect(Instruction):
         """150 + N."""
         return GPSIMD_SETUP_CYCLES + self.dst.free_size
 
+    def kept(self) -> torch.Tensor:
+        pattern = tuple(map(tuple, self.pattern))
+        return _affine_test(self.cmp_op, self.dst.shape, pattern, self.offset, self.channel_multiplier)
+
     def meaning(self, target: Target, generators: Generators) -> Meaning:
-        pattern, constant = tuple(map(tuple, self.pattern)), as_scalar(self.on_false_value)
+        constant = as_scalar(self.on_false_value)
         assert constant is not None
 
         def select(dst: torch.Tensor, tile: torch.Tensor) -> None:
-            keep = _affine_test(self.cmp_op, self.dst.shape, pattern, self.offset, self.channel_multiplier)
-            torch.where(keep, tile if tile.shape == dst.shape else tile.reshape(dst.shape), constant, out=dst)
+            torch.where(
+                self.kept(), tile if tile.shape == dst.shape else tile.reshape(dst.shape), constant, out=dst
+            )
 
         return self.in_lanes(select, generators)
 
 
-def require_in_range(index: torch.Tensor, size: int) -> None:
+def in_range(index: torch.Tensor, size: int, is_stale: bool) -> torch.Tensor:
+    """The indices, once they are checked. If some are uninitialised, they are clamped instead."""
+    if is_stale:
+        return index.clamp(0, size - 1)
     least, most = map(int, index.aminmax())
     if least < 0 or most >= size:
         bad = least if least < 0 else most
         raise IndexFault(f"index {bad} is out of range for a dimension of size {size}")
+    return index
 
 
 @dataclass(eq=False, repr=False)
@@ -148,7 +159,7 @@ class NcNGather(Instruction):
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def gather(dst: torch.Tensor, data: torch.Tensor, indices: torch.Tensor) -> None:
             data, indices = dtypes.bits(data).reshape(len(dst), -1), indices.reshape(len(dst), -1).long()
-            require_in_range(indices, data.shape[1])
+            indices = in_range(indices, data.shape[1], "indices" in self.stale)
             dtypes.bits(dst).copy_(data.gather(1, indices).view(dst.shape))
 
         return gather
@@ -189,6 +200,8 @@ class GpsimdFunction(Instruction):
         constants = [None if isinstance(x, View) else _constant(x, kind) for x in given]
 
         def apply(dst: torch.Tensor, *tensors: torch.Tensor) -> None:
+            if "y" in self.stale and self.op in _DIVISIONS and not kind.is_float:
+                tensors = (*tensors[:-1], tensors[-1].masked_fill(tensors[-1] == 0, 1))
             tiles = iter(tensors)
             dst.copy_(function(*(next(tiles) if constant is None else constant for constant in constants)))
 

@@ -25,7 +25,7 @@ from ..instruction import (
 from ..memory import Rows, View
 from ..targets import Target
 from .dma import Transfer
-from .gpsimd import require_in_range
+from .gpsimd import in_range
 
 
 class _Indirect(Transfer):
@@ -45,8 +45,7 @@ class _Indirect(Transfer):
         """The rows that are served, and which of the indices name them."""
         rows = index.flatten().long()
         if not self.skips:
-            require_in_range(rows, len(table))
-            return rows, slice(None)
+            return in_range(rows, len(table), "index" in self.stale), slice(None)
         served = (rows >= 0) & (rows < len(table))
         return rows[served], served
 

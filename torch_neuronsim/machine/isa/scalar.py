@@ -105,7 +105,7 @@ class Activation(Accumulating):
     def _function(self, generators: Generators) -> Function:
         """The function, which for a checked instruction first looks at the range of its input."""
         function = ACTIVATIONS[self.op]
-        if not self.checked or function.most == math.inf:
+        if not self.checked or self.stale or function.most == math.inf:
             return function.__call__
 
         def watched(x: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:

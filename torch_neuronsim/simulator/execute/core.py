@@ -80,11 +80,12 @@ class Core:
         with self._lock, torch.inference_mode(), torch.autocast("cpu", enabled=False):
             self._generators.rounding, self._generators.warned = rounding, set()
             registers: dict[int, int] = {}
+            new = torch.zeros if any(launch.body.reads_stale for launch in program.launches) else torch.empty
             whole = [(buffer, 0) for buffer in range(len(program.buffers))]
             for step, (allocated, freed) in zip(program.body, _allocations(program), strict=True):
                 for buffer in allocated:
                     dtype, size = program.buffers[buffer]
-                    run.hbm[buffer] = torch.empty(size, dtype=dtype.storage)
+                    run.hbm[buffer] = new(size, dtype=dtype.storage)
                 self._execute([step], whole, registers, run)
                 for buffer in freed:
                     del run.hbm[buffer]
@@ -98,6 +99,8 @@ class Core:
                     moved[n] = bases[n][0], bases[n][1] + evaluate(shift, registers)
                 self._call(step.block, moved, run)
             elif isinstance(step, Launch):
+                if step.body.reads_stale:
+                    self._wipe(step.body.blocks)
                 try:
                     self._execute(
                         step.body.steps, [(b, evaluate(at, registers)) for b, at in step.bases], {}, run
@@ -123,6 +126,13 @@ class Core:
                     self._execute(step.body, bases, registers, run)
                     registers[step.counter] += 1
                 run.decisions[place:place] = [registers[step.counter]] if step.assumption else []
+
+    def _wipe(self, blocks: Sequence[Block]) -> None:
+        """So that what a kernel finds in unwritten tiles does not depend on what ran before it."""
+        for core in {block.core for block in blocks}:
+            for memory in self._pitch:
+                own_bytes = min(capacity(memory, self.target, block) for block in blocks)
+                self._memory(memory, core).view(PARTITIONS, -1)[:, :own_bytes] = 0
 
     def _call(self, block: Block, bases: _Bases, run: _Run) -> None:
         hbm, aliases = run.hbm, run.aliases
