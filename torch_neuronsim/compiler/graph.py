@@ -148,9 +148,12 @@ def layout(node: Node) -> Layout:
     """The node's layout within its base."""
     val = value(node)
     cached = node.meta.get("neuronsim_layout")
-    if cached is None or cached[0] is not val:
+    # A guard may have shown since then that two symbols are one.
+    shape_env = getattr(val, "fake_mode", None) and val.fake_mode.shape_env
+    merged = len(shape_env.replacements) if shape_env else 0
+    if cached is None or cached[0] is not val or cached[2] != merged:
         offset = normalize(size_of(val.storage_offset()) - size_of(value(base_of(node)).storage_offset()))
-        cached = node.meta["neuronsim_layout"] = val, layout_of(val)._replace(offset=offset)
+        cached = node.meta["neuronsim_layout"] = val, layout_of(val)._replace(offset=offset), merged
     return cached[1]
 
 
