@@ -138,6 +138,7 @@ AWS_MODULES: dict[str, dict[str, str]] = {
     "torch_xla.utils.checkpoint": {"xla.steps": "checkpoint"},
     "nki": {"nki": "jit simulate"},
     "nki.dtype": {"nki.language": _DTYPES},
+    "nki.collectives": {"nki.collectives": "*"},
     "nki.isa": {"nki.isa": "*"},
     "nki.isa.constants": {
         "nki.isa": "dge_mode dma_engine engine matmul_perf_mode nc_version oob_mode reduce_cmd"

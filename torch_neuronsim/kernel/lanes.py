@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from ..machine import control
 from ..machine.control import Fork, Loop
 from ..machine.errors import ProgramError
+from ..machine.memory import Memory
+from ..machine.program import Call
 
 Steps = Sequence[Any]
 
@@ -17,6 +19,29 @@ class Barrier(NamedTuple):
 
 def meets(step: Any) -> bool:
     return any(isinstance(each, Barrier) for each in control.walk([step]))
+
+
+def sharing_collectives(programs: Sequence[Steps]) -> list[list[Any]]:
+    """A collective that both programs call on the same HBM is the rank's. They meet around it, and one runs it."""
+
+    def signature(step: Any) -> str | None:
+        if not (isinstance(step, Call) and step.block.is_collective):
+            return None
+        (collective,) = step.block.instructions
+        return repr(collective) if collective.dst.memory is Memory.HBM else None  # type: ignore[attr-defined]
+
+    def with_meetings(steps: Steps, runs: bool) -> Iterator[Any]:
+        for step in steps:
+            if signature(step) in shared:
+                yield from (Barrier(), *[step] * runs, Barrier())
+            elif held := control.parts(step):
+                yield control.with_parts(step, [tuple(with_meetings(part, runs)) for part in held])
+            else:
+                yield step
+
+    first, second = (set(map(signature, control.walk(steps))) for steps in programs)
+    shared = first & second - {None}
+    return [list(with_meetings(steps, not number)) for number, steps in enumerate(programs)]
 
 
 def joined(lanes: Sequence[Steps], name: str) -> Iterator[Any]:

@@ -137,6 +137,7 @@ class UserKernelBuilder(Builder):
 
     def _join(self, programs: list[list[KernelStep]]) -> None:
         """Give each core an even run of the programs. Two that meet keep their own memories even on one core."""
+        programs = lanes.sharing_collectives(programs) if len(programs) == 2 else programs
         meet = any(lanes.meets(step) for steps in programs for step in steps)
         self._lanes = min(len(programs), 2 if meet else self.target.cores)
         own: list[list[KernelStep]] = [[] for _ in range(self._lanes)]

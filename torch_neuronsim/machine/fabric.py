@@ -88,7 +88,7 @@ class _SingleRank:
         if len(groups[0]) > 1:
             raise ProgramError(
                 f"an {kind} over {len(groups[0])} ranks ran on one rank alone; run the model on all its ranks, "
-                "as NxDModel and torchrun do, or use estimate() for its time"
+                "as NxDModel, torchrun and nki.collectives.run_ranks do, or use estimate() for its time"
             )
         return combined(kind, op, [values])[0]
 

@@ -1,7 +1,7 @@
 """The kernel language: AWS's Neuron Kernel Interface, for users' kernels and for generated ones."""
 
 from ..machine.errors import KernelWarning
-from . import isa, language
+from . import collectives, isa, language
 from ._jit import jit, simulate
 
-__all__ = ["KernelWarning", "isa", "jit", "language", "simulate"]
+__all__ = ["KernelWarning", "collectives", "isa", "jit", "language", "simulate"]

@@ -49,10 +49,10 @@ def call(
     tensors: list[torch.Tensor] = []
     described = [_described(leaf, tensors) for leaf in leaves]
     grid = tuple([int(guard_scalar(size)) for size in grid])
-    listing, positions, structure, returned, is_random = _bound(fn, grid, options, structure, *described)
+    listing, positions, structure, returned, is_impure = _bound(fn, grid, options, structure, *described)
     dense = [x.detach().contiguous() for x in tensors]
     memories = dict(enumerate(dense))
-    results = kernel(dense, name_of(fn), listing, draw_seed() if is_random else None)
+    results = kernel(dense, name_of(fn), listing, draw_seed() if is_impure else None)
     for position, made in zip(positions, results, strict=True):
         memories[position] = made
         if position < len(tensors):
@@ -131,13 +131,16 @@ def _bind(
         else x
         for x in traced.leaves
     )
-    is_random = any(each.uses_generator for block in traced.builder.blocks for each in block.instructions)
+    is_impure = any(
+        block.is_collective or any(each.uses_generator for each in block.instructions)
+        for block in traced.builder.blocks
+    )
     return (
         base64.b64encode(zlib.compress(text.encode())).decode(),
         tuple(made),
         traced.structure,
         returned,
-        is_random,
+        is_impure,
     )
 
 
@@ -224,7 +227,7 @@ def _run_alone(
 
 
 # Its results are the new values of the tensors that the kernel writes to, and then those that it makes.
-# `draw` keeps two calls of a kernel that draws random numbers from being taken for one.
+# `draw` keeps a call that draws random numbers, or runs a collective, from being merged with another or run at load time.
 kernel = define(
     "kernel(Tensor[] tensors, str name, str listing, Tensor? draw=None) -> Tensor[]",
     _run_alone,

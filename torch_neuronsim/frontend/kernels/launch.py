@@ -11,6 +11,7 @@ from ...extensions.toolchain import load_toolchain
 from ...kernel.builder import is_building
 from ...machine.targets import Target
 from ...options import Options
+from ...runtime.ranks import run_ranks as run_ranks
 from . import graph_op, standalone
 
 

@@ -150,18 +150,24 @@ class Core:
             tensor.storage_offset() + (0 if buffer in aliases else base)
             for tensor, (buffer, base) in zip(tensors, bases, strict=True)
         ]
-        if block.is_collective:
-            with self._unlocked(block):
-                _run_steps(steps, tensors, starts)
-        else:
+        if not block.is_collective:
             _run_steps(steps, tensors, starts)
+            return
+        # Other ranks use the chip's memory meanwhile, so the collective works on copies of its tiles.
+        ((meaning, tiles, in_hbm),) = steps
+        copies = [None if tile is None else tile.clone() for tile in tiles]
+        with self._unlocked(block):
+            _run_steps([(meaning, copies, in_hbm)], tensors, starts)
+        for (role, _), tile, result in zip(block.instructions[0].operands(), tiles, copies, strict=True):
+            if role.writes and tile is not None:
+                tile.copy_(result)
 
     @contextlib.contextmanager
     def _unlocked(self, block: Block) -> Iterator[None]:
         """While one rank waits at a collective, the others use these memories."""
         rounding = self._generators.rounding
         # In a user's kernel, the other core's tiles may be alive too.
-        cores = (0, 1) if block.instructions[0].as_written or block.carried else ()
+        cores = (0, 1) if block.instructions[0].checked else ()
         kept = [self._memory(memory, core) for memory in self._pitch for core in cores]
         saved = [memory.clone() for memory in kept]
         self._lock.release()
