@@ -143,7 +143,7 @@ AWS_MODULES: dict[str, dict[str, str]] = {
     "nki.isa.constants": {
         "nki.isa": "dge_mode dma_engine engine matmul_perf_mode nc_version oob_mode reduce_cmd"
     },
-    "nki.language": {"nki.language": "*"},
+    "nki.language": {"nki.language": "* bool range"},
     "nki.typing": {"nki.typing": "tensor mutable_tensor"},
     "neuronxcc.nki.typing": {"nki.typing": "tensor mutable_tensor"},
 }
@@ -170,7 +170,7 @@ def sources(aws_module: str) -> dict[str, tuple[str, str]]:
     """For each name in one of AWS's modules, our module that defines it and its name there."""
     found = {}
     for source, names in AWS_MODULES.get(aws_module, {}).items():
-        for name in _import(source).__all__ if names == "*" else names.split():
+        for name in names.replace("*", " ".join(_import(source).__all__) if "*" in names else "").split():
             theirs, _, ours = name.partition("=")
             found[theirs] = source, ours or theirs
     return found
@@ -189,7 +189,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         name, members = module.__name__, vars(module)
-        members.update(__all__=list(sources(name)), __getattr__=functools.partial(_attribute, name))
+        # A star import would let these two hide Python's own.
+        listed = [each for each in sources(name) if each not in ("bool", "range")]
+        members.update(__all__=listed, __getattr__=functools.partial(_attribute, name))
         if name in _VERSIONS:
             members["__version__"] = importlib.metadata.version(_VERSIONS[name]).partition("+")[0]
         if name in ("torch_xla", "neuronx_distributed"):

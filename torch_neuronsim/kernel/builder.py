@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
@@ -22,7 +23,7 @@ from ..machine.isa.vector import Memset, TensorCopy
 from ..machine.memory import Argument, Memory, Tile, View, new_tile
 from ..machine.program import Block, Buffer, Call, KernelStep, calls_in, shifted
 from ..machine.targets import Target
-from . import limits
+from . import limits, ordering
 
 # The packages whose lines are the language itself, and no kernel's.
 LANGUAGE = tuple(
@@ -48,6 +49,7 @@ class Builder:
         self.arguments: list[View] = []
         self.scratch: list[Buffer] = []
         self.steps: list[KernelStep] = []
+        self.named: dict[str, list[Instruction]] = defaultdict(list)
         self._open: list[Instruction] = []
         self._block_count = self._written = 0
         # Loops of Python's `while` whose second test is still to come, and how many loops were entered and not ended.
@@ -153,6 +155,21 @@ class Builder:
         sequence = next(self._sequences)
         for instruction in instructions:
             instruction.sequences += (sequence,)
+
+    def keep_behind(self, later: str, earlier: str) -> None:
+        """Order two instructions by their names, whichever was written first."""
+        for name in (later, earlier):
+            if (count := len(self.named[name])) != 1:
+                raise ProgramError(
+                    f"the schedule has {name!r}, and {count} instructions of {self.name} have that name; give it "
+                    "to one, with name="
+                )
+        pair = self.named[earlier][0], self.named[later][0]
+        if not ordering.put_first(*pair, [*(block.instructions for block in self.blocks), self._open]):
+            raise ProgramError(
+                f"the schedule puts {later!r} after {earlier!r}, which itself must wait for it; take out that edge"
+            )
+        self.keep_in_order(*pair)
 
     @contextmanager
     def in_order(self) -> Iterator[None]:

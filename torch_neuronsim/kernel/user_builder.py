@@ -55,6 +55,7 @@ class UserKernelBuilder(Builder):
         for place in itertools.product(*map(range, self.grid)):
             self.place, self.steps, self._accumulating = place, [], {}
             self._requests.clear()
+            self.named.clear()
             try:
                 self._count(1)
                 results.append(super().trace(body))

@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from .errors import ProgramError
+
 
 class DType(str):
     """An element type. As in AWS's interface it is a string, its name.
@@ -79,6 +81,14 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def e4m3_of(generation: int) -> DType:
     """How a NeuronCore reads the bytes of torch's float8_e4m3fn. Only from v4 on does it have that type."""
     return float8_e4m3fn if generation >= 4 else float8_e4m3
+
+
+def named(given: Any) -> DType:
+    """Ours, for one of NumPy's or torch's or a name."""
+    name = given if isinstance(given, str) else getattr(given, "__name__", str(given)).removeprefix("torch.")
+    if (found := BY_NAME.get("bool_" if name == "bool" else name)) is None:
+        raise ProgramError(f"the chip has no dtype {name}; use one of {list(BY_NAME)}")
+    return found
 
 
 def bits(stored: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from math import prod
 from types import EllipsisType
 from typing import Any, NoReturn
 
-from . import emission, indexing, patterns
+from . import dtypes, emission, indexing, patterns
 from .dtypes import DType
 from .errors import ProgramError
 
@@ -123,6 +123,10 @@ class View:
         merged = patterns.coalesce(self.dims[self.memory is not Memory.HBM :])
         return not merged or (len(merged) == 1 and merged[0][1] == 1)
 
+    def repeats(self) -> bool:
+        """Whether an axis of stride 0 comes to the same elements again."""
+        return 0 in self.strides and any(size > 1 and not stride for size, stride in self.dims)
+
     def byte_range(self) -> tuple[int, int]:
         """Bounds of the bytes touched: from the argument's base, or within a partition of the tile."""
         buffer, itemsize = self.buffer, self.dtype.itemsize
@@ -136,7 +140,13 @@ class View:
         return start * itemsize, (start + length) * itemsize
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> View:
-        indices = key if isinstance(key, tuple) else (key,)
+        """A tile keeps at least two axes, and a tensor in HBM one."""
+        view = self._indexed(key if isinstance(key, tuple) else (key,))
+        if len(view.shape) < 2 and (not view.shape or isinstance(self.buffer, Tile)):
+            view.shape, view.strides = (*view.shape, 1), (*view.strides, 1)
+        return view
+
+    def _indexed(self, indices: tuple[Index, ...]) -> View:
         if len(indices) > len(self.shape):
             return self._normalized_index(indices)
         shape, strides, offset = [], [], self.offset
@@ -163,7 +173,7 @@ class View:
         )
 
     def _normalized_index(self, indices: tuple[Index, ...]) -> View:
-        return self[indexing.plain_indices(indices, self.shape)]
+        return self._indexed(indexing.plain_indices(indices, self.shape))
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: View | float) -> None:
         emission.current().assign(self[key], value)
@@ -176,13 +186,13 @@ class View:
         dim = self._axis(dim)
         if isinstance(index := getattr(index, "tile", index), View):
             return self.ap(self.select(dim, 0).get_pattern(), scalar_offset=index, indirect_dim=dim)
-        return self[(Span(None),) * dim + (index,)]
+        return self._indexed((Span(None),) * dim + (index,))
 
     def vector_select(self, dim: int, vector_offset: View) -> Rows:
         """The rows of this HBM tensor that a [P, 1] tile names, for an indirect DMA."""
         if dim != 0:
             raise ProgramError(f"an indirect DMA selects along axis 0, not {dim}; permute the tensor first")
-        return Rows(self, vector_offset)
+        return Rows(self, vector_offset, vector_offset.shape[0])
 
     def indirect(self, index: View, num_elem: int | None = None) -> NoReturn:
         raise ProgramError("indexed operands of compute instructions are not simulated; use nisa.nc_n_gather")
@@ -202,6 +212,7 @@ class View:
         (`scalar_offset`), or each row in place of the first pair's stride (`vector_offset`).
         """
         strides, shape = zip(*pattern, strict=True) if pattern else ((), ())
+        dtype = dtype and dtypes.named(dtype)
         start = self.offset if dtype is None else self.offset * self.dtype.itemsize // dtype.itemsize
         view = View(self.buffer, dtype or self.dtype, shape, strides, start + (offset or 0))
         # A register gives the tile that holds it.
@@ -212,11 +223,11 @@ class View:
             raise ProgramError(
                 "a run-time offset is one SBUF tile, and moves a tensor in HBM; on chip, use nisa.nc_n_gather"
             )
-        row = view[0] if vector_offset else view
+        row = view.select(0, 0) if vector_offset else view
         step = self.strides[indirect_dim] * self.dtype.itemsize // view.dtype.itemsize
         room = (self.byte_range()[1] - row.byte_range()[1]) // view.dtype.itemsize
         count = max(1, min(self.shape[indirect_dim], room // (step or 1) + 1))
-        return Rows(row.ap([[step, count], *row.get_pattern()]), index, per_partition=not scalar_offset)
+        return Rows(row.ap([[step, count], *row.get_pattern()]), index, None if scalar_offset else shape[0])
 
     def reshape(self, shape: Sequence[int]) -> View:
         shape = tuple(shape)
@@ -285,6 +296,7 @@ class View:
 
     def view(self, dtype: DType) -> View:
         """The same bytes as another dtype. The last axis grows or shrinks to match."""
+        dtype = dtypes.named(dtype)
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
             return View(self.buffer, dtype, self.shape, self.strides, self.offset)
@@ -309,17 +321,25 @@ class View:
 
 @dataclass(frozen=True)
 class Rows:
-    """What an indirect DMA moves: for each partition of `index` one row of a table, or just one for all."""
+    """What an indirect DMA moves: `count` rows of a table, or with no count just one, which has no axis of its own.
+
+    `index` names them, column by column.
+    """
 
     table: View
     index: View
-    per_partition: bool = True
+    count: int | None
 
     @property
     def selected(self) -> View:
         """A pattern as large and as scattered as the rows that are picked."""
-        row = self.table[0]
-        return row.ap([(0, self.index.shape[0]), *row.get_pattern()]) if self.per_partition else row
+        row = self.table.select(0, 0)
+        return row.ap([(0, self.count), *row.get_pattern()]) if self.count else row
+
+    @property
+    def column(self) -> View:
+        """The index as a copy takes it, with a partition for each row."""
+        return self.index[: self.count] if (self.count or 1) < self.index.shape[0] else self.index
 
     def is_indirect(self) -> bool:
         return True
@@ -335,12 +355,12 @@ class Rows:
     def _viewed_as(self, view: Any) -> Any:
         if not isinstance(view, View | Rows):
             return view
-        if isinstance(view, Rows) or (self.per_partition and view.shape[:1] != self.index.shape[:1]):
+        if isinstance(view, Rows) or (self.count and view.shape[:1] != (self.count,)):
             raise ProgramError(
                 "an axis that is indexed at run time cannot be cut again; slice the index instead"
             )
-        row = view[0] if self.per_partition else view
-        return Rows(row.ap([self.table.get_pattern()[0], *row.get_pattern()]), self.index, self.per_partition)
+        row = view.select(0, 0) if self.count else view
+        return Rows(row.ap([self.table.get_pattern()[0], *row.get_pattern()]), self.index, self.count)
 
 
 def new_tile(shape: Sequence[int], dtype: DType, memory: Memory, name: str = "") -> View:

@@ -2,11 +2,12 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ..kernel import builder
 from ..machine.errors import ProgramError
 from ._context import frontend
 
@@ -32,6 +33,23 @@ class Kernel:
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> "Launch":
         return Launch(self, tuple(grid) if isinstance(grid, tuple | list) else (grid,))
+
+    def with_schedule(self, edges: Iterable[tuple[str, str | Sequence[str]]]) -> "Kernel":
+        """This kernel with added order. An edge pairs an instruction's `name=` with those that it must follow."""
+        pairs = [
+            (later, earlier)
+            for later, names in edges
+            for earlier in ([names] if isinstance(names, str) else names)
+        ]
+
+        @functools.wraps(self._fn)
+        def scheduled(*args: Any, **kwargs: Any) -> Any:
+            result = self._fn(*args, **kwargs)
+            for pair in pairs:
+                builder.current().keep_behind(*pair)
+            return result
+
+        return Kernel(scheduled, self._options | {"strided": self._strided})
 
     def _launch(
         self, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any], arrays: bool = False

@@ -113,5 +113,12 @@ def program_ndim() -> int:
 __all__ = _exports.exports(globals())
 
 
+def __getattr__(name: str) -> Any:
+    """Names that AWS's library uses. They are not in `__all__`, where they would hide Python's own."""
+    if name not in ("bool", "range"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return bool_ if name == "bool" else static_range
+
+
 def __dir__() -> list[str]:
     return __all__

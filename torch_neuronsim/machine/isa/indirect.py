@@ -23,8 +23,8 @@ from ..instruction import (
     writes,
 )
 from ..memory import Rows, View
-from ..targets import Target
-from .dma import Transfer
+from ..targets import PARTITIONS, Target
+from .dma import DmaTranspose, Transfer
 from .gpsimd import in_range
 
 
@@ -74,7 +74,7 @@ class DmaGather(_Indirect):
     index: View = reads(SBUF)
 
     def ends(self) -> tuple[View, View]:
-        return self.dst, Rows(self.src, self.index).selected
+        return self.dst, Rows(self.src, self.index, self.index.shape[0]).selected
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def gather(dst: torch.Tensor, table: torch.Tensor, index: torch.Tensor) -> None:
@@ -99,6 +99,57 @@ class DmaSkippingGather(DmaGather):
 
 
 @dataclass(eq=False, repr=False)
+class DmaGatherTranspose(_Indirect):
+    """With an indirect src, the rows that the index names are transposed. It may be [128, N], read column by column."""
+
+    name = "dma_transpose"
+    skips = False
+
+    dst: View = writes(SBUF)
+    src: View = reads(HBM, partly=True)
+    index: View = reads(SBUF, partly=True)
+    count: int | None = None
+
+    def ends(self) -> tuple[View, View]:
+        return self.dst, Rows(self.src, self.index, self.count).selected
+
+    def check(self, target: Target) -> None:
+        count, (partitions, *_) = self.count or 1, self.index.shape
+        require(
+            count <= self.index.size and (count <= partitions or partitions == PARTITIONS),
+            f"an index of shape {self.index.shape} cannot name {count} rows; make it [rows, 1] or [128, rows / 128]",
+        )
+        require_dtype("the index", self.index, dtypes.int32, dtypes.uint32)
+        DmaTranspose(*self.ends()).check(target)
+
+    def transfer_ns(self, target: Target) -> float:
+        """As for a direct transpose of those rows."""
+        return DmaTranspose(*self.ends()).transfer_ns(target)
+
+    def meaning(self, target: Target, generators: Generators) -> Meaning:
+        first, *middle, last = self.ends()[1].shape
+
+        def gather(dst: torch.Tensor, table: torch.Tensor, index: torch.Tensor) -> None:
+            in_order = index.reshape(len(index), -1).t().flatten()[: self.count or 1]
+            rows, served = self._picked(in_order, table)
+            result = dtypes.bits(dst).reshape(last, *middle, first).clone()
+            gathered = result.transpose(0, -1)
+            (gathered if self.count else gathered[None])[served] = dtypes.bits(table)[rows]
+            copy_reshaped(dtypes.bits(dst), result)
+
+        return gather
+
+
+@dataclass(eq=False, repr=False)
+class DmaSkippingGatherTranspose(DmaGatherTranspose):
+    """With `oob_mode.skip`, the place of a row whose index is out of range stays as it was."""
+
+    skips = True
+
+    dst: View = updates(SBUF, partly=True)
+
+
+@dataclass(eq=False, repr=False)
 class DmaScatter(_Indirect):
     """With an indirect dst, dst[index[p]] = src[p]. Of a repeated index, the last partition's row stays."""
 
@@ -110,7 +161,7 @@ class DmaScatter(_Indirect):
     skips: bool = field(default=False, kw_only=True)
 
     def ends(self) -> tuple[View, View]:
-        return Rows(self.dst, self.index).selected, self.src
+        return Rows(self.dst, self.index, self.index.shape[0]).selected, self.src
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:
         def scatter(table: torch.Tensor, src: torch.Tensor, index: torch.Tensor) -> None:

@@ -28,7 +28,7 @@ from ..operators import ARITHMETIC, BITWISE, GPSIMD_ARITHMETIC, REDUCTIONS, Func
 from ..targets import Target
 from .gpsimd import GPSIMD_SETUP_CYCLES
 
-_HALVES = (dtypes.bfloat16, dtypes.float16)
+HALVES = (dtypes.bfloat16, dtypes.float16)
 
 
 _OPERATORS = {
@@ -77,7 +77,7 @@ def _streaming_cycles(instruction: Instruction, dst: View, src: View, target: Ta
     if instruction.engine is Engine.gpsimd:
         return GPSIMD_SETUP_CYCLES + 4 * count
     gain = 1
-    if target.generation >= 3 and dst.dtype in _HALVES and src.dtype in _HALVES:
+    if target.generation >= 3 and dst.dtype in HALVES and src.dtype in HALVES:
         if instruction.engine is Engine.scalar:
             gain = 2 if target.generation >= 4 else 1
         else:
@@ -128,7 +128,7 @@ class TensorTensor(Instruction):
         if self.engine is Engine.gpsimd:
             return GPSIMD_SETUP_CYCLES + target.gpsimd_function_cycles * count
         if target.generation >= 3:
-            packed = all(view.dtype in _HALVES for view in views)
+            packed = all(view.dtype in HALVES for view in views)
         else:
             packed = self.op in ("add", "subtract", "multiply") and all(
                 view.dtype is dtypes.bfloat16 and view.is_contiguous() for view in views
@@ -152,8 +152,8 @@ class TensorTensor(Instruction):
 class TensorScalar(Instruction):
     """dst = (data op0 operand0) op1 operand1. Each operand is a constant or a [P, 1] tile.
 
-    Both operators are arithmetic, with float32 operands, or both work on bits. From v3 on Scalar can multiply
-    and then add. `power` and `rsqrt` go to GpSimd.
+    Both operators are arithmetic, with float32 operands, or both work on bits. A 16-bit float operand is widened,
+    with a warning. From v3 on Scalar can multiply and then add. `power` and `rsqrt` go to GpSimd.
     """
 
     name = "tensor_scalar"
@@ -180,7 +180,7 @@ class TensorScalar(Instruction):
         require_same_extent(self.dst, self.data)
         for scalar in (self.operand0, self.operand1):
             require_scalar(scalar, self.dst)
-            if isinstance(scalar, View) and not self._is_on_integers:
+            if isinstance(scalar, View) and not self._is_on_integers and scalar.dtype not in HALVES:
                 require_dtype("a scalar operand", scalar, dtypes.float32)
         require_operators(self, target, self.op0, self.op1, bitwise=True)
         if self.engine is Engine.scalar:
@@ -451,7 +451,7 @@ class Memset(Instruction):
 
     def cycles(self, target: Target) -> float:
         """max(64, N), or N/2 for zeros in 16-bit floats."""
-        packed = self.value == 0 and self.dst.dtype in _HALVES
+        packed = self.value == 0 and self.dst.dtype in HALVES
         return max(MIN_INTERVAL, self.dst.free_size / (2 if packed else 1))
 
     def meaning(self, target: Target, generators: Generators) -> Meaning:

@@ -23,13 +23,15 @@ def _op(op: _Op | None) -> Any:
     return _SYNONYMS.get(name, name)  # type: ignore[arg-type]
 
 
-def _emit(instruction: Instruction) -> Instruction:
+def _emit(instruction: Instruction, name: _Name = None) -> Instruction:
+    if name:
+        current().named[name].append(instruction)
     return current().emit(instruction)
 
 
-def _emit_reducing(instruction: Any) -> Instruction:
+def _emit_reducing(instruction: Any, name: _Name = None) -> Instruction:
     """Emit an instruction with the accumulator that its `reduce_cmd` and `reduce_res` ask for."""
     command = instruction.reduce_cmd
     if command != ReduceCmd.idle or getattr(instruction, "reduce_res", None):
         current().use_accumulator(instruction, resets=command in STARTING)
-    return _emit(instruction)
+    return _emit(instruction, name)

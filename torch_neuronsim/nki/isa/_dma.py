@@ -7,7 +7,7 @@ from ...kernel.builder import at_least_1d, current
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction, require, require_generation, require_shape
 from ...machine.isa import dma, indirect
-from ...machine.memory import Argument, Memory, Rows, View, new_tile
+from ...machine.memory import Argument, Memory, Rows, View
 from ._common import _emit, _Name, _Op, _op
 
 
@@ -42,12 +42,14 @@ def dma_copy(
     _check_descriptors(dge_mode, priority)
     match dst, src:
         case View(), View():
-            return _emit(dma.DmaCopy(*_as_stored(at_least_1d(dst), at_least_1d(src)), mergeable=mergeable))
+            return _emit(
+                dma.DmaCopy(*_as_stored(at_least_1d(dst), at_least_1d(src)), mergeable=mergeable), name
+            )
         case View(), Rows():
             gather = indirect.DmaSkippingGather if oob_mode == "skip" else indirect.DmaGather
-            return _emit(gather(dst, src.table, src.index))
+            return _emit(gather(dst, src.table, src.column), name)
         case Rows(), View():
-            return _emit(indirect.DmaScatter(dst.table, src, dst.index, skips=oob_mode == "skip"))
+            return _emit(indirect.DmaScatter(dst.table, src, dst.column, skips=oob_mode == "skip"), name)
         case Rows(), Rows():
             raise ProgramError("both tensors of a dma_copy are indirect; go through a tile")
     stranger = src if isinstance(dst, View | Rows) else dst
@@ -84,13 +86,12 @@ def dma_transpose(
     name: _Name = None,
 ) -> Instruction:
     _check_descriptors(dge_mode, priority)
-    if isinstance(src, Rows):
-        rows = new_tile(src.shape, src.dtype, Memory.SBUF)
-        dma_copy(rows, src, oob_mode=oob_mode)
-        src = rows
-    transpose = dma.DmaTranspose(dst, src)
+    transpose = dma.DmaTranspose(dst, src.selected if isinstance(src, Rows) else src)
     require(axes is None or tuple(axes) == transpose.axes, f"axes is {axes}; DMA has only {transpose.axes}")
-    return _emit(transpose)
+    if isinstance(src, Rows):
+        gather = indirect.DmaSkippingGatherTranspose if oob_mode == "skip" else indirect.DmaGatherTranspose
+        return _emit(gather(dst, src.table, src.index, src.count), name)
+    return _emit(transpose, name)
 
 
 def dma_compute(
@@ -109,12 +110,12 @@ def dma_compute(
     )
     require(0 < len(srcs) <= dma.MAX_SUMMANDS, f"there are {len(srcs)} sources; give 1 to {dma.MAX_SUMMANDS}")
     if all(isinstance(each, View) for each in (dst, *srcs)):
-        return _emit(dma.DmaSum(dst, *srcs))
+        return _emit(dma.DmaSum(dst, *srcs), name)
     match dst, len(srcs), [each for each in srcs if each != dst]:
         case Rows(), 2, [View() as tile]:
-            return _emit(indirect.DmaScatterAdd(dst.table, tile, dst.index, skips=oob_mode == "skip"))
+            return _emit(indirect.DmaScatterAdd(dst.table, tile, dst.column, skips=oob_mode == "skip"), name)
         case View(), 2, [Rows() as rows]:
-            return _emit(indirect.DmaGatherAdd(dst, rows.table, rows.index, skips=oob_mode == "skip"))
+            return _emit(indirect.DmaGatherAdd(dst, rows.table, rows.column, skips=oob_mode == "skip"), name)
     raise ProgramError("with an indirect tensor, dma_compute adds one source to dst; pass srcs=[dst, other]")
 
 
@@ -150,4 +151,4 @@ def sendrecv(
     mailbox = builder.new_scratch((2, 2, *src.shape), src.dtype, f"pipe {pipe_id}", shared=True)
     dma_copy(mailbox[own % 2, send_to_rank], src)
     builder.barrier()
-    return dma_copy(dst, mailbox[recv_from_rank, own])
+    return dma_copy(dst, mailbox[recv_from_rank, own], name=name)

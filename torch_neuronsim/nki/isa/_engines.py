@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 
+from ...machine.errors import warn
 from ...machine.instruction import Engine, Instruction
 from ...machine.isa import cross_partition, ranking, reduction, scalar, tensor, vector
 from ...machine.isa.accumulator import ReduceCmd
@@ -36,27 +37,30 @@ def nc_matmul(
     matmul.accumulate, matmul.rearranges = False if is_transpose else accumulate, rearranges or is_transpose
     matmul.tile_position, matmul.tile_size = tuple(tile_position), tuple(tile_size)
     matmul.double_row = perf_mode == "double_row"
-    return _emit(matmul)
+    return _emit(matmul, name)
 
 
 def nc_transpose(dst: View, data: View, engine: Engine = Engine.unknown, name: _Name = None) -> Instruction:
     if engine is Engine.unknown and (dst.memory is Memory.SBUF or data.memory is Memory.PSUM):
         engine = Engine.vector
-    return _emit(tensor.NcTranspose(dst, data, engine=engine))
+    return _emit(tensor.NcTranspose(dst, data, engine=engine), name)
 
 
-def tensor_copy(dst: View, src: View, engine: Engine = Engine.unknown, name: _Name = None) -> Instruction:
-    return _emit(vector.TensorCopy(dst, src, engine=engine))
+def tensor_copy(
+    dst: View, src: View, engine: Engine = Engine.unknown, name: _Name = None, *, dtype: object = None
+) -> Instruction:
+    """`dtype` is left from a beta of AWS's, and that of dst holds."""
+    return _emit(vector.TensorCopy(dst, src, engine=engine), name)
 
 
 def memset(dst: View, value: float, engine: Engine = Engine.unknown, name: _Name = None) -> Instruction:
-    return _emit(vector.Memset(dst, value, engine=engine))
+    return _emit(vector.Memset(dst, value, engine=engine), name)
 
 
 def tensor_copy_predicated(
     dst: View, src: _Scalar, predicate: View, reverse_pred: bool = False, name: _Name = None
 ) -> Instruction:
-    return _emit(vector.TensorCopyPredicated(dst, src, predicate, reverse_pred))
+    return _emit(vector.TensorCopyPredicated(dst, src, predicate, reverse_pred), name)
 
 
 def tensor_tensor(
@@ -65,7 +69,7 @@ def tensor_tensor(
     instruction = vector.TensorTensor(dst, data1, data2, _op(op), engine=engine)
     if instruction.any_engine and instruction.prefers_gpsimd():
         instruction.engine = Engine.gpsimd
-    return _emit(instruction)
+    return _emit(instruction, name)
 
 
 def tensor_scalar(
@@ -85,9 +89,18 @@ def tensor_scalar(
         engine = Engine.gpsimd
     # An operator with one argument ignores its operand, which may then be None.
     operand0, operand1 = 0 if operand0 is None else operand0, second and (0 if operand1 is None else operand1)
-    return _emit(
-        vector.TensorScalar(dst, data, first, operand0, reverse0, second, operand1, reverse1, engine=engine)
+    instruction = _emit(
+        vector.TensorScalar(dst, data, first, operand0, reverse0, second, operand1, reverse1, engine=engine),
+        name,
     )
+    for operand in (operand0, operand1):
+        if type(operand) is View and operand.dtype in vector.HALVES:
+            warn(
+                instruction.site,
+                f"a scalar operand is {operand.dtype}, and is widened here; AWS's reference asks for float32, so "
+                "cast it",
+            )
+    return instruction
 
 
 def scalar_tensor_tensor(
@@ -100,9 +113,12 @@ def scalar_tensor_tensor(
     reverse0: bool = False,
     reverse1: bool = False,
     name: _Name = None,
+    *,
+    dtype: object = None,
 ) -> Instruction:
+    """`dtype` is left from a beta of AWS's, and that of dst holds."""
     return _emit(
-        vector.ScalarTensorTensor(dst, data, _op(op0), operand0, _op(op1), operand1, reverse0, reverse1)
+        vector.ScalarTensorTensor(dst, data, _op(op0), operand0, _op(op1), operand1, reverse0, reverse1), name
     )
 
 
@@ -116,7 +132,7 @@ def tensor_reduce(
     name: _Name = None,
 ) -> Instruction:
     axes = tuple(each + data.ndim * (each < 0) for each in (axis if isinstance(axis, Sequence) else [axis]))
-    return _emit(vector.TensorReduce(dst, _op(op), data, axes, negate))
+    return _emit(vector.TensorReduce(dst, _op(op), data, axes, negate), name)
 
 
 def tensor_tensor_scan(
@@ -130,11 +146,13 @@ def tensor_tensor_scan(
     reverse1: bool = False,
     name: _Name = None,
 ) -> Instruction:
-    return _emit(vector.TensorTensorScan(dst, data0, data1, initial, _op(op0), _op(op1), reverse0, reverse1))
+    return _emit(
+        vector.TensorTensorScan(dst, data0, data1, initial, _op(op0), _op(op1), reverse0, reverse1), name
+    )
 
 
 def reciprocal(dst: View, data: View, name: _Name = None) -> Instruction:
-    return _emit(vector.Reciprocal(dst, data))
+    return _emit(vector.Reciprocal(dst, data), name)
 
 
 def tensor_scalar_reduce(
@@ -151,7 +169,7 @@ def tensor_scalar_reduce(
     name: _Name = None,
 ) -> Instruction:
     accumulation = (_op(reduce_op), reduce_res, reverse0, reduce_cmd, reduce_init, reduce_res_negate)
-    return _emit_reducing(reduction.TensorScalarReduce(dst, data, _op(op0), operand0, *accumulation))
+    return _emit_reducing(reduction.TensorScalarReduce(dst, data, _op(op0), operand0, *accumulation), name)
 
 
 def tensor_scalar_cumulative(
@@ -165,7 +183,7 @@ def tensor_scalar_cumulative(
     name: _Name = None,
 ) -> Instruction:
     return _emit_reducing(
-        reduction.TensorScalarCumulative(dst, src, _op(op0), _op(op1), imm0, imm1, reduce_cmd)
+        reduction.TensorScalarCumulative(dst, src, _op(op0), _op(op1), imm0, imm1, reduce_cmd), name
     )
 
 
@@ -182,7 +200,7 @@ def select_reduce(
 ) -> Instruction:
     accumulation = (reduce_res, reduce_cmd, _op(reduce_op))
     return _emit_reducing(
-        reduction.SelectReduce(dst, predicate, on_true, on_false, *accumulation, reverse_pred)
+        reduction.SelectReduce(dst, predicate, on_true, on_false, *accumulation, reverse_pred), name
     )
 
 
@@ -205,7 +223,7 @@ def range_select(
         (reduce_cmd, reduce_res, _op(reduce_op)),
     )
     return _emit_reducing(
-        reduction.RangeSelect(dst, on_true_tile, *tests, *accumulation, range_start, on_false_value)
+        reduction.RangeSelect(dst, on_true_tile, *tests, *accumulation, range_start, on_false_value), name
     )
 
 
@@ -218,33 +236,35 @@ def exponential(
     reduce_init: _Scalar = 0.0,
     name: _Name = None,
 ) -> Instruction:
-    return _emit_reducing(reduction.Exponential(dst, src, max_value, reduce_res, reduce_cmd, reduce_init))
+    return _emit_reducing(
+        reduction.Exponential(dst, src, max_value, reduce_res, reduce_cmd, reduce_init), name
+    )
 
 
 def bn_stats(dst: View, data: View, name: _Name = None) -> Instruction:
-    return _emit(reduction.BnStats(dst, data))
+    return _emit(reduction.BnStats(dst, data), name)
 
 
 def bn_aggr(dst: View, data: View, name: _Name = None) -> Instruction:
-    return _emit(reduction.BnAggr(dst, data))
+    return _emit(reduction.BnAggr(dst, data), name)
 
 
 def max8(dst: View, src: View, name: _Name = None) -> Instruction:
-    return _emit(ranking.Max8(dst, src))
+    return _emit(ranking.Max8(dst, src), name)
 
 
 def nc_find_index8(dst: View, data: View, vals: View, name: _Name = None) -> Instruction:
-    return _emit(ranking.NcFindIndex8(dst, data, vals))
+    return _emit(ranking.NcFindIndex8(dst, data, vals), name)
 
 
 def nc_match_replace8(
     dst: View, data: View, vals: View, imm: float, dst_idx: View | None = None, name: _Name = None
 ) -> Instruction:
-    return _emit(ranking.NcMatchReplace8(dst, data, vals, imm, dst_idx))
+    return _emit(ranking.NcMatchReplace8(dst, data, vals, imm, dst_idx), name)
 
 
 def nc_stream_shuffle(dst: View, src: View, shuffle_mask: Sequence[int], name: _Name = None) -> Instruction:
-    return _emit(cross_partition.NcStreamShuffle(dst, src, tuple(shuffle_mask)))
+    return _emit(cross_partition.NcStreamShuffle(dst, src, tuple(shuffle_mask)), name)
 
 
 def activation(
@@ -259,7 +279,7 @@ def activation(
     name: _Name = None,
 ) -> Instruction:
     return _emit_reducing(
-        scalar.Activation(dst, _op(op), data, bias, scale, _op(reduce_op), reduce_res, reduce_cmd)
+        scalar.Activation(dst, _op(op), data, bias, scale, _op(reduce_op), reduce_res, reduce_cmd), name
     )
 
 
@@ -274,7 +294,7 @@ def activation_reduce(
     name: _Name = None,
 ) -> Instruction:
     """`activation` with `reduce_cmd.reset_reduce`."""
-    return activation(dst, op, data, bias, scale, reduce_op, reduce_res, ReduceCmd.reset_reduce)
+    return activation(dst, op, data, bias, scale, reduce_op, reduce_res, ReduceCmd.reset_reduce, name)
 
 
 def activate2(
@@ -296,4 +316,4 @@ def activate2(
     instruction = scalar.Activate2(dst, _op(op), data, imm1, imm0, _op(reduce_op), reduce_res, reduce_cmd)
     instruction.op0, instruction.op1 = _op(op0) or "bypass", _op(op1) or "bypass"
     instruction.relu_param, instruction.reverse0, instruction.reverse1 = relu_param, reverse0, reverse1
-    return _emit_reducing(instruction)
+    return _emit_reducing(instruction, name)

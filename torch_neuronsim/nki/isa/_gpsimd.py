@@ -11,7 +11,7 @@ from ._common import _emit, _Name, _Op, _op, _Pattern, _Scalar
 def iota(
     dst: View, pattern: _Pattern, offset: int = 0, channel_multiplier: int = 0, name: _Name = None
 ) -> Instruction:
-    return _emit(gpsimd.Iota(dst, tuple(map(tuple, pattern)), offset, channel_multiplier))
+    return _emit(gpsimd.Iota(dst, tuple(map(tuple, pattern)), offset, channel_multiplier), name)
 
 
 def affine_select(
@@ -25,11 +25,11 @@ def affine_select(
     name: _Name = None,
 ) -> Instruction:
     affine = (tuple(map(tuple, pattern)), channel_multiplier)
-    return _emit(gpsimd.AffineSelect(dst, *affine, on_true_tile, on_false_value, _op(cmp_op), offset))
+    return _emit(gpsimd.AffineSelect(dst, *affine, on_true_tile, on_false_value, _op(cmp_op), offset), name)
 
 
 def nc_n_gather(dst: View, data: View, indices: View, name: _Name = None) -> Instruction:
-    return _emit(gpsimd.NcNGather(dst, data, indices))
+    return _emit(gpsimd.NcNGather(dst, data, indices), name)
 
 
 def local_gather(
@@ -40,49 +40,51 @@ def local_gather(
     num_valid_indices: int | None = None,
     name: _Name = None,
 ) -> Instruction:
-    return _emit(cross_partition.LocalGather(dst, src_buffer, index, num_elem_per_idx, num_valid_indices))
+    return _emit(
+        cross_partition.LocalGather(dst, src_buffer, index, num_elem_per_idx, num_valid_indices), name
+    )
 
 
 def tensor_partition_reduce(dst: View, op: _Op, data: View, name: _Name = None) -> Instruction:
-    return _emit(cross_partition.TensorPartitionReduce(dst, _op(op), data))
+    return _emit(cross_partition.TensorPartitionReduce(dst, _op(op), data), name)
 
 
 def sequence_bounds(dst: View, segment_ids: View, name: _Name = None) -> Instruction:
-    return _emit(cross_partition.SequenceBounds(dst, segment_ids))
+    return _emit(cross_partition.SequenceBounds(dst, segment_ids), name)
 
 
 def nonzero_with_count(
     dst: View, src: View, index_offset: int = 0, padding_val: int = -1, name: _Name = None
 ) -> Instruction:
-    return _emit(cross_partition.NonzeroWithCount(dst, src, index_offset, padding_val))
+    return _emit(cross_partition.NonzeroWithCount(dst, src, index_offset, padding_val), name)
 
 
 def topk(val_dst: View, idx_dst: View, src: View, n: int, name: _Name = None) -> Instruction:
-    return _emit(cross_partition.Topk(val_dst, idx_dst, src, n))
+    return _emit(cross_partition.Topk(val_dst, idx_dst, src, n), name)
 
 
 def rng(dst: View, engine: Engine = Engine.vector, name: _Name = None) -> Instruction:
-    return _emit(random.Rng(dst, engine=engine))
+    return _emit(random.Rng(dst, engine=engine), name)
 
 
 def rand2(dst: View, min: _Scalar, max: _Scalar, name: _Name = None) -> Instruction:
-    return _emit(random.Rand2(dst, min, max))
+    return _emit(random.Rand2(dst, min, max), name)
 
 
 def dropout(dst: View, data: View, prob: _Scalar, name: _Name = None) -> Instruction:
-    return _emit(random.Dropout(dst, data, prob))
+    return _emit(random.Dropout(dst, data, prob), name)
 
 
 def set_rng_seed(src_seeds: View, name: _Name = None) -> Instruction:
-    return _emit(random.SetRngSeed(src_seeds))
+    return _emit(random.SetRngSeed(src_seeds), name)
 
 
 def rand_set_state(src_seeds: View, engine: Engine = Engine.gpsimd, name: _Name = None) -> Instruction:
-    return _emit(random.RandSetState(src_seeds, engine=engine))
+    return _emit(random.RandSetState(src_seeds, engine=engine), name)
 
 
 def rand_get_state(dst: View, engine: Engine = Engine.gpsimd, name: _Name = None) -> Instruction:
-    return _emit(random.RandGetState(dst, engine=engine))
+    return _emit(random.RandGetState(dst, engine=engine), name)
 
 
 def gpsimd_function(

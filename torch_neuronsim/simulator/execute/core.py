@@ -196,6 +196,8 @@ class Core:
             meaning = _reading_first(meaning, step.writes)
         operands, in_hbm = [], []
         for place, view in enumerate(step.views):
+            if step.writes[place] and view.repeats():
+                meaning = _keeping_last(meaning, place)
             if isinstance(view.buffer, Argument):
                 in_hbm.append((place, view.buffer.position, view.shape, view.strides, view.offset))
                 if view.dtype.storage is not view.buffer.dtype.storage:
@@ -232,6 +234,19 @@ def _reading_first(meaning: Meaning, writes: Sequence[bool]) -> Meaning:
     return lambda *given: meaning(
         *(x if written else x.clone() for x, written in zip(given, writes, strict=True))
     )
+
+
+def _keeping_last(meaning: Meaning, place: int) -> Meaning:
+    """For a destination with a stride of 0. All its elements are computed, and the last one stays."""
+
+    def apply(*given: torch.Tensor) -> None:
+        dst = given[place]
+        whole = dst.clone(memory_format=torch.contiguous_format)
+        meaning(*given[:place], whole, *given[place + 1 :])
+        last = tuple(slice(None) if stride else -1 for stride in dst.stride())
+        dst[last] = whole[last]
+
+    return apply
 
 
 def _reinterpreting(meaning: Meaning, place: int, dtype: torch.dtype) -> Meaning:

@@ -33,9 +33,12 @@ def merged(block: Block, target: Target, aliases: Mapping[int, Alias]) -> list[S
 
 def _as_copy(instruction: Instruction, target: Target) -> Step | None:
     source = instruction.moved(target)
-    if source is None or (instruction.checked and overlaps_itself(instruction)):
+    if source is None:
         return None
-    pair = same_shape(instruction.operands()[0][1], source)
+    dst = instruction.operands()[0][1]
+    if instruction.checked and (dst.repeats() or overlaps_itself(instruction)):
+        return None
+    pair = same_shape(dst, source)
     return pair and Step(None, list(pair), (True, False))
 
 
