@@ -7,6 +7,7 @@ from torch_neuronsim.compiler.plan import Group, KernelCall
 
 from .blocks.allocate import allocate
 from .blocks.balance import balance
+from .blocks.broadcast import broadcast_on_tensor
 from .blocks.combine import combine
 from .blocks.forward_copies import forward_copies
 from .blocks.merge_loads import merge_loads
@@ -35,7 +36,8 @@ def neuronsim_program_passes() -> list[ProgramPass]:
         ProgramPass("forward_copies", forward_copies),
         ProgramPass("merge_loads", merge_loads, after=("forward_copies",)),
         ProgramPass("combine", combine, after=("merge_loads",)),
-        ProgramPass("balance", balance, after=("combine",)),
+        ProgramPass("broadcast", broadcast_on_tensor, after=("combine",)),
+        ProgramPass("balance", balance, after=("broadcast",)),
         ProgramPass("prefetch", prefetch, after=("balance",)),
         ProgramPass("allocate", allocate, after=("prefetch",)),
         ProgramPass("schedule", schedule, after=("allocate",)),

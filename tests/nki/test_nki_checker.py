@@ -116,15 +116,18 @@ def a_view_broadcasts_partitions(x):
 
 
 @trips(
-    r"(?s)SBUF overflows.*4 live tiles need 240128 bytes a partition, and trn2 has 212984\. Use smaller"
-    r".*\n  2 x 80000 bytes, written at .*rows = \[nl.zeros.*\n  1 x 79872 bytes 'last'.*\n  1 x 256 bytes"
+    r"SBUF overflows: .*this one instruction need 240000 bytes a partition, and trn2 has 212984\. Use smaller"
 )
-def sbuf_overflows(x):
-    small = nl.load(x)
+def one_instruction_overflows_sbuf(x):
     rows = [nl.zeros((128, 20_000), nl.float32) for _ in range(2)]
-    last = nl.zeros((1, 19_968), nl.float32, name="last")  # here
-    nl.store(x[:1], last[:, :64])
-    nl.store(x, nl.add(rows[0][:, :64], nl.add(rows[1][:, :64], small)))
+    nl.store(x, nl.add(*rows)[:, :64])  # here
+
+
+@trips(r"(?s)SBUF overflows.*2 live tiles need 240000 bytes a partition.*1 x 160000 bytes 'placed'")
+def a_tile_at_an_explicit_address_is_not_spilled(x):
+    nisa.memset(placed := tile(128, 40_000, name="placed", address=(0, 0)), 0)
+    nl.zeros((128, 20_000), nl.float32)  # here
+    nl.store(x, placed[:, :64])
 
 
 @trips(r"(?s)PSUM overflows.*9 live tiles need 18432 bytes a partition, and trn2 has 16384.*9 x 2048 bytes")

@@ -14,6 +14,12 @@ from ..machine.verify import capacity
 _ALIGNMENT = {Memory.SBUF: 64, Memory.PSUM: PSUM_BANK_BYTES}
 
 
+class NoRoomError(ProgramError):
+    """A tile that lives from block to block cannot be placed."""
+
+    tile: Tile
+
+
 def carry_tiles(steps: Sequence[Any], target: Target) -> None:
     """`steps` are one core's. Each such tile becomes resident, and each block is told which are alive in it."""
     extents: dict[Block, range] = {}
@@ -46,7 +52,9 @@ def carry_tiles(steps: Sequence[Any], target: Target) -> None:
                 f"{tile.memory.upper()} overflows: a tile of {tile.partition_bytes} bytes a partition lives across a "
                 f"barrier or a loop, and has no room in {target.name}'s {limit}. Keep fewer alive."
             )
-            raise ProgramError(located(site, message))
+            error = NoRoomError(located(site, message))
+            error.tile = tile
+            raise error
         tile.resident = True
         for block, extent in extents.items():
             if first < extent.stop and extent.start <= last:

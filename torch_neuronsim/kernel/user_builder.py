@@ -19,9 +19,9 @@ from ..machine.targets import Target
 from . import lanes, limits, races
 from .budget import InstructionBudget
 from .builder import LANGUAGE, Builder
-from .carried import carry_tiles
 from .checker import Finding, check
 from .coverage import Coverage
+from .spilling import fit_in_sbuf
 
 _Result = TypeVar("_Result")
 
@@ -73,7 +73,7 @@ class UserKernelBuilder(Builder):
         if self._lanes > 1:
             self.steps = list(races.ordered(self.steps, self.arguments, findings))
         for core in range(self._lanes):
-            carry_tiles(lanes.lane(self.steps, core) if self._lanes > 1 else self.steps, self.target)
+            fit_in_sbuf(lanes.lane(self.steps, core) if self._lanes > 1 else self.steps, self)
         self.steps = self.steps if self.target.cores > 1 else list(control.on_one_core(self.steps))
         return list(dict.fromkeys(findings))
 
@@ -133,7 +133,6 @@ class UserKernelBuilder(Builder):
         while frame.f_back and _is_library(frame):
             instruction.as_written &= frame.f_globals["__package__"] == _ISA
             frame = frame.f_back
-        instruction.any_engine &= not instruction.as_written
         instruction.site = (frame.f_code.co_filename, frame.f_lineno)
 
     def _join(self, programs: list[list[KernelStep]]) -> None:

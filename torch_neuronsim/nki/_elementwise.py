@@ -1,6 +1,6 @@
 """The functions of `nki.language` that work element by element.
 
-Operands are tiles or constants. An axis of size 1 is broadcast, which costs shuffles if it is the partitions'.
+Operands are tiles or constants. An axis of size 1 is broadcast, which costs a copy if it is the partitions'.
 """
 
 import functools

@@ -206,7 +206,7 @@ def expand_dims(x: View, axis: int) -> View:
 
 
 def broadcast_to(x: View, shape: Sequence[int], dtype: DType | None = None) -> View:
-    """Along free axes it is a view. One partition is copied to the others by a shuffle for each 32."""
+    """Along free axes it is a view. One partition is copied to the others, by shuffles or on Tensor."""
     x = _cast(x, dtype)
     first_free = 0 if x.memory is hbm else 1
     while x.ndim < len(shape):

@@ -16,6 +16,7 @@ from collections import defaultdict, deque
 from collections.abc import Set
 
 from torch_neuronsim.compiler.context import BlockContext
+from torch_neuronsim.kernel.packing import SBUF_ALIGNMENT, extent, packed
 from torch_neuronsim.machine.errors import ProgramError, Site, located
 from torch_neuronsim.machine.isa.dma import DmaCopy
 from torch_neuronsim.machine.isa.tensor import NcMatmul
@@ -23,8 +24,6 @@ from torch_neuronsim.machine.memory import Memory, Tile
 from torch_neuronsim.machine.program import Block, peak_bytes
 from torch_neuronsim.machine.targets import PSUM_BANK_BYTES
 from torch_neuronsim.machine.verify import capacity
-
-_SBUF_ALIGNMENT = 64
 
 Lifetimes = dict[Tile, list[int]]
 
@@ -40,19 +39,18 @@ def allocate(block: Block, context: BlockContext) -> None:
     for memory in (Memory.SBUF, Memory.PSUM):
         tiles = {tile: span for tile, span in lifetimes.items() if tile.memory is memory}
         sizes = {tile: _size(tile, tile in summed) for tile in tiles}
-        limit = capacity(memory, context.target, block) // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT
+        limit = capacity(memory, context.target, block) // SBUF_ALIGNMENT * SBUF_ALIGNMENT
         peak, moment = peak_bytes(tiles, sizes.__getitem__)
         ahead = peak_bytes({tile: tiles[tile] for tile in tiles if tile in prefetched}, sizes.__getitem__)[0]
-        zone = limit // 3 // _SBUF_ALIGNMENT * _SBUF_ALIGNMENT if memory is Memory.SBUF else 0
+        zone = limit // 3 // SBUF_ALIGNMENT * SBUF_ALIGNMENT if memory is Memory.SBUF else 0
         quarantine = max(2 * peak, zone or limit), max(2 * ahead, zone - 2 * ahead)
-        pinned = [(*_extent(tile), *span) for tile, span in tiles.items() if _is_placed(tile)]
+        pinned = [(*extent(tile), *span) for tile, span in tiles.items() if _is_placed(tile)]
         unpinned = {tile: span for tile, span in tiles.items() if not _is_placed(tile)} if pinned else tiles
         arena = _Arena(
             limit, quarantine, 0 if pinned else zone * block.parity, {(low, high) for low, high, *_ in pinned}
         )
         if (peak > limit and not pinned) or not (
-            arena.place_all(unpinned, sizes, prefetched)
-            or _place_largest_first(unpinned, sizes, limit, pinned)
+            arena.place_all(unpinned, sizes, prefetched) or _pack(unpinned, sizes, limit, pinned)
         ):
             live = {tile: sizes[tile] for tile, (first, last) in tiles.items() if first <= moment <= last}
             message = (
@@ -82,16 +80,9 @@ def _listed(live: dict[Tile, int], lifetimes: Lifetimes, block: Block) -> str:
     return "".join(lines)
 
 
-def _extent(pinned: Tile) -> tuple[int, int]:
-    """The bytes that a tile with an explicit address keeps from all others: whole banks, in PSUM."""
-    assert pinned.address is not None
-    unit = _SBUF_ALIGNMENT if pinned.memory is Memory.SBUF else PSUM_BANK_BYTES
-    return pinned.address // unit * unit, -(-(pinned.address + pinned.partition_bytes) // unit) * unit
-
-
 def _size(tile: Tile, is_summed: bool) -> int:
     """In PSUM a sum has its banks to itself, and other small tiles take a half or a quarter of one."""
-    unit = _SBUF_ALIGNMENT if tile.memory is Memory.SBUF else PSUM_BANK_BYTES
+    unit = SBUF_ALIGNMENT if tile.memory is Memory.SBUF else PSUM_BANK_BYTES
     if tile.memory is Memory.PSUM and not is_summed:
         unit = next((unit // share for share in (4, 2) if tile.partition_bytes <= unit // share), unit)
     return -(-tile.partition_bytes // unit) * unit
@@ -177,20 +168,9 @@ def _release(free: list[tuple[int, int]], start: int, stop: int) -> None:
     free.insert(index, (start, stop))
 
 
-def _place_largest_first(
-    tiles: Lifetimes, sizes: dict[Tile, int], limit: int, pinned: list[tuple[int, ...]]
-) -> bool:
-    """A tight packing with no double buffering, for a block whose tiles fragment the memory."""
-    placed = sorted(pinned)
-    for tile in sorted(tiles, key=sizes.__getitem__, reverse=True):
-        (first, last), size, address = tiles[tile], sizes[tile], 0
-        for start, stop, born, dies in placed:
-            if born <= last and first <= dies:
-                if start - address >= size:
-                    break
-                address = max(address, stop)
-        if address + size > limit:
-            return False
+def _pack(tiles: Lifetimes, sizes: dict[Tile, int], limit: int, pinned: list[tuple[int, ...]]) -> bool:
+    """For a block whose tiles fragment the memory."""
+    addresses = packed(tiles, sizes, limit, pinned)
+    for tile, address in (addresses or {}).items():
         tile.address = address
-        bisect.insort(placed, (address, address + size, first, last))
-    return True
+    return addresses is not None

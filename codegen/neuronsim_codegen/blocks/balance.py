@@ -36,8 +36,8 @@ def _on_scalar(instruction: Instruction, target: Target) -> list[Instruction] | 
     if instruction.dst.free_size <= MIN_INTERVAL:
         return None
     if isinstance(instruction, TensorScalar):
-        copy = Activation(instruction.dst, "copy", site=instruction.site, stale=instruction.stale)
-        return as_activation(instruction, copy, target)
+        kept = {name: getattr(instruction, name) for name in ("site", "checked", "stale", "sequences")}
+        return as_activation(instruction, Activation(instruction.dst, "copy", **kept), target)
     # v2's Scalar copies through fp32, which would damage large integers.
     survives = instruction.src.dtype.is_float or instruction.src.dtype.itemsize < 4
     return [replace(instruction, engine=Engine.scalar)] if survives else None

@@ -68,13 +68,18 @@ def advise(program: Program, target: Target, decisions: Decisions = None) -> lis
                 counts[waste] += times
                 texts.setdefault(waste, text)
     least_ps = _MIN_WASTED_SHARE * sum(end - start for start, end in spans.values())
+
+    def matters(waste: _Waste) -> bool:
+        return (
+            wasted[waste] >= least_ps
+            and counts[waste] >= _MIN_REPEATS.get(waste.kind, 1)
+            and (waste.unit is None or loads[waste.unit] >= _NEAR_THE_BOUND * max(loads.values()))
+        )
+
     return [
         Advice(waste.site, waste.kind, lost, texts[waste])
         for waste, lost in wasted.most_common()
-        if waste.site
-        and lost >= least_ps
-        and counts[waste] >= _MIN_REPEATS.get(waste.kind, 1)
-        and (waste.unit is None or loads[waste.unit] >= _NEAR_THE_BOUND * max(loads.values()))
+        if waste.site and (waste.kind == "spill" or matters(waste))
     ]
 
 
@@ -104,9 +109,17 @@ def _remarks(instruction: Instruction, busy_ps: int, target: Target) -> Iterator
     """The kinds of waste in one instruction, each with its time and its text."""
     on_chip = [view for _, view in instruction.operands() if view.memory is not Memory.HBM]
     lanes = max((view.shape[0] for view in on_chip), default=PARTITIONS)
-    if isinstance(instruction, DmaCopy | DmaTranspose | DmaGather | DmaScatter):
+    if isinstance(instruction, DmaCopy) and instruction.spills:
+        text = (
+            f"A spill: more tiles are alive than SBUF holds, so one of this line's, of {instruction.dst.shape[1]:,} "
+            "bytes a partition, goes to HBM and back. Use smaller tiles, or keep fewer alive."
+        )
+        yield "spill", busy_ps, text
+    elif isinstance(instruction, DmaCopy | DmaTranspose | DmaGather | DmaScatter):
         yield _of_transfer(instruction, lanes, busy_ps, target)
     elif isinstance(instruction, NcMatmul):
+        if instruction.rearranges and instruction.moving.shape[0] == 1:
+            return
         if float32 in (instruction.stationary.dtype, instruction.moving.dtype):
             text = (
                 "An fp32 matmul: float32 takes four passes of the array, and bfloat16 one. Cast the operands."
