@@ -192,9 +192,9 @@ def an_explicit_address_straddles_banks(x):
     nisa.nc_matmul(tile(64, 64, buffer=nl.psum, address=(0, 2000)), nl.load(x), nl.load(x))  # here
 
 
-@trips(r"MX formats are left out")
+@trips(r"float8_e5m2_x4 needs NeuronCore-v4")
 def a_tile_is_in_an_mx_format(x):
-    nl.ndarray((128, 64), nl.float8_e5m2_x4)  # here
+    nisa.memset(nl.ndarray((128, 64), nl.float8_e5m2_x4), 0)  # here
 
 
 @trips(r"launched on two cores.*kernel\[2\]")

@@ -11,7 +11,18 @@ from typing import Any
 import numpy as np
 
 from ..machine.instruction import Instruction
-from ..machine.isa import cross_partition, dma, gpsimd, indirect, random, ranking, reduction, scalar, vector
+from ..machine.isa import (
+    cross_partition,
+    dma,
+    gpsimd,
+    indirect,
+    mx,
+    random,
+    ranking,
+    reduction,
+    scalar,
+    vector,
+)
 from ..machine.isa.accumulator import STARTING, ReduceCmd
 from ..machine.isa.tensor import NcMatmul, NcTranspose
 from ..machine.operators import BITWISE
@@ -174,6 +185,20 @@ def _matmul(instruction: NcMatmul, inputs: Taints) -> Taints:
         moving = moving.reshape(-1, columns)
         taints.append((moving.min(0) if instruction.is_stationary_onezero else moving.max(0))[None])
     return {"dst": _any(taints)}
+
+
+@_flow.register
+def _mx_matmul(instruction: mx.NcMatmulMx, inputs: Taints) -> Taints:
+    used, names = mx.scale_partitions(instruction.moving.shape[0]), ("stationary", "moving")
+    scales = {name: inputs[key][used] for name in names if (key := f"{name}_scale") in inputs}
+    return {"dst": _any(_matmul(instruction, each)["dst"] for each in (inputs, scales))}
+
+
+@_flow.register
+def _quantize(instruction: mx.QuantizeMx, inputs: Taints) -> Taints:
+    """One stale value spoils its block's scale, and so the block."""
+    blocks = inputs["src"].reshape(-1, mx.BLOCK_PARTITIONS, instruction.dst.free_size, 4).max((1, 3))
+    return {"dst": blocks.repeat(mx.BLOCK_PARTITIONS, 0)}
 
 
 @_flow.register(dma.DmaCopy)

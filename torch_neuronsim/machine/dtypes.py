@@ -37,7 +37,9 @@ class DType(str):
 
     @property
     def dtype(self) -> np.dtype:
-        """NumPy's own."""
+        """NumPy's own. It has no packed types, so each is a structure with one field of that name."""
+        if self.endswith("_x4"):
+            return np.dtype([(self.name, f"u{self.itemsize}")])
         name = "float32" if self is tfloat32 else self.name
         return np.dtype(getattr(ml_dtypes, name, name))
 
@@ -63,10 +65,18 @@ uint32 = DType("uint32", torch.uint32, 4)
 int8 = DType("int8", torch.int8, 1)
 int16 = DType("int16", torch.int16, 2)
 int32 = DType("int32", torch.int32, 4)
+# The MX formats: four values in an element, the first in its lowest bits, and the exponents that scale them.
+float8_e4m3fn_x4 = DType("float8_e4m3fn_x4", torch.uint32, 4)
+float8_e5m2_x4 = DType("float8_e5m2_x4", torch.uint32, 4)
+float4_e2m1fn_x4 = DType("float4_e2m1fn_x4", torch.uint16, 2)
+float8_e8m0fnu = DType("float8_e8m0fnu", torch.uint8, 1)
 # Our extension: only DMA and `gpsimd_function` take it.
 int64 = DType("int64", torch.int64, 8)
 
 FLOAT8 = {t.storage: t for t in (float8_e4m3fn, float8_e5m2)}
+MX_FLOAT8 = {float8_e4m3fn_x4: float8_e4m3fn, float8_e5m2_x4: float8_e5m2}
+MX = {*MX_FLOAT8, float4_e2m1fn_x4, float8_e8m0fnu}
+E2M1_VALUES = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 # How a graph's tensors lie in HBM. Not every chip has PyTorch's fp8 types, so those are bytes.
 FROM_TORCH = {
     torch.bool: bool_,

@@ -82,6 +82,8 @@ class Instruction:
     engines: ClassVar[tuple[Engine, ...]]  # the first is the default
     since: ClassVar[int] = 2  # the first generation that has it
     takes_int64: ClassVar[bool] = False
+    takes_mx: ClassVar[bool] = False  # whether it computes with the MX formats, which others at most move
+    unaligned: ClassVar[tuple[str, ...]] = ()  # the operands that may start inside a quadrant
     uses_generator: ClassVar[bool] = False
 
     engine: Engine = field(default=Engine.unknown, kw_only=True)

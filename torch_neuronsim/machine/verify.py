@@ -12,6 +12,7 @@ from .targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Target
 
 # Looking up the member of an enum is slow.
 _DMA, _GPSIMD = Engine.dma, Engine.gpsimd
+_MOVES = ("dma_copy", "dma_transpose", "tensor_copy", "nc_stream_shuffle", "memset", "collective")
 _MAX_FREE_AXES = 4
 _MAX_FREE_SIZE = {Memory.SBUF: 65_536, Memory.PSUM: 4096}
 
@@ -104,6 +105,8 @@ def _verify_operand(instruction: Instruction, role: Role, view: View, target: Ta
         raise ProgramError(f"{role.name} is int64, which only DMA and gpsimd_function take; use int32")
     if view.dtype is dtypes.float8_e4m3fn:
         require_generation("float8_e4m3fn", 4, target, "use float8_e4m3")
+    if view.dtype in dtypes.MX:
+        _verify_mx(instruction, role, view, target)
     require(0 not in view.shape, "an operand is empty; leave the instruction out")
     if not isinstance(tile, Tile):
         if view.dtype.itemsize != tile.dtype.itemsize:
@@ -126,7 +129,7 @@ def _verify_operand(instruction: Instruction, role: Role, view: View, target: Ta
         )
     if engine == _DMA:
         return
-    if start and not may_start_at(start, count):
+    if start and not may_start_at(start, count) and role.name not in instruction.unaligned:
         raise ProgramError(
             f"{count} partitions cannot start at {start}; start up to 32 at a multiple of 32, up to 64 at 0 or "
             "64, and more at 0, or move them there with nisa.dma_copy"
@@ -140,6 +143,17 @@ def _verify_operand(instruction: Instruction, role: Role, view: View, target: Ta
         raise ProgramError(
             f"{role.name} has {axes} free axes and the limit is {_MAX_FREE_AXES}; loop over one"
         )
+
+
+def _verify_mx(instruction: Instruction, role: Role, view: View, target: Target) -> None:
+    require_generation(view.dtype, 4, target, "use float8_e4m3 or float8_e5m2 with nc_matmul")
+    data = {each.dtype for other, each in instruction.operands() if other.name in ("dst", "src", "data")}
+    is_move = instruction.name in _MOVES and len(data) == 1 and not getattr(instruction, "value", 0)
+    require(
+        instruction.takes_mx or is_move,
+        f"{role.name} is {view.dtype}, which can be copied, zeroed or given to nc_matmul_mx, and not cast or "
+        "computed with; to work on its bits, view it as integers",
+    )
 
 
 def _verify_addresses(block: Block, target: Target) -> None:

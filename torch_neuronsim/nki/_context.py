@@ -8,8 +8,6 @@ from ..kernel import builder
 from ..machine.errors import ProgramError
 from ..machine.targets import Target
 
-MX = "the MX formats are left out. Use float8_e4m3 or float8_e5m2 with nc_matmul"
-
 
 def frontend() -> ModuleType:
     """What runs a kernel, or puts it in a graph. It needs the compiler, which itself runs kernels of this language."""

@@ -16,14 +16,12 @@ from ..machine.isa.tensor import transposed_dtype
 from ..machine.memory import Memory, Rows, Tile, View, new_tile
 from ..machine.targets import PARTITIONS, QUADRANT
 from ..machine.verify import capacity, may_start_at, too_many_partitions
-from . import _context, isa
+from . import isa
 
 sbuf, psum = Memory.SBUF, Memory.PSUM
 hbm = private_hbm = Memory.HBM
 shared_hbm = "shared_hbm"
 
-float8_e5m2_x4, float8_e4m3fn_x4 = "float8_e5m2_x4", "float8_e4m3fn_x4"
-float4_e2m1fn_x4, float8_e8m0fnu = "float4_e2m1fn_x4", "float8_e8m0fnu"
 
 _FILL_ELEMENTS = 2048
 
@@ -31,8 +29,6 @@ _FILL_ELEMENTS = 2048
 def _dtype(given: Any) -> DType:
     """Ours, for one of NumPy's or torch's or a name."""
     name = given if isinstance(given, str) else getattr(given, "__name__", str(given)).removeprefix("torch.")
-    if name.endswith("_x4") or name == float8_e8m0fnu:
-        _context.refuse(name, _context.MX)
     if (found := dtypes.BY_NAME.get("bool_" if name == "bool" else name)) is None:
         raise ProgramError(f"the chip has no dtype {name}; use one of {list(dtypes.BY_NAME)}")
     return found

@@ -21,6 +21,8 @@ from ._tensors import *  # noqa: F403
 NkiTensor = View
 float32, tfloat32, bfloat16, float16 = dtypes.float32, dtypes.tfloat32, dtypes.bfloat16, dtypes.float16
 float8_e4m3, float8_e4m3fn, float8_e5m2 = dtypes.float8_e4m3, dtypes.float8_e4m3fn, dtypes.float8_e5m2
+float8_e4m3fn_x4, float8_e5m2_x4 = dtypes.float8_e4m3fn_x4, dtypes.float8_e5m2_x4
+float4_e2m1fn_x4, float8_e8m0fnu = dtypes.float4_e2m1fn_x4, dtypes.float8_e8m0fnu
 bool_, uint8, uint16, uint32 = dtypes.bool_, dtypes.uint8, dtypes.uint16, dtypes.uint32
 int8, int16, int32, int64 = dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64
 

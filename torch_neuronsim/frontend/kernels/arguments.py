@@ -20,12 +20,15 @@ from ...nki.language import NKIObject
 # by name, since Dynamo cannot call a type that it has as a constant.
 Structure = Any
 
-_FROM_TORCH = dtypes.FROM_TORCH | {
-    t.storage: t for t in (dtypes.uint16, dtypes.uint32, dtypes.float8_e5m2, dtypes.float8_e4m3fn)
-}
+_FROM_TORCH = (
+    dtypes.FROM_TORCH
+    | {t.storage: t for t in (dtypes.uint16, dtypes.uint32, dtypes.float8_e5m2, dtypes.float8_e4m3fn)}
+    | {torch.float8_e8m0fnu: dtypes.float8_e8m0fnu, torch.float4_e2m1fn_x2: dtypes.uint8}
+)
 # torch's nearest type to the chip's float8_e4m3 agrees with it up to 240.
 TO_TORCH = {t: t.storage for t in dtypes.BY_NAME.values()} | {
     dtypes.bool_: torch.bool,
+    dtypes.float8_e8m0fnu: torch.float8_e8m0fnu,
     dtypes.float8_e4m3: torch.float8_e4m3fn,
 }
 
@@ -89,10 +92,9 @@ def dtype_of(given: torch.dtype | np.dtype, kernel: str) -> DType:
     if isinstance(given, torch.dtype):
         found = _FROM_TORCH.get(given)
     else:
-        found = (
-            dtypes.BY_NAME.get("bool_" if given.name == "bool" else given.name) if given.isnative else None
-        )
-    if found is None:
+        name = given.names[0] if given.names and len(given.names) == 1 else given.name
+        found = dtypes.BY_NAME.get("bool_" if name == "bool" else name) if given.isnative else None
+    if found is None or found.itemsize != given.itemsize:
         raise ProgramError(
             f"{kernel} was given a {given} tensor, which the chip lacks; cast it, as to float32"
         )

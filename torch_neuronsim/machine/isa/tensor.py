@@ -81,14 +81,7 @@ class NcMatmul(Instruction):
                 f"{stationary.shape}^T @ {moving.shape} does not give dst's {dst.shape}; put the axis that is "
                 "summed over first in both operands",
             )
-        require(stationary.dtype.is_float and moving.dtype.is_float, "the array takes no integers; cast them")
-        if stationary.dtype is not moving.dtype:
-            pair = {stationary.dtype, moving.dtype}
-            require(
-                (stationary.dtype.itemsize == 4) == (moving.dtype.itemsize == 4),
-                f"{stationary.dtype} meets {moving.dtype}, and a 32-bit operand pairs only with another; cast one",
-            )
-            require(pair != {dtypes.float8_e4m3, dtypes.float8_e4m3fn}, f"{pair} do not mix; cast one")
+        self._check_operands()
         if self.is_transpose:
             require_dtype("dst", dst, transposed_dtype(stationary.dtype, target))
         elif dst.dtype is not dtypes.float32:
@@ -98,6 +91,17 @@ class NcMatmul(Instruction):
         if self.tile_size or self.tile_position:
             self._check_array_tile(rows, target)
         _require_within_banks(dst, target)
+
+    def _check_operands(self) -> None:
+        stationary, moving = self.stationary, self.moving
+        require(stationary.dtype.is_float and moving.dtype.is_float, "the array takes no integers; cast them")
+        if stationary.dtype is not moving.dtype:
+            pair = {stationary.dtype, moving.dtype}
+            require(
+                (stationary.dtype.itemsize == 4) == (moving.dtype.itemsize == 4),
+                f"{stationary.dtype} meets {moving.dtype}, and a 32-bit operand pairs only with another; cast one",
+            )
+            require(pair != {dtypes.float8_e4m3, dtypes.float8_e4m3fn}, f"{pair} do not mix; cast one")
 
     def _check_double_row(self, target: Target) -> None:
         require_generation("double-row mode", 3, target)

@@ -4,7 +4,6 @@ The signatures are AWS's. An instruction's rules, meaning and cost are in its de
 """
 
 import enum
-from typing import Any, NoReturn
 
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction
@@ -13,6 +12,7 @@ from .. import _context, _exports
 from ._dma import *  # noqa: F403
 from ._engines import *  # noqa: F403
 from ._gpsimd import *  # noqa: F403
+from ._mx import *  # noqa: F403
 from ._registers import *  # noqa: F403
 
 engine, reduce_cmd = Engine, ReduceCmd
@@ -33,24 +33,6 @@ def get_nc_version() -> nc_version:
 
 def get_nc_sub_version() -> int:
     return 0
-
-
-def nc_matmul_mx(
-    dst: Any,
-    stationary: Any,
-    moving: Any,
-    stationary_scale: Any,
-    moving_scale: Any,
-    tile_position: Any = None,
-    tile_size: Any = None,
-    accumulate: Any = None,
-    name: Any = None,
-) -> NoReturn:
-    _context.refuse("nc_matmul_mx", _context.MX)
-
-
-def quantize_mx(dst: Any, src: Any, dst_scale: Any, name: Any = None) -> NoReturn:
-    _context.refuse("quantize_mx", _context.MX)
 
 
 __all__ = _exports.exports(globals())

@@ -2,8 +2,10 @@
 
 import enum
 from collections.abc import Sequence
+from typing import Any
 
 from ...kernel.builder import at_least_1d, current
+from ...machine import dtypes
 from ...machine.errors import ProgramError
 from ...machine.instruction import Engine, Instruction, require, require_generation, require_shape
 from ...machine.isa import dma, indirect
@@ -40,6 +42,7 @@ def dma_copy(
     mergeable: bool = False,
 ) -> Instruction:
     _check_descriptors(dge_mode, priority)
+    dst, src = _as_mx(dst, src), _as_mx(src, dst)
     match dst, src:
         case View(), View():
             return _emit(
@@ -66,6 +69,14 @@ def _check_descriptors(mode: dge_mode, priority: int | None) -> None:
     if priority is not None:
         require_generation("a DMA's priority", 4, current().target)
         require(priority in range(4), f"priority is {priority}; give 0 to 3")
+
+
+def _as_mx(view: Any, other: Any) -> Any:
+    """Frameworks lack the MX formats and hold their bits in integers, which a copy does not cast."""
+    own, theirs = (getattr(each, "dtype", None) for each in (view, other))
+    holds_bits = own in (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.int16, dtypes.int32)
+    is_mx = theirs in dtypes.MX and holds_bits and view.dtype.itemsize == other.dtype.itemsize
+    return view.view(theirs) if is_mx else view
 
 
 def _as_stored(dst: View, src: View) -> tuple[View, View]:

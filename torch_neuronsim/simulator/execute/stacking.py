@@ -26,7 +26,7 @@ def stack_matmuls(steps: list[Step]) -> list[Step]:
 
 def _in_memory_order(step: Step) -> Step:
     """With the summed axes as they lie in the stationary operand, which then needs no copy if it is dense."""
-    if not isinstance(step.instruction, NcMatmul):
+    if type(step.instruction) is not NcMatmul:
         return step
     dst, stationary, moving = step.views
     count = stationary.ndim - step.instruction.stationary.ndim + 1
@@ -85,7 +85,7 @@ def _matmuls_advance(step: Step, after: Step) -> _Advance | None:
 
 def _is_one_sum(step: Step, after: Step) -> bool:
     first, second, dst = step.instruction, after.instruction, step.views[0]
-    if not (isinstance(first, NcMatmul) and isinstance(second, NcMatmul) and second.accumulate):
+    if not (type(first) is NcMatmul and type(second) is NcMatmul and second.accumulate):
         return False
     # A narrower sum is rounded at each step.
     return after.views[0] == dst and dst.dtype.itemsize == 4
