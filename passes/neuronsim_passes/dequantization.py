@@ -7,10 +7,12 @@ It follows strided patterns, and no fixed chain of ops, so any order of casts, r
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -19,15 +21,20 @@ from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.sizes import hint_of, symbols_in
 from torch_neuronsim.machine import patterns
-from torch_neuronsim.machine.dtypes import FLOAT8
+from torch_neuronsim.machine.dtypes import E2M1_VALUES, FLOAT8, TORCH_MX
 from torch_neuronsim.machine.patterns import Dims
 
-aten, prims = torch.ops.aten, torch.ops.prims
+from . import codebooks
+from .codebooks import CASTS, Codebook
 
-_CASTS = (aten.clone.default, aten._to_copy.default, prims.convert_element_type.default)
+aten = torch.ops.aten
+
 _RIGHT_SHIFTS = (aten.__rshift__, aten.bitwise_right_shift)
 _LEFT_SHIFTS = (aten.__lshift__, aten.bitwise_left_shift)
 BIT_FIELD_OPS = (*_RIGHT_SHIFTS, *_LEFT_SHIFTS, aten.bitwise_and)
+
+
+SCALES = ("scale", "rescale", "last_scale")
 
 
 class NoMatch(Exception):
@@ -55,14 +62,20 @@ class Dequantized(NamedTuple):
     factor: float = 1
     # Whether it divides by the scale.
     divides: bool = False
+    # Further factors of the scale.
+    rescale: Access | None = None
+    last_scale: Access | None = None
+    # What each level stands for, if not itself: known now, or in a tensor of 16 elements.
+    codebook: Codebook = ()
+    table: Node | None = None
 
     @property
     def coefficients(self) -> dict[str, Access]:
-        return {name: each for name in ("zero", "scale", "offset") if (each := getattr(self, name))}
+        return {name: each for name in ("zero", *SCALES, "offset") if (each := getattr(self, name))}
 
     @property
     def is_bare(self) -> bool:
-        is_integer = graph.value(self.levels.base).dtype not in FLOAT8
+        is_integer = not (graph.value(self.levels.base).is_floating_point() or self.codebook)
         return is_integer and not self.shift and not self.coefficients and self.factor == 1
 
     @property
@@ -96,6 +109,24 @@ def cut(dims: Dims, inner: int) -> tuple[Dims, Dims]:
 def dequantized(node: Node, unpacks: bool) -> Dequantized:
     """Unless it `unpacks` nibbles, the levels are the last tensor of one byte an element."""
     return _read(node, _shape(node), lambda base: _computed(base, unpacks))
+
+
+def exponents_of(found: Dequantized) -> Access:
+    """The bytes whose powers of two are the scales, as in the MX formats."""
+    require(found.scale and found.coefficients.keys() <= {*SCALES} and not (found.divides or found.shift))
+    factors = []
+    for base, dims, offset in found.coefficients.values():
+        codes, shape = _tabulated(base, False, {}), _shape(base)
+        require(
+            patterns.coalesce(_broadcast(base, shape)) == patterns.coalesce([(math.prod(shape), 1)])
+            and not offset
+        )
+        factors.append(codes.mapped(functools.partial(_compose, positions=dims)))
+    require(
+        len({each.levels for each in factors}) == 1 and codebooks.is_e8m0([each.codebook for each in factors])
+    )
+    require(graph.value(factors[0].levels.base).dtype in (torch.uint8, torch.float8_e8m0fnu))
+    return factors[0].levels
 
 
 def fix_sizes(node: Node, found: Dequantized, context: Context) -> None:
@@ -154,7 +185,7 @@ def _read(node: Node, shape: tuple[int, ...], computed: Callable[[Node], Dequant
 
 def _copied(node: Node) -> Dequantized:
     """A coefficient is often repeated to the weight's size, by a copy of a broadcast."""
-    require(node.target in _CASTS)
+    require(node.target in CASTS)
     before, after = graph.value(source := graph.first_input(node)).dtype, graph.value(node).dtype
     require(before is after or (after is torch.float32 and before is not torch.float64))
     return _read(source, _shape(node), _copied)
@@ -164,16 +195,19 @@ def _computed(node: Node, unpacks: bool) -> Dequantized:
     require(node.op == "call_function" and graph.is_tensor(node) and not graph.is_item(node))
     require(unpacks or not is_quantized(graph.value(node)))
     shape, dtype, packet = _shape(node), graph.value(node).dtype, getattr(node.target, "overloadpacket", None)
-    require(dtype not in (torch.float64, torch.bool, *FLOAT8) and not dtype.is_complex)
+    require(dtype not in (torch.float64, torch.bool, *FLOAT8, *TORCH_MX) and not dtype.is_complex)
 
     def read(source: Any, shape: tuple[int, ...] = shape) -> Dequantized:
         require(graph.is_tensor(source))
         return _read(source, shape, lambda base: _computed(base, unpacks))
 
+    if unpacks and dtype.is_floating_point:
+        with contextlib.suppress(NoMatch):
+            return _looked_up(node, read) if node.target is aten.index.Tensor else _as_e2m1(node)
     if node.target in (aten.cat.default, aten.slice_scatter.default):
         first, second, inner = _halves(node)
         return _paired(read(first, _shape(first)), read(second, _shape(second)), inner)
-    if node.target in (*_CASTS, aten.copy.default):
+    if node.target in (*CASTS, aten.copy.default):
         found = read(node.args[node.target is aten.copy.default])
         if dtype.itemsize == 1 and found.bits == 8 and found.is_bare:
             return found._replace(signed=dtype.is_signed)
@@ -202,6 +236,53 @@ def _computed(node: Node, unpacks: bool) -> Dequantized:
     return _nibble(found, high=True, signed=found.signed)
 
 
+def _looked_up(node: Node, read: Callable[[Node], Dequantized]) -> Dequantized:
+    """A model's table is an input of the graph, so only a run can tell that it holds the values of e2m1."""
+    table, indices = cast(tuple[Node, list[Node]], node.args)
+    require(_shape(table) == (16,) and len(indices) == 1)
+    found = read(indices[0])
+    require(found.bits == 4 and found.is_bare and not found.signed and graph.value(indices[0]).itemsize > 1)
+    return found._replace(codebook=E2M1_VALUES, table=table)
+
+
+def _as_e2m1(node: Node) -> Dequantized:
+    found = _tabulated(node, True, {})
+    require(found.codebook == E2M1_VALUES)
+    return found
+
+
+def _tabulated(node: Node, of_nibbles: bool, known: dict[Node, Dequantized | None]) -> Dequantized:
+    """The node as a function of one nibble or byte for each element. `known` has the nodes that were tried."""
+    if node not in known:
+        known[node] = None
+        known[node] = _tabulate(node, of_nibbles, known)
+    if (found := known[node]) is None:
+        raise NoMatch
+    return found
+
+
+def _tabulate(node: Node, of_nibbles: bool, known: dict[Node, Dequantized | None]) -> Dequantized:
+    require(graph.is_tensor(node) and not graph.value(node).is_complex())
+    if of_nibbles and not graph.value(node).is_floating_point():
+        with contextlib.suppress(NoMatch):
+            found = _computed(node, True)
+            require(found.bits == 4 and found.is_bare and not found.signed)
+            return found._replace(codebook=tuple(range(16)))
+    require(codebooks.is_elementwise(node))
+    sources, inputs = set(), {}
+    for source in node.all_input_nodes:
+        require(graph.is_tensor(source))
+        if graph.is_fill(base := graph.base_of(source)) and isinstance(base.args[-1], int | float):
+            inputs[source] = base.args[-1:]
+            continue
+        found = _read(source, _shape(node), lambda base: _tabulated(base, of_nibbles, known))
+        sources.add((found.levels._replace(dims=patterns.coalesce(found.levels.dims)), found.bits))
+        inputs[source] = found.codebook or tuple(range(256))
+    require(len(sources) == 1 and (codebook := codebooks.applied(node, inputs)))
+    ((levels, bits),) = sources
+    return Dequantized(levels, False, bits, codebook=codebook)
+
+
 def _is_shifted_left(node: Any) -> bool:
     return getattr(node.target, "overloadpacket", None) in _LEFT_SHIFTS and node.args[1] == 4
 
@@ -215,8 +296,8 @@ def _nibble(byte: Dequantized, high: bool, signed: bool) -> Dequantized:
 def _held(found: Dequantized, dtype: torch.dtype) -> Dequantized:
     """The same, if the dtype holds its values without wrapping or truncating."""
     if not dtype.is_floating_point:
-        require(graph.value(found.levels.base).dtype not in FLOAT8 and isinstance(found.shift, int))
-        require(not (found.scale or found.offset) and found.factor == 1)
+        require(not graph.value(found.levels.base).is_floating_point() and isinstance(found.shift, int))
+        require(not (found.scale or found.offset or found.codebook) and found.factor == 1)
         least, most = found.bounds
         if found.zero:
             zero = graph.value(found.zero.base).dtype
@@ -236,11 +317,16 @@ def _combined(found: Dequantized, op: Any, other: Any, shape: tuple[int, ...]) -
         return found._replace(
             shift=(operator.add if op is aten.add else operator.sub)(found.shift, int(other))
         )
-    require(graph.is_tensor(other) and graph.value(other).dtype not in (torch.float64, torch.bool, *FLOAT8))
+    require(
+        graph.is_tensor(other)
+        and graph.value(other).dtype not in (torch.float64, torch.bool, *FLOAT8, *TORCH_MX)
+    )
     access = _read(other, shape, _copied).levels
     if op is aten.add:
         require(found.scale and not found.offset)
         return found._replace(offset=access)
+    if op is aten.mul and found.scale and not (found.offset or found.last_scale or found.divides):
+        return found._replace(last_scale=access) if found.rescale else found._replace(rescale=access)
     require(not (found.scale or found.offset or (op is aten.sub and found.zero)))
     return found._replace(scale=access, divides=op is aten.div) if scales else found._replace(zero=access)
 

@@ -2,6 +2,7 @@
 
     w = levels.to(bfloat16) * scale;  y = mm(x, permute(w))   ->   y = quantized_mm(x, permute(levels)) * scale
 
+Where both operands are in MX formats and the chip has those, the product becomes `mx_mm`.
 On a chip whose e4m3 ends at 240, it also has each float8_e4m3fn operand checked for larger values.
 """
 
@@ -14,27 +15,42 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_neuronsim.compiler import graph
+from torch_neuronsim.compiler import graph, mx
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.quantization import SMALLEST_GROUP, Nibbles, exceeds_e4m3, quantized_mm
 from torch_neuronsim.compiler.sizes import hint_of
 from torch_neuronsim.compiler.strides import memory_order
 from torch_neuronsim.machine import patterns
+from torch_neuronsim.machine.dtypes import FLOAT8, TORCH_MX
 from torch_neuronsim.machine.patterns import Dims
 
-from .dequantization import Access, Dequantized, NoMatch, cut, dequantized, fix_sizes, is_quantized, require
+from .codebooks import CASTS
+from .dequantization import (
+    SCALES,
+    Access,
+    Dequantized,
+    NoMatch,
+    cut,
+    dequantized,
+    exponents_of,
+    fix_sizes,
+    is_quantized,
+    require,
+)
 from .rewriting import inline, may_rewrite
-from .support import unsupported_tensor
+from .support import is_forced_to_host, unsupported_tensor
 
 aten = torch.ops.aten
 
 # Two columns that share a byte lie within one tile of 128.
 _FURTHEST_PAIR = 64
+_WIDE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def quantize_products(module: GraphModule, context: Context) -> None:
     if not any(is_quantized(x) for node in module.graph.nodes for x in graph.tensors_of(node)):
         return
+    _decode_scales(module, context)
     is_kept_on_host = any(map(context.options.sends_to_host, ("aten::linear", "aten::matmul")))
     for node in [node for node in module.graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
         is_float = graph.value(node).is_floating_point() and not graph.is_empty(graph.value(node))
@@ -49,37 +65,102 @@ def quantize_products(module: GraphModule, context: Context) -> None:
         _check_ranges(module, context)
 
 
+def _decode_scales(module: GraphModule, context: Context) -> None:
+    """No instruction casts e8m0, so its bits are moved into place."""
+    for node in [node for node in module.graph.nodes if node.target in CASTS]:
+        source, result = node.all_input_nodes[:1], graph.value(node)
+        is_decoded = source and getattr(graph.value(source[0]), "dtype", None) is torch.float8_e8m0fnu
+        if is_decoded and result.dtype in _WIDE and not is_forced_to_host(node, context):
+            node.replace_all_uses_with(inline(node, context, _decoded, *source, result.dtype))
+
+
+def _decoded(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return mx.from_e8m0(scale).to(dtype)
+
+
 def _rewrite(node: Node, weight: Dequantized, context: Context) -> None:
-    *bias, x, matrix = cast(list[Node], node.args)
+    alpha, beta = (cast(float, node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+    require(isinstance(alpha, int | float) and isinstance(beta, int | float))
+    try:
+        sums, factor = _mx_product(node, weight, context)
+    except NoMatch:
+        sums, factor = _widening_product(node, weight, context), weight.factor
+
+    def epilogue(total: Tensor, bias: list[Tensor]) -> Tensor:
+        total = total if alpha * factor == 1 else total * (alpha * factor)
+        if bias and beta != 0:
+            total = total + (bias[0] if beta == 1 else bias[0].float() * beta)
+        return total.to(graph.value(node).dtype)
+
+    node.replace_all_uses_with(inline(node, context, epilogue, sums, list(node.args[:-2])))
+
+
+def _mx_product(node: Node, weight: Dequantized, context: Context) -> tuple[Node, float]:
+    """The sums, and the factor that they lack. float16 would not hold all of the operands' values."""
+    require(context.target.generation >= 4 and graph.value(node).dtype is not torch.float16)
+    x, matrix = cast(list[Node], node.args[-2:])
+    right, right_scale = _as_mx(matrix, weight)
+    transposed = inline(node, context, lambda x: x.T, x)
+    inputs = dequantized(transposed, True)
+    left, left_scale = _as_mx(transposed, inputs)
+    fix_sizes(matrix, weight._replace(scale=right_scale, rescale=None, last_scale=None), context)
+    fix_sizes(transposed, inputs._replace(scale=left_scale, rescale=None, last_scale=None), context)
+    accesses, counts = (left, right, left_scale, right_scale), list(map(hint_of, graph.value(node).shape))
+
+    def product(bases: list[Tensor]) -> Tensor:
+        parts = zip(bases, accesses, counts * 2, strict=True)
+        return mx.mx_mm(*(_strided(base, each).reshape(count, -1) for base, each, count in parts))
+
+    return inline(node, context, product, [each.base for each in accesses]), weight.factor * inputs.factor
+
+
+def _as_mx(matrix: Node, found: Dequantized) -> tuple[Access, Access]:
+    """The bytes and the exponents of each column."""
+    depth, columns = (hint_of(size) or 0 for size in graph.value(matrix).shape)
+    (levels, nibbles), exponents = _as_bytes(found, columns), exponents_of(found)
+    dtype = graph.value(levels.base).dtype
+    is_fp4 = nibbles == Nibbles(0, 1, e2m1=1) and not found.table and dtype is torch.uint8
+    require(is_fp4 or (dtype in FLOAT8 and not nibbles))
+    require(depth % mx.BLOCK == 0 and _repeats(cut(exponents.dims, columns)[0]) % mx.BLOCK == 0)
+    require(not any(unsupported_tensor(graph.value(each.base)) for each in (levels, exponents)))
+    return _by_group(levels, columns, 1), _by_group(exponents, columns, mx.BLOCK)
+
+
+def _widening_product(node: Node, weight: Dequantized, context: Context) -> Node:
+    x, matrix = cast(list[Node], node.args[-2:])
     depth, columns = (hint_of(size) or 0 for size in graph.value(matrix).shape)
     levels, nibbles = _as_bytes(weight, columns)
     accesses = [levels, *weight.coefficients.values()]
     require(not any(unsupported_tensor(graph.value(each.base)) for each in accesses))
+    require(graph.value(levels.base).dtype not in TORCH_MX)
     group = math.gcd(depth, *(_repeats(cut(each.dims, columns)[0]) for each in accesses[1:]))
     require(group == depth or group >= SMALLEST_GROUP)
+    # Tables with other groups, such as NF4's, would never pass for e2m1.
+    require(group == mx.BLOCK or not weight.table)
     if nibbles and nibbles.axis == 0:
         require(group % (2 * nibbles.distance) == 0 or nibbles.distance % group == 0)
     by_group = {name: _by_group(each, columns, group) for name, each in weight.coefficients.items()}
-    alpha, beta = (cast(float, node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
-    require(isinstance(alpha, int | float) and isinstance(beta, int | float))
     fix_sizes(matrix, weight, context)
 
-    def product(x: Tensor, bases: list[Tensor], bias: list[Tensor]) -> Tensor:
+    def product(x: Tensor, bases: list[Tensor], table: Tensor | None) -> Tensor:
         pairs = zip(by_group.items(), bases[1:], strict=True)
         coefficients = {name: _strided(base, each).reshape(columns, -1) for (name, each), base in pairs}
         if weight.divides:
             coefficients["scale"] = coefficients["scale"].float().reciprocal()
-        total = _multiply(x, _strided(bases[0], levels), coefficients, weight.shift, nibbles)
-        total = total if alpha * weight.factor == 1 else total * (alpha * weight.factor)
-        if bias and beta != 0:
-            total = total + (bias[0] if beta == 1 else bias[0].float() * beta)
-        return total.to(x.dtype)
+        for name in filter(by_group.get, SCALES[1:]):
+            coefficients["scale"] = coefficients["scale"].float() * coefficients.pop(name)
+        return _multiply(x, _strided(bases[0], levels), coefficients, weight.shift, nibbles, table)
 
-    node.replace_all_uses_with(inline(node, context, product, x, [each.base for each in accesses], bias))
+    return inline(node, context, product, x, [each.base for each in accesses], weight.table)
 
 
 def _multiply(
-    x: Tensor, levels: Tensor, coefficients: dict[str, Tensor], shift: float, nibbles: Nibbles | None
+    x: Tensor,
+    levels: Tensor,
+    coefficients: dict[str, Tensor],
+    shift: float,
+    nibbles: Nibbles | None,
+    table: Tensor | None,
 ) -> Tensor:
     """A lone scale for each column is left to the epilogue."""
     is_by_column = coefficients.keys() == {"scale"} and coefficients["scale"].shape[1] == 1
@@ -96,6 +177,9 @@ def _multiply(
             for name, each in coefficients.items()
         }
     dense = {name: each.contiguous() for name, each in coefficients.items()}
+    if table is not None:
+        e2m1 = mx.from_e2m1(torch.arange(16, dtype=torch.uint8))[::2]
+        dense |= {"table": table.contiguous(), "overflows": (table != e2m1).float().amax() > 0}
     total = quantized_mm(x, levels, **dense, shift=shift, nibbles=list(map(int, nibbles or ())))
     if runs:
         total = total.unflatten(1, (-1, runs, 2, near)).transpose(2, 3).flatten(1)
@@ -118,7 +202,7 @@ def _as_bytes(weight: Dequantized, columns: int) -> tuple[Access, Nibbles | None
     before, after = by_axis[axis][:place], by_axis[axis][place + 1 :]
     paired = [(*before, (size // 2, 2), *after) if each == axis else by_axis[each] for each in range(2)]
     kept = (patterns.coalesce((n, stride // 2) for n, stride in each) or ((1, 0),) for each in paired)
-    nibbles = Nibbles(axis, math.prod(n for n, _ in after), step < 0, weight.signed)
+    nibbles = Nibbles(axis, math.prod(n for n, _ in after), step < 0, weight.signed, bool(weight.codebook))
     return Access(base, sum(kept, ()), offset // 2), nibbles
 
 

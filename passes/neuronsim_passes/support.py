@@ -7,10 +7,10 @@ import torch
 from torch.fx import Node
 
 from torch_neuronsim._torch import NEEDS_VALUES, OpOverload
-from torch_neuronsim.compiler import collectives, graph, primitives, quantization
+from torch_neuronsim.compiler import collectives, graph, mx, primitives, quantization
 from torch_neuronsim.compiler.context import Context
 from torch_neuronsim.compiler.sizes import size_of, symbols_in
-from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH
+from torch_neuronsim.machine.dtypes import FLOAT8, FROM_TORCH, TORCH_MX
 
 from .empty_sizes import may_reduce_nothing
 
@@ -41,8 +41,9 @@ _ON_FLOAT8 = {
         aten.scatter,
     ),
     *(op.overloadpacket for op in (primitives.pack, collectives.all_gather, collectives.all_to_all)),
-    *(op.overloadpacket for op in (quantization.quantized_mm, quantization.exceeds_e4m3)),
+    *(op.overloadpacket for op in (quantization.quantized_mm, quantization.exceeds_e4m3, mx.mx_mm)),
 }
+_ON_MX = (aten.clone.default, aten.view.dtype, primitives.pack, mx.mx_mm)
 
 MAY_BE_EMPTY = "it reduces over a size that depends on data, and may be zero"
 
@@ -74,9 +75,10 @@ def unsupported_operands(node: Node, known: Set[sympy.Symbol]) -> str | None:
             return "a scalar depends on values in a tensor"
     if any(isinstance(argument, complex) for argument in node.args):
         return "the chip has no complex dtype"
-    has_float8 = any(
-        x.dtype in FLOAT8 for each in (node, *node.all_input_nodes) for x in graph.tensors_of(each)
-    )
+    dtypes = {x.dtype for each in (node, *node.all_input_nodes) for x in graph.tensors_of(each)}
+    if dtypes & {*TORCH_MX} and isinstance(node.target, OpOverload) and node.target not in _ON_MX:
+        return "it is not lowered for e8m0 and fp4 tensors; view them as uint8"
+    has_float8 = dtypes & FLOAT8.keys()
     return (
         "it is not lowered for fp8 tensors; cast them first" if has_float8 and _misreads_bytes(node) else None
     )

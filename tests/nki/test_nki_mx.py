@@ -119,7 +119,7 @@ def product(partitions=32, columns=2, dtype=FORMATS[0], scales=32, start=0, make
         (lambda: product(partitions=64, scales=8), "36 or more"),
         (lambda: product(start=2), "multiple of 4"),
         (lambda: product(make=nl.ndarray), "uninitialised"),
-        (lambda: nl.copy(nl.zeros((32, 4), FORMATS[0]), nl.float32), "view it as integers"),
+        (lambda: nl.copy(nl.zeros((32, 4), FORMATS[0]), nl.float32).shape, "view it as integers"),
     ],
 )
 def test_refusals(body, message):

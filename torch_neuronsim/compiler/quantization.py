@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..machine.dtypes import float8_e4m3
+from ..machine.dtypes import E2M1_VALUES, float8_e4m3
 from .primitives import define
 
 LEVEL_DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
@@ -28,6 +28,8 @@ class Nibbles(NamedTuple):
     distance: int
     high_first: int = 0
     signed: int = 0
+    # Whether a nibble is a float, or the place of its level in a table.
+    e2m1: int = 0
 
 
 def quantize(weight: Tensor, kind: str = "int8", per_tensor: bool = False) -> tuple[Tensor, Tensor]:
@@ -53,11 +55,13 @@ def _attend_to_e4m3(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> 
     )
 
 
-def _unpacked(levels: Tensor, depth: int, nibbles: Nibbles) -> Tensor:
+def _unpacked(levels: Tensor, depth: int, nibbles: Nibbles, table: Tensor | None) -> Tensor:
     packed = levels.view(torch.uint8).int().reshape(depth // (2 - nibbles.axis), -1)
     runs = packed.unflatten(nibbles.axis, (-1, nibbles.distance))
     halves = [runs >> 4, runs & 15] if nibbles.high_first else [runs & 15, runs >> 4]
     unsigned = torch.stack(halves, nibbles.axis + 1).reshape(depth, -1)
+    if nibbles.e2m1:
+        return (torch.tensor(E2M1_VALUES) if table is None else table)[unsigned]
     return (unsigned ^ 8) - 8 if nibbles.signed else unsigned
 
 
@@ -71,10 +75,11 @@ def _quantized_mm(
     nibbles: Sequence[int] = (),
     *,
     overflows: Tensor | None = None,
+    table: Tensor | None = None,
 ) -> Tensor:
     depth = x.shape[1]
     weight = (
-        _unpacked(levels, depth, Nibbles(*nibbles)) if nibbles else levels.reshape(depth, -1)
+        _unpacked(levels, depth, Nibbles(*nibbles), table) if nibbles else levels.reshape(depth, -1)
     ).float() + shift
     for op, each in ((torch.sub, zero), (torch.mul, scale), (torch.add, offset)):
         if each is not None:
@@ -91,10 +96,10 @@ def _fake_quantized_mm(x: Tensor, levels: Tensor, *rest: object, **_: object) ->
 
 # x @ ((levels + shift - zero) * scale + offset) in float32. In row-major order `levels` are [inputs, outputs], or the
 # bytes that hold them as `Nibbles`. The coefficients are [outputs, groups of inputs]. `overflows` changes no value:
-# where it is false, no float8_e4m3fn operand has a value past 240.
+# where it is false, no float8_e4m3fn operand has a value past 240, and the 16 levels in `table` are those of e2m1.
 quantized_mm = define(
     "quantized_mm(Tensor x, Tensor levels, Tensor? zero=None, Tensor? scale=None, Tensor? offset=None, "
-    "float shift=0.0, int[] nibbles=[], *, Tensor? overflows=None) -> Tensor",
+    "float shift=0.0, int[] nibbles=[], *, Tensor? overflows=None, Tensor? table=None) -> Tensor",
     _quantized_mm,
     _fake_quantized_mm,
 )

@@ -77,10 +77,12 @@ FLOAT8 = {t.storage: t for t in (float8_e4m3fn, float8_e5m2)}
 MX_FLOAT8 = {float8_e4m3fn_x4: float8_e4m3fn, float8_e5m2_x4: float8_e5m2}
 MX = {*MX_FLOAT8, float4_e2m1fn_x4, float8_e8m0fnu}
 E2M1_VALUES = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+# PyTorch's MX types, which a graph can only move, view, or hand to a product.
+TORCH_MX = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 # How a graph's tensors lie in HBM. Not every chip has PyTorch's fp8 types, so those are bytes.
 FROM_TORCH = {
     torch.bool: bool_,
-    **dict.fromkeys(FLOAT8, uint8),
+    **dict.fromkeys((*FLOAT8, *TORCH_MX), uint8),
     **{t.storage: t for t in (float32, bfloat16, float16, uint8, int8, int16, int32, int64)},
 }
 BY_NAME = {t.name: t for t in list(globals().values()) if isinstance(t, DType)}

@@ -2,12 +2,13 @@
 
 from torch.fx import Node
 
-from torch_neuronsim.compiler import graph, quantization
+from torch_neuronsim.compiler import graph, mx, quantization
 from torch_neuronsim.machine.dtypes import FLOAT8, DType, float8_e4m3fn, float8_e5m2, int8
 
 from .. import expression
 from ..expression import Value
 from ..tiles import float8, quantized
+from ..tiles.mx_matmul import mx_matmul
 from ..tiles.quantized_matmul import quantized_matmul
 from .registry import LoweringSite, product, routine
 
@@ -37,6 +38,13 @@ def quantized_mm(x: Value, levels: Value, *, site: LoweringSite) -> Value:
     return expression.product(
         quantized_matmul, x, levels, **keywords, x_kind=x_kind, kind=kind, dtype=site.narrowed
     )
+
+
+@product(mx.mx_mm, axes=lambda _: [-1], refuse=_has_empty_operand, multiplied={0: None, 1: None})
+def mx_mm(a: Value, b: Value, *, site: LoweringSite) -> Value:
+    given = graph.arguments(site.node)
+    a_kind, b_kind = (FLOAT8.get(graph.value(given.pop(name)).dtype) for name in "ab")
+    return expression.product(mx_matmul, a, b, **given, a_kind=a_kind, b_kind=b_kind)
 
 
 routine(float8.exceeds_e4m3, quantization.exceeds_e4m3)

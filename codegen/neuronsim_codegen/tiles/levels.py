@@ -52,14 +52,20 @@ class Levels(NamedTuple):
     nibbles: Nibbles | None = None
     half: Half | None = None
     shift: float = 0.0
+    # The 16 levels that nibbles pick from, where those are not the values of e2m1.
+    table: View | None = None
 
     @property
     def unit(self) -> float:
         """Read as e4m3, the bytes 0 to 15 step evenly from zero, so a nibble needs no cast."""
+        if self.nibbles and self.nibbles.e2m1:
+            return 1.0 if self.table else 2.0**6
         return 2.0**9 if self.nibbles else 1.0
 
     def load(self, rows: range, columns: range, dtype: DType, exact: bool = True) -> View:
         """A folded tile, in fp8 where that holds the levels, and otherwise in `dtype`."""
+        if self.nibbles and self.table:
+            return _looked_up(self.table, self._unpacked(rows, columns, self.nibbles._replace(e2m1=0)), dtype)
         if self.nibbles:
             return self._unpacked(rows, columns, self.nibbles).view(float8_e4m3)
         if self.kind and self.decodes:
@@ -97,10 +103,26 @@ class Levels(NamedTuple):
         return tile
 
 
+def _looked_up(table: View, codes: View, dtype: DType) -> View:
+    levels, tile = nl.ndarray((codes.shape[0], table.size), dtype), nl.ndarray(codes.shape, dtype)
+    nisa.dma_copy(levels, table.expand_dim(0).broadcast(0, codes.shape[0]))
+    for fold in range(codes.shape[1]):
+        nisa.nc_n_gather(tile[:, fold], levels, nl.copy(codes[:, fold], nl.int32))
+    return tile
+
+
 def _extract(dst: View, packed: View, nibbles: Nibbles, half: int) -> None:
     """One nibble of each byte, four bytes at a time if they lie in whole words. A signed one comes out 8 too high."""
     word, ones = (nl.uint8, 1) if packed.shape[-1] % 4 else (nl.int32, 0x01010101)
     dst, packed, places = dst.view(word), packed.view(word), 4 * (half != nibbles.high_first)
+    if nibbles.e2m1:
+        # With its sign on top and its other bits two places up, a nibble is an e4m3 that is 64 times too small.
+        sign, magnitude = (nl.ndarray(dst.shape, word) for _ in range(2))
+        towards = nl.right_shift if places else nl.left_shift
+        nisa.tensor_scalar(sign, packed, nl.left_shift, 4 - places, op1=nl.bitwise_and, operand1=0x80 * ones)
+        nisa.tensor_scalar(magnitude, packed, towards, 2, op1=nl.bitwise_and, operand1=0x1C * ones)
+        nisa.tensor_tensor(dst, sign, magnitude, nl.bitwise_or)
+        return
     if nibbles.signed:
         packed = nl.bitwise_xor(packed, 0x88 * ones)
     nisa.tensor_scalar(dst, packed, nl.right_shift, places, op1=nl.bitwise_and, operand1=0x0F * ones)

@@ -28,6 +28,7 @@ from .transpose import LANES, transpose_from_folded
 from .window import Tiling, Window
 
 _IN_RANGE = "float8_e4m3fn operands stay within 240, as far as the chip's own e4m3 reaches"
+_IS_E2M1 = "a weight's table of 16 levels holds the values of MXFP4"
 # A matmul takes as long for this many moving columns as for one.
 _FREE_COLUMNS = 64
 _MOST_PARTIAL_SUMS = 1024
@@ -88,6 +89,7 @@ def quantized_matmul(
     shift: float = 0.0,
     nibbles: Sequence[int] = (),
     overflows: View | None = None,
+    table: View | None = None,
     x_kind: DType | None = None,
     kind: DType | None = None,
     dtype: DType | None = None,
@@ -109,7 +111,7 @@ def quantized_matmul(
     wide = wide if wide.itemsize > 1 else nl.bfloat16
 
     def tiles(decodes: bool) -> Iterator[tuple[Window, View]]:
-        right = weight._replace(decodes=decodes and kind is float8_e4m3fn)
+        right = weight._replace(decodes=decodes and kind is float8_e4m3fn, table=table if decodes else None)
         left = Levels(Matrix.of(x, depth).transposed, x_kind, decodes and x_kind is float8_e4m3fn)
         terms: list[tuple[Levels | HalfOfInputs, Levels]] = [(left, right)]
         if packing and packing.axis == 0:
@@ -117,17 +119,17 @@ def quantized_matmul(
             terms = [(HalfOfInputs(x, packing.distance, a), right._replace(half=b)) for a, b in pairs]
         problem = _Problem(terms, coefficients, rows, depth // len(terms), columns, wide, dtype is None)
         in_float8 = bool(x_kind and kind and not (decodes or coefficients or shift))
-        if _has_few_rows(problem) and not (in_float8 and target().generation >= 3):
+        if _has_few_rows(problem) and not right.table and not (in_float8 and target().generation >= 3):
             return _few_rows(problem, x, walked)
         return _many_rows(problem, x, walked, live, in_float8)
 
     if overflows is None:
         yield from tiles(decodes=target().generation < 4)
         return
-    misread = read(overflows)
-    with when(misread * -1 + 1, Assumption((1,), _IN_RANGE)):
+    misread, assumed = read(overflows), _IS_E2M1 if table else _IN_RANGE
+    with when(misread * -1 + 1, Assumption((1,), assumed)):
         yield from tiles(decodes=False)
-    with when(misread, Assumption((0,), _IN_RANGE)):
+    with when(misread, Assumption((0,), assumed)):
         yield from tiles(decodes=True)
 
 

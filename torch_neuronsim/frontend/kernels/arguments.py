@@ -23,7 +23,7 @@ Structure = Any
 _FROM_TORCH = (
     dtypes.FROM_TORCH
     | {t.storage: t for t in (dtypes.uint16, dtypes.uint32, dtypes.float8_e5m2, dtypes.float8_e4m3fn)}
-    | {torch.float8_e8m0fnu: dtypes.float8_e8m0fnu, torch.float4_e2m1fn_x2: dtypes.uint8}
+    | {torch.float8_e8m0fnu: dtypes.float8_e8m0fnu}
 )
 # torch's nearest type to the chip's float8_e4m3 agrees with it up to 240.
 TO_TORCH = {t: t.storage for t in dtypes.BY_NAME.values()} | {
