@@ -149,7 +149,7 @@ def empty_like(x: View, dtype: DType | None = None, buffer: Any = None, name: st
 def shared_constant(constant: np.ndarray | str | os.PathLike[str]) -> View:
     """A tensor in HBM that holds an array, or the array in a .npy file."""
     array = np.load(constant) if isinstance(constant, str | os.PathLike) else np.asarray(constant)
-    tensor = ndarray(array.shape, _dtype(array.dtype), shared_hbm)
+    tensor = ndarray(array.shape, _dtype(array.dtype), hbm)
     builder.current().emit(SharedConstant(tensor, array.tobytes()))
     return tensor
 
