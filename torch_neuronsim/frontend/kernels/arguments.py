@@ -14,6 +14,7 @@ from ...machine import dtypes
 from ...machine.dtypes import DType
 from ...machine.errors import ProgramError
 from ...machine.memory import View
+from ...machine.targets import Target
 from ...nki.language import NKIObject
 
 # The position of a leaf, or a type with the names and the structures of its parts. Python's own containers go
@@ -88,7 +89,9 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
     return made
 
 
-def dtype_of(given: torch.dtype | np.dtype, kernel: str) -> DType:
+def dtype_of(given: torch.dtype | np.dtype, kernel: str, target: Target) -> DType:
+    if given is torch.float8_e4m3fn:
+        return dtypes.e4m3_of(target.generation)
     if isinstance(given, torch.dtype):
         found = _FROM_TORCH.get(given)
     else:

@@ -34,6 +34,10 @@ from .tracing import Traced, name_of, trace
 VERSION = 2
 _MAX_LISTING_BYTES = 1 << 30
 _TENSOR = "neuronsim.tensor"
+# A device region has few ops for these dtypes, so the op takes and gives their bits as integers.
+_CARRIERS = {torch.uint16: torch.int16, torch.uint32: torch.int32} | {
+    dtype: torch.uint8 for dtype in TO_TORCH.values() if dtype.is_floating_point and dtype.itemsize == 1
+}
 
 
 def call(
@@ -50,14 +54,22 @@ def call(
     described = [_described(leaf, tensors) for leaf in leaves]
     grid = tuple([int(guard_scalar(size)) for size in grid])
     listing, positions, structure, returned, is_impure = _bound(fn, grid, options, structure, *described)
-    dense = [x.detach().contiguous() for x in tensors]
+    dense = [_carried(x.detach()).contiguous() for x in tensors]
     memories = dict(enumerate(dense))
     results = kernel(dense, name_of(fn), listing, draw_seed() if is_impure else None)
     for position, made in zip(positions, results, strict=True):
         memories[position] = made
         if position < len(tensors):
-            tensors[position].detach().copy_(made)
+            _carried(tensors[position].detach()).copy_(made)
     return unflatten(structure, [_result(each, memories) for each in returned])
+
+
+def _carried(x: torch.Tensor) -> torch.Tensor:
+    return x.view(_CARRIERS[x.dtype]) if x.dtype in _CARRIERS else x
+
+
+def _carrier(dtype: dtypes.DType) -> dtypes.DType:
+    return dtypes.FROM_TORCH[_CARRIERS.get(TO_TORCH[dtype], TO_TORCH[dtype])]
 
 
 def _described(leaf: Any, tensors: list[torch.Tensor]) -> Any:
@@ -75,11 +87,11 @@ def _result(described: Any, memories: dict[int, torch.Tensor]) -> Any:
         return described
     _, position, dtype, shape, strides, offset = described
     memory = memories[position]
-    if memory.dtype != dtype:
-        memory = memory.view(-1).view(dtype)
-    if tuple(memory.shape) == shape and memory.stride() == strides:
-        return memory
-    return memory.clone().as_strided(shape, strides, offset)
+    if memory.dtype != (carrier := _CARRIERS.get(dtype, dtype)):
+        memory = memory.view(-1).view(carrier)
+    if tuple(memory.shape) != shape or memory.stride() != strides:
+        memory = memory.clone().as_strided(shape, strides, offset)
+    return memory if carrier == dtype else memory.view(dtype)
 
 
 class _Refusal(ProgramError, AssertionError):
@@ -102,14 +114,14 @@ def _bind(
     *described: Any,
 ) -> tuple[Any, ...]:
     """The listing, the position in HBM of each of the op's results, and how to make the kernel's from those."""
-    parameters = {
-        number: Parameter(dtype_of(dtype, name_of(fn)), shape, patterns.dense_strides(shape))
-        for _, number, dtype, shape in (each for each in described if isinstance(each, tuple))
-    }
-    leaves = [parameters[each[1]] if isinstance(each, tuple) else each for each in described]
     target = load_toolchain(
         Options.parse(backend_options("neuronsim") if options is None else options)
     ).target
+    parameters = {
+        number: Parameter(dtype_of(dtype, name_of(fn), target), shape, patterns.dense_strides(shape))
+        for _, number, dtype, shape in (each for each in described if isinstance(each, tuple))
+    }
+    leaves = [parameters[each[1]] if isinstance(each, tuple) else each for each in described]
     traced = trace(fn, grid, structure, leaves, target)
     for finding in traced.builder.finish(traced.results):
         warn(*finding)
@@ -121,7 +133,7 @@ def _bind(
     }
     text = traced.text(
         version=VERSION,
-        hbm=[(view.dtype.name, view.shape) for view in hbm],
+        hbm=[(_carrier(view.dtype).name, view.shape) for view in hbm],
         results=list(made),
         kept=[n for n in updated if not _is_replaced(traced, n)],
     )

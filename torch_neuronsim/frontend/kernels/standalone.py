@@ -13,11 +13,12 @@ from ...compiler.toolchain import Toolchain
 from ...extensions.toolchain import load_toolchain
 from ...kernel.checker import Finding
 from ...lru import LRUCache
-from ...machine import patterns
+from ...machine import dtypes, patterns
 from ...machine.control import Fork, walk
 from ...machine.errors import ProgramError, warn
 from ...machine.memory import Argument, View
 from ...machine.program import Buffer, Origin, Program
+from ...machine.targets import Target
 from ...options import Options
 from ...runtime import device, events
 from .arguments import TO_TORCH, Parameter, dtype_of, flatten, from_array, to_array, unflatten
@@ -72,9 +73,9 @@ def run(
     """The results are of the kind that the arguments are. With meta tensors the kernel is only timed."""
     structure = flatten(arguments, leaves := list[Any]())
     tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor | np.ndarray)}
-    given = {key: _given(x, name_of(fn), strided) for key, x in tensors.items()}
-    leaves = [given[id(x)].parameter if id(x) in given else x for x in leaves]
     toolchain = load_toolchain(options)
+    given = {key: _given(x, name_of(fn), strided, toolchain.target) for key, x in tensors.items()}
+    leaves = [given[id(x)].parameter if id(x) in given else x for x in leaves]
     traced = trace(fn, grid, structure, leaves, toolchain.target)
     # A neighbour with no work would halve every share of a peak.
     if options.logical_nc_config is None and not any(
@@ -117,17 +118,27 @@ def run(
     return unflatten(traced.structure, results)
 
 
-def _given(x: torch.Tensor | np.ndarray, kernel: str, strided: bool) -> _Given:
-    dtype = dtype_of(x.dtype, kernel)
+def _given(x: torch.Tensor | np.ndarray, kernel: str, strided: bool, target: Target) -> _Given:
+    dtype = dtype_of(x.dtype, kernel, target)
     tensor = from_array(x, dtype) if isinstance(x, np.ndarray) else x.detach()
     if tensor.device.type not in ("cpu", "meta") or tensor.layout != torch.strided:
         raise ProgramError(
             f"{kernel} was given a {tensor.layout} tensor on {tensor.device}; make it dense, on the CPU"
         )
+    if x.dtype is torch.float8_e4m3fn and dtype is dtypes.float8_e4m3 and not tensor.is_meta:
+        _require_within_e4m3(tensor, kernel, target)
     if strided:
         return _Given(x, tensor, Parameter(dtype, tuple(tensor.shape), tensor.stride()))
     parameter = Parameter(dtype, tuple(tensor.shape), patterns.dense_strides(tensor.shape))
     return _Given(x, tensor.resolve_neg().contiguous(), parameter)
+
+
+def _require_within_e4m3(tensor: torch.Tensor, kernel: str, target: Target) -> None:
+    if (tensor.float().abs() > dtypes.float8_e4m3.largest).any():
+        raise ProgramError(
+            f"{kernel} was given float8_e4m3fn values past 240, which {target.name} reads as Inf or NaN; scale "
+            "them to 240, or pass target='trn3'"
+        )
 
 
 def _compile(traced: Traced, toolchain: Toolchain) -> _Compiled:

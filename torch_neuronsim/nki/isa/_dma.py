@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from ...kernel.builder import at_least_1d, current
@@ -131,12 +132,14 @@ def dma_compute(
 
 
 def core_barrier(
-    data: View, cores: Sequence[int], engine: Engine = Engine.gpsimd, name: _Name = None
+    data: View, cores: int | Sequence[int], engine: Engine = Engine.gpsimd, name: _Name = None
 ) -> None:
     """Wait until both cores have come here, so that each can read what the other wrote to shared HBM."""
     require_generation("core_barrier", 3, current().target)
-    require(sorted(cores) == [0, 1], f"cores is {cores}; give (0, 1)")
-    current().barrier()
+    waiting = sorted(cores) if isinstance(cores, Sequence) else [cores]
+    if waiting != [0] or prod(current().grid) > 1:
+        require(waiting == [0, 1], f"cores is {cores}; give (0, 1)")
+        current().barrier()
 
 
 def sendrecv(
