@@ -17,11 +17,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_neuronsim.compiler import graph
 from torch_neuronsim.compiler.context import Context
+from torch_neuronsim.compiler.lowering import Kind
 from torch_neuronsim.compiler.sizes import hint_of, size_of, symbols_in
 
 aten = torch.ops.aten
 
-_ONLY_MOVE = (aten.cat.default, aten.constant_pad_nd.default, aten.index.Tensor, aten.index_select.default)
+_ONLY_MOVE = (aten.cat, aten.constant_pad_nd, aten.index, aten.index_select, aten.gather, aten.embedding)
 
 
 def _may_be_zero(size: Any) -> bool:
@@ -32,7 +33,9 @@ def may_reduce_nothing(node: Node, context: Context) -> bool:
     """Whether an operand may be empty when a result is not."""
     sizes = [size for each in node.all_input_nodes for x in graph.tensors_of(each) for size in x.shape]
     unsure = symbols_in(size_of(size) for size in sizes if _may_be_zero(size))
-    if not unsure or node.target in _ONLY_MOVE or graph.written_by(node) or context.lowering(node).in_place:
+    if not unsure or getattr(node.target, "overloadpacket", None) in _ONLY_MOVE or graph.written_by(node):
+        return False
+    if context.lowering(node).in_place or context.lowering(node).kind is Kind.POINTWISE:
         return False
     return any(
         not unsure <= symbols_in(map(size_of, filter(_may_be_zero, x.shape))) for x in graph.tensors_of(node)

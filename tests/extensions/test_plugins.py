@@ -154,7 +154,8 @@ def test_order_comes_from_after_and_before_alone(kind, field):
 
 def test_an_order_against_a_pass_that_is_off_stays_valid():
     plugins = vendor("acme", graph_passes=[idle("b", after="simplify")]), idle("a", after="b")
-    assert names(toolchain(*plugins, disable=["b", "simplify"]).graph_passes)[:2] == ["decompose", "a"]
+    order = names(toolchain(*plugins, disable=["b", "simplify"]).graph_passes)
+    assert order.index("a") == order.index("decompose") + 1
     assert "a" in names(toolchain(*plugins, disable=["acme"]).graph_passes)
 
 

@@ -31,7 +31,7 @@ def test_ops_between_graphs_are_host_ops(counted):
     compiled, x = torch.compile(picks, backend="neuronsim"), torch.randn(3, 4)
     assert_same(compiled(x), picks(x))
     graphs = counted()["graphs_compiled"]
-    assert host_ops(compiled, x) == {"aten.sin": 1, "aten.add": 1, "aten.index": 1}
+    assert host_ops(compiled, x) == {"aten.sin": 1, "aten.add": 1}
     assert counted()["graphs_compiled"] == graphs
     explanation = torch_neuronsim.explain(picks, (x,))
     sine = explanation.fallbacks[0]

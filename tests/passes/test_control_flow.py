@@ -61,12 +61,12 @@ def test_each_call_takes_its_own_branch_and_that_branchs_time():
         assert summary["matmul_flops"] == products * 2 * 256**3 and "assumptions" not in summary
 
 
-def test_a_branch_on_a_size_needs_no_guard():
+def test_a_branch_on_a_size_needs_no_guard(counted):
     compiled = on_device(lambda x: torch.cond(x.shape[0] > 4, torch.exp, torch.neg, (x,)), dynamic=True)
     for rows in (3, 6):
         x = torch.randn(rows, 2)
         assert_same(compiled(x), x.exp() if rows > 4 else -x)
-    assert not torch_neuronsim.stats()["recompiles"]
+    assert counted()["graphs_compiled"] == 1
 
 
 @pytest.mark.parametrize("scale", [0.01, 50.0])
