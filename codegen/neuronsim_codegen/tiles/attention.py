@@ -6,7 +6,7 @@ A short head is one block. A long one is a loop of loops: a band of queries stay
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, Self
 
@@ -16,6 +16,8 @@ from torch_neuronsim.machine.control import Index
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
+from . import attention_decode
+from .attention_softmax import NO_SHIFT, Softmax
 from .loops import (
     Starts,
     as_slice,
@@ -31,11 +33,14 @@ from .loops import (
 )
 from .matmul import PANEL, accumulate
 from .matrix import Matrix, folded_tile
+from .pipelining import Stages, pipeline
 from .transpose import LANES, transpose_to_folded
 
 _SCORE_TILES_PER_STEP = 48
 _MOST_UNROLLED_TILES = 256
 BAND = 1024
+# The keys whose scores go through the softmax together: two banks of PSUM.
+_STEP = 2 * PANEL
 
 
 def attention(
@@ -61,9 +66,23 @@ def attention(
         if is_long(query, key, mask):
             _attend_in_loops(q, k, v, bias, out, log_sum, is_causal, scale, dtype)
             continue
-        keys = Keys(k, v, Scores.of(q, bias, scale), dtype or q.dtype, dtype is None)
-        for rows, position in row_tiles(q, is_causal):
-            keys.attend(load_queries(q, rows, dtype), rows, position).store(out, log_sum, rows)
+        scores = Scores.of(q, bias, scale)
+        if not is_causal and attention_decode.suits(q, k, v):
+            rows = range(q.shape[0] * q.shape[1])
+            softmax = attention_decode.attend(load_queries(q, rows, dtype), k, v, bias, scores.scale)
+            softmax.store(out, log_sum, rows)
+            continue
+        keys = Keys(k, v, scores, dtype or q.dtype, dtype is None)
+        pipeline(
+            step
+            for rows, position in row_tiles(q, is_causal)
+            for step in keys.steps(
+                load_queries(q, rows, dtype),
+                rows,
+                position,
+                finish=functools.partial(Softmax.store, out=out, log_sum=log_sum, rows=rows),
+            )
+        )
 
 
 def _attend_in_loops(
@@ -78,11 +97,15 @@ def _attend_in_loops(
     dtype: DType | None,
 ) -> None:
     length, key_length = query.shape[1], key.shape[0]
+    # The pipeline fills and drains once for each span of keys, so narrow heads take twice the band.
+    size = BAND * (2 if max(query.shape[2], value.shape[1]) <= 2 * LANES else 1)
     for heads, head in query_heads(query):
-        for rows, turn in bands(length, key_length if is_causal else 0):
-            down = Part(heads, rows, head, turn * BAND)
+        for rows, turn in bands(length, key_length if is_causal else 0, size):
+            down = Part(heads, rows, head, turn * size)
             with resident_band(query, out, log_sum, down, value.shape[1], dtype, is_causal) as band:
-                for keys, shift, is_diagonal in _keys_seen(rows, turn, len(heads), key_length, is_causal):
+                for keys, shift, is_diagonal in _keys_seen(
+                    rows, turn, len(heads), key_length, is_causal, size
+                ):
                     with moved(*moves([key, value], shift), down.score_move(mask, shift)):
                         scores = Scores.of(query, mask and down.of(mask)[..., as_slice(keys)], scale)
                         k, v = key[as_slice(keys)], value[as_slice(keys)]
@@ -90,14 +113,14 @@ def _attend_in_loops(
 
 
 def _keys_seen(
-    rows: range, turn: Index, heads: int, key_length: int, is_causal: bool
+    rows: range, turn: Index, heads: int, key_length: int, is_causal: bool, size: int
 ) -> Iterator[tuple[range, Index, bool]]:
     """Each span of keys that a band sees, how far on it lies, and whether it starts where the band does."""
     if is_causal and rows.start < key_length:
-        yield from ((range(BAND), before * BAND, False) for before in turns(turn + rows.start // BAND))
-        yield range(rows.start, min(rows.stop, key_length)), turn * BAND, True
+        yield from ((range(size), before * size, False) for before in turns(turn + rows.start // size))
+        yield range(rows.start, min(rows.stop, key_length)), turn * size, True
     else:
-        span = BAND * max(1, BAND // LANES // ceil_div(heads * len(rows), LANES))
+        span = BAND * max(size // BAND, BAND // LANES // ceil_div(heads * len(rows), LANES))
         yield from ((keys, before * span, False) for keys, before in looped(range(key_length), span))
 
 
@@ -114,12 +137,12 @@ def query_heads(stacked: View) -> Iterator[tuple[range, Index]]:
     return looped(range(group), group if group * length <= BAND else 1)
 
 
-def bands(length: int, other_length: int) -> Iterator[tuple[range, Index]]:
+def bands(length: int, other_length: int, size: int = BAND) -> Iterator[tuple[range, Index]]:
     """Loops over bands of one axis. Those of a loop meet the diagonal alike, as it ends at `other_length`."""
-    square = min(length, other_length) // BAND * BAND
-    beyond = min(length, square + BAND) if other_length > square else square
+    square = min(length, other_length) // size * size
+    beyond = min(length, square + size) if other_length > square else square
     for run in (range(square), range(square, beyond), range(beyond, length)):
-        yield from looped(run, BAND)
+        yield from looped(run, size)
 
 
 def moves(tensors: Sequence[View | None], shift: Index) -> list[tuple[View, Index]]:
@@ -201,6 +224,14 @@ class ScoreSource(Protocol):
         """The masked scores, and a positive factor that is still to be applied to them."""
 
 
+def products(queries: View, keys: View, width: int) -> View:
+    """Each query with each key, in as many banks of PSUM as that takes."""
+    result = nl.ndarray((queries.shape[2], keys.shape[2]), nl.float32, nl.psum)
+    for panel in map(as_slice, pieces(keys.shape[2], PANEL)):
+        accumulate(result[:, panel], queries, keys[:, :, panel], width)
+    return result
+
+
 class Scores(NamedTuple):
     """How the scores of one key head are made."""
 
@@ -217,8 +248,7 @@ class Scores(NamedTuple):
     def tile(
         self, queries: View, keys: View, rows: range, seen: range, position: int | None
     ) -> tuple[View, float]:
-        scores, factor = nl.ndarray((len(rows), len(seen)), nl.float32, nl.psum), self.scale
-        accumulate(scores, queries, keys, self.width)
+        scores, factor = products(queries, keys, self.width), self.scale
         on_diagonal = position is not None and seen.stop - 1 > position
         if self.mask:
             raw, scores = scores, nl.ndarray(scores.shape, nl.float32)
@@ -240,25 +270,13 @@ def load_queries(stacked: View, rows: range, dtype: DType | None) -> View:
     )
 
 
-class Softmax(NamedTuple):
-    """Some rows, as far as the keys so far: minus their largest score, the sum of weights, and the weighted values."""
-
-    shift: View
-    total: View
-    result: View
-
-    def store(self, out: View | None, log_sum: View | None, rows: range) -> None:
-        # The largest weight is 1, so a smaller total means that the row is fully masked.
-        total, width = nl.maximum(self.total, 1.0), self.result.shape[1]
-        if out:
-            normalised = nl.multiply(self.result, nl.reciprocal(total), dtype=out.dtype)
-            Matrix.of(out, width).store(rows, range(width), normalised)
-        if log_sum:
-            Matrix.of(log_sum, 1).store(rows, range(1), nl.subtract(nl.log(total), self.shift))
-
-
-# A row with no key to attend to keeps this finite shift, so its weights are zero and not NaN.
-_NO_SHIFT = nl.float32.largest
+def _with_largest(scores: View, factor: float) -> tuple[View, View, float]:
+    """The scores, each row's largest, and the factor still to be applied. The same pass frees their banks of PSUM."""
+    if scores.memory is not nl.psum:
+        return scores, nl.max(scores, 1, keepdims=True), factor
+    scaled, largest = nl.ndarray(scores.shape, nl.float32), nl.ndarray((scores.shape[0], 1), nl.float32)
+    nisa.tensor_scalar_reduce(scaled, scores, nl.multiply, factor, nl.maximum, largest)
+    return scaled, largest, 1.0
 
 
 class Keys:
@@ -278,36 +296,47 @@ class Keys:
             self.value.load_folded(keys, range(self.value_width), self.dtype, self.exact),
         )
 
-    def attend(
-        self, queries: View, rows: range, position: int | None, so_far: Softmax | None = None
-    ) -> Softmax:
-        """If causal, the first row is at `position`, and keys that no row sees are skipped.
+    def steps(
+        self,
+        queries: View,
+        rows: range,
+        position: int | None,
+        finish: Callable[[Softmax], object],
+        start: Softmax | None = None,
+    ) -> Iterator[Stages]:
+        """The steps of one tile of queries, for `pipeline`. The last passes the softmax to `finish`.
 
-        The sums of `so_far` are added to in place.
+        If causal, the first row is at `position`, and keys that no row sees are skipped. The sums of `start` are added
+        to in place.
         """
         visible = self.length if position is None else min(self.length, position + len(rows))
-        for chunk in pieces(self.length, PANEL)[: ceil_div(visible, PANEL)]:
+        so_far, latest_shift = start, start and start.shift
+
+        def stages(chunk: range) -> Stages:
+            nonlocal so_far, latest_shift
             keys, values = self.keys_and_values(chunk)
             seen = range(chunk.start, min(chunk.stop, visible))
             scores, factor = self.scores.tile(queries, keys[:, :, : len(seen)], rows, seen, position)
-            shift, earlier = nl.ndarray((len(rows), 1), nl.float32), so_far.shift if so_far else _NO_SHIFT
-            largest = nl.max(scores, 1, keepdims=True)
-            nisa.tensor_scalar(shift, largest, nl.multiply, -factor, op1=nl.minimum, operand1=earlier)
-            weights, part = nl.ndarray(scores.shape, self.dtype), nl.ndarray(shift.shape, nl.float32)
+            scores, largest, factor = _with_largest(scores, factor)
+            yield
+            shift, part = (nl.ndarray((len(rows), 1), nl.float32) for _ in range(2))
+            earlier, latest_shift = latest_shift, shift
+            nisa.tensor_scalar(
+                shift, largest, nl.multiply, -factor, op1=nl.minimum, operand1=earlier or NO_SHIFT
+            )
+            weights = nl.ndarray(scores.shape, self.dtype)
             nisa.activation_reduce(weights, nl.exp, scores, nl.add, part, shift, factor)
+            yield
             stationary = folded_tile(len(seen), len(rows), self.dtype)
             transpose_to_folded(stationary, weights, self.exact)
+            yield
             mixed = nl.ndarray((len(rows), self.value_width), nl.float32, nl.psum)
             accumulate(mixed, stationary, values, len(seen))
-            if so_far is None:
-                so_far = Softmax(shift, part, mixed if visible <= PANEL else nl.copy(mixed))
-            else:
-                _, total, result = so_far = so_far._replace(shift=shift)
-                decay = nl.exp(nl.subtract(shift, earlier))
-                nisa.tensor_scalar(total, total, nl.multiply, decay, op1=nl.add, operand1=part)
-                nisa.scalar_tensor_tensor(result, result, nl.multiply, decay, nl.add, mixed)
-        assert so_far
-        return so_far
+            so_far = Softmax(shift, part, mixed).after(so_far, is_last=seen.stop == visible)
+            if seen.stop == visible:
+                finish(so_far)
+
+        return map(stages, pieces(self.length, _STEP)[: ceil_div(visible, _STEP)])
 
 
 class Band(NamedTuple):
@@ -316,9 +345,13 @@ class Band(NamedTuple):
     tiles: list[tuple[View, range, int | None, Softmax]]
 
     def attend(self, keys: Keys, is_diagonal: bool = False) -> None:
-        for queries, rows, position, softmax in self.tiles:
-            later = keys.attend(queries, rows, position if is_diagonal else None, softmax)
-            nisa.tensor_copy(softmax.shift, later.shift)
+        pipeline(
+            step
+            for queries, rows, position, softmax in self.tiles
+            for step in keys.steps(
+                queries, rows, position if is_diagonal else None, softmax.take_shift, softmax
+            )
+        )
 
 
 @contextmanager
@@ -336,7 +369,7 @@ def resident_band(
         band = Band([])
         with moved(part.move(query)):
             for rows, position in row_tiles(part.of(query), is_causal):
-                starts = ((1, _NO_SHIFT), (1, 0.0), (width, 0.0))
+                starts = ((1, NO_SHIFT), (1, 0.0), (width, 0.0))
                 softmax = Softmax(*(keep(nl.full((len(rows), n), start, nl.float32)) for n, start in starts))
                 band.tiles.append((keep(load_queries(part.of(query), rows, dtype)), rows, position, softmax))
         yield band

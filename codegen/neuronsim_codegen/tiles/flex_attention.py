@@ -8,9 +8,8 @@ from torch_neuronsim.machine.control import Assumption, Index
 from torch_neuronsim.machine.dtypes import DType
 from torch_neuronsim.machine.memory import View
 
-from .attention import BAND, Keys, Part, key_heads, moves, resident_band
+from .attention import BAND, Keys, Part, key_heads, moves, products, resident_band
 from .loops import as_slice, loop, looped, moved, read
-from .matmul import accumulate
 from .matrix import Matrix
 from .window import Tiling, Window
 
@@ -85,7 +84,5 @@ class _ModifiedScores(NamedTuple):
     def tile(
         self, queries: View, keys: View, rows: range, seen: range, position: int | None
     ) -> tuple[View, float]:
-        products = nl.ndarray((len(rows), len(seen)), nl.float32, nl.psum)
-        accumulate(products, queries, keys, self.width)
-        scores = self.score_mod(Window(self.tiling, rows, seen), nl.multiply(products, self.scale))
-        return nl.broadcast_to(scores, products.shape), 1.0
+        scaled = nl.multiply(products(queries, keys, self.width), self.scale)
+        return nl.broadcast_to(self.score_mod(Window(self.tiling, rows, seen), scaled), scaled.shape), 1.0

@@ -18,6 +18,8 @@ from .transpose import LANES, panels, transpose_from_folded, transpose_to_folded
 
 # With fewer rows or columns than this, a DMA of single elements costs no more than transposing on chip.
 _MIN_TRANSPOSED = 8
+# Unless there are so many elements that their descriptors outlast the issue of a few DMAs.
+_MAX_SINGLE_ELEMENTS = 2048
 # A kernel of so few rows waits on latencies, and a DMA that repeats a row can run ahead of it.
 _MAX_REPEATED_BY_DMA = 32
 
@@ -123,11 +125,9 @@ class Matrix(NamedTuple):
             top += height
 
     def _transposes(self, rows: range, columns: range) -> bool:
-        return (
-            self.is_column_major
-            and min(len(rows), len(columns)) >= _MIN_TRANSPOSED
-            and self.tensor.dtype is not nl.int64
-        )
+        fewer, more = sorted((len(rows), len(columns)))
+        is_worthwhile = fewer >= _MIN_TRANSPOSED or (fewer > 1 and fewer * more > _MAX_SINGLE_ELEMENTS)
+        return self.is_column_major and is_worthwhile and self.tensor.dtype is not nl.int64
 
     def _load_straight(self, rows: range, columns: range, dtype: DType) -> View:
         tile = folded_tile(len(rows), len(columns), dtype)
