@@ -30,7 +30,7 @@ class Coverage:
         if buffer not in self._masks:
             self._masks[buffer] = np.zeros(size, np.uint8)
         if (mask := self._masks[buffer]) is not None:
-            cells = _cells(mask, view)
+            cells = _cells(mask, _unordered(view))
             cells[...] = np.iinfo(cells.dtype).max
 
     def fill(self, buffer: Tile | Argument) -> None:
@@ -67,8 +67,7 @@ class Coverage:
             return np.broadcast_to(True, view.shape)
         if (mask := self._masks[view.buffer]) is None:
             return None
-        cells = _cells(mask, view)
-        return None if cells.min(initial=1) else cells == 0
+        return None if _cells(mask, _unordered(view)).min(initial=1) else _cells(mask, view) == 0
 
     def _mask(self, buffer: Tile | Argument) -> np.ndarray:
         if (mask := self._masks[buffer]) is None:
@@ -84,6 +83,10 @@ class Coverage:
         if isinstance(buffer, Tile):
             return buffer.partitions * buffer.partition_bytes
         return self._spans[buffer.position]
+
+
+def _unordered(view: View) -> View:
+    return view if isinstance(view.buffer, Tile) else view.footprint()
 
 
 def _unit(view: View) -> int:

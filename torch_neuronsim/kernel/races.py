@@ -100,6 +100,7 @@ def _conflict(one: tuple[bool, bool], other: tuple[bool, bool]) -> bool:
 
 
 def _elements(numbers: np.ndarray, view: View) -> np.ndarray:
+    view = view.footprint()
     return np.ndarray(view.shape, np.int32, numbers, 4 * view.offset, [4 * stride for stride in view.strides])
 
 

@@ -127,6 +127,10 @@ class View:
         """Whether an axis of stride 0 comes to the same elements again."""
         return 0 in self.strides and any(size > 1 and not stride for size, stride in self.dims)
 
+    def footprint(self) -> View:
+        """The same elements of a tensor in HBM in another order, with overlapping axes joined."""
+        return self.ap([(stride, size) for size, stride in patterns.footprint(self.dims)])
+
     def byte_range(self) -> tuple[int, int]:
         """Bounds of the bytes touched: from the argument's base, or within a partition of the tile."""
         buffer, itemsize = self.buffer, self.dtype.itemsize
@@ -185,7 +189,8 @@ class View:
         """One position along an axis, which goes. A [1, 1] tile gives the position at run time."""
         dim = self._axis(dim)
         if isinstance(index := getattr(index, "tile", index), View):
-            return self.ap(self.select(dim, 0).get_pattern(), scalar_offset=index, indirect_dim=dim)
+            rows = self.ap(self.select(dim, 0).get_pattern(), scalar_offset=index, indirect_dim=dim)
+            return Rows(rows.table[: self.shape[dim]], index, None)
         return self._indexed((Span(None),) * dim + (index,))
 
     def vector_select(self, dim: int, vector_offset: View) -> Rows:
@@ -209,7 +214,8 @@ class View:
         """An explicit access pattern of [stride, size] pairs, starting `offset` past this view.
 
         A tile of offsets moves it at run time by so many steps along `indirect_dim`: the whole of it
-        (`scalar_offset`), or each row in place of the first pair's stride (`vector_offset`).
+        (`scalar_offset`), or each row in place of the first pair's stride (`vector_offset`). It may pass the end
+        of that axis, but not that of the tensor.
         """
         strides, shape = zip(*pattern, strict=True) if pattern else ((), ())
         dtype = dtype and dtypes.named(dtype)
@@ -226,7 +232,7 @@ class View:
         row = view.select(0, 0) if vector_offset else view
         step = self.strides[indirect_dim] * self.dtype.itemsize // view.dtype.itemsize
         room = (self.byte_range()[1] - row.byte_range()[1]) // view.dtype.itemsize
-        count = max(1, min(self.shape[indirect_dim], room // (step or 1) + 1))
+        count = max(1, room // step + 1) if step else self.shape[indirect_dim]
         return Rows(row.ap([[step, count], *row.get_pattern()]), index, None if scalar_offset else shape[0])
 
     def reshape(self, shape: Sequence[int]) -> View:

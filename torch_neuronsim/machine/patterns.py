@@ -30,6 +30,18 @@ def coalesce(dims: Iterable[tuple[int, int]]) -> Dims:
     return tuple(merged)
 
 
+def footprint(dims: Iterable[tuple[int, int]]) -> Dims:
+    """A short pattern that visits the same elements, in any order. The rows of an indirect table often overlap."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in sorted((dim for dim in dims if dim[0] != 1), key=lambda dim: dim[1]):
+        extent, step = merged[-1] if merged else (0, 0)
+        if size and extent and step and stride % step == 0 and stride <= extent * step:
+            merged[-1] = (extent + (size - 1) * stride // step, step)
+        else:
+            merged.append((size, stride))
+    return tuple(reversed(merged))
+
+
 def restride(dims: Iterable[tuple[int, int]], shape: Sequence[int]) -> tuple[int, ...] | None:
     """Strides that give the pattern's elements a new shape, or None if there are none."""
     left = list(coalesce(dims))

@@ -26,14 +26,6 @@ shared_hbm = "shared_hbm"
 _FILL_ELEMENTS = 2048
 
 
-def _dtype(given: Any) -> DType:
-    """Ours, for one of NumPy's or torch's or a name."""
-    name = given if isinstance(given, str) else getattr(given, "__name__", str(given)).removeprefix("torch.")
-    if (found := dtypes.BY_NAME.get("bool_" if name == "bool" else name)) is None:
-        raise ProgramError(f"the chip has no dtype {name}; use one of {list(dtypes.BY_NAME)}")
-    return found
-
-
 def _memory(buffer: Any) -> Memory:
     """For a memory, or for the `buffer` of a tensor."""
     for memory in Memory:
@@ -76,7 +68,7 @@ def ndarray(
 ) -> View:
     """A new tensor, which holds stale data until it is written. `address` is (partition, byte)."""
     memory = buffer if type(buffer) is Memory else _memory(buffer)
-    dtype = dtype if type(dtype) is DType else _dtype(dtype)
+    dtype = dtype if type(dtype) is DType else dtypes.named(dtype)
     shape = _shape(shape)
     if memory is hbm:
         return builder.current().new_scratch(shape, dtype, name, shared=buffer == shared_hbm)
@@ -149,7 +141,7 @@ def empty_like(x: View, dtype: DType | None = None, buffer: Any = None, name: st
 def shared_constant(constant: np.ndarray | str | os.PathLike[str]) -> View:
     """A tensor in HBM that holds an array, or the array in a .npy file."""
     array = np.load(constant) if isinstance(constant, str | os.PathLike) else np.asarray(constant)
-    tensor = ndarray(array.shape, _dtype(array.dtype), hbm)
+    tensor = ndarray(array.shape, dtypes.named(array.dtype), hbm)
     builder.current().emit(SharedConstant(tensor, array.tobytes()))
     return tensor
 

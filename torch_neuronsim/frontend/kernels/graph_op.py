@@ -239,7 +239,7 @@ def _run_alone(
 
 
 # Its results are the new values of the tensors that the kernel writes to, and then those that it makes.
-# `draw` keeps a call that draws random numbers, or runs a collective, from being merged with another or run at load time.
+# `draw` keeps a call that draws random numbers, or runs a collective, from being merged or run at load time.
 kernel = define(
     "kernel(Tensor[] tensors, str name, str listing, Tensor? draw=None) -> Tensor[]",
     _run_alone,

@@ -11,6 +11,7 @@ import torch
 from ...compiler.binding import KernelTrace, compile_program
 from ...compiler.toolchain import Toolchain
 from ...extensions.toolchain import load_toolchain
+from ...garbage import collected_seldom
 from ...kernel.checker import Finding
 from ...lru import LRUCache
 from ...machine import dtypes, patterns
@@ -61,6 +62,7 @@ class _Given(NamedTuple):
             self.original.detach().copy_(self.memory)
 
 
+@collected_seldom()
 def run(
     fn: Callable[..., Any],
     grid: tuple[int, ...],
