@@ -111,8 +111,8 @@ def dequantized(node: Node, unpacks: bool) -> Dequantized:
     return _read(node, _shape(node), lambda base: _computed(base, unpacks))
 
 
-def exponents_of(found: Dequantized) -> Access:
-    """The bytes whose powers of two are the scales, as in the MX formats."""
+def with_exponents(found: Dequantized) -> Dequantized:
+    """In place of scales that are powers of two, as in the MX formats, the bytes that they were made from."""
     require(found.scale and found.coefficients.keys() <= {*SCALES} and not (found.divides or found.shift))
     factors = []
     for base, dims, offset in found.coefficients.values():
@@ -126,7 +126,7 @@ def exponents_of(found: Dequantized) -> Access:
         len({each.levels for each in factors}) == 1 and codebooks.is_e8m0([each.codebook for each in factors])
     )
     require(graph.value(factors[0].levels.base).dtype in (torch.uint8, torch.float8_e8m0fnu))
-    return factors[0].levels
+    return found._replace(scale=factors[0].levels, rescale=None, last_scale=None)
 
 
 def fix_sizes(node: Node, found: Dequantized, context: Context) -> None:

@@ -32,10 +32,10 @@ from .dequantization import (
     NoMatch,
     cut,
     dequantized,
-    exponents_of,
     fix_sizes,
     is_quantized,
     require,
+    with_exponents,
 )
 from .rewriting import inline, may_rewrite
 from .support import is_forced_to_host, unsupported_tensor
@@ -99,12 +99,13 @@ def _mx_product(node: Node, weight: Dequantized, context: Context) -> tuple[Node
     """The sums, and the factor that they lack. float16 would not hold all of the operands' values."""
     require(context.target.generation >= 4 and graph.value(node).dtype is not torch.float16)
     x, matrix = cast(list[Node], node.args[-2:])
+    weight = with_exponents(weight)
     right, right_scale = _as_mx(matrix, weight)
     transposed = inline(node, context, lambda x: x.T, x)
-    inputs = dequantized(transposed, True)
+    inputs = with_exponents(dequantized(transposed, True))
     left, left_scale = _as_mx(transposed, inputs)
-    fix_sizes(matrix, weight._replace(scale=right_scale, rescale=None, last_scale=None), context)
-    fix_sizes(transposed, inputs._replace(scale=left_scale, rescale=None, last_scale=None), context)
+    fix_sizes(matrix, weight, context)
+    fix_sizes(transposed, inputs, context)
     accesses, counts = (left, right, left_scale, right_scale), list(map(hint_of, graph.value(node).shape))
 
     def product(bases: list[Tensor]) -> Tensor:
@@ -117,7 +118,7 @@ def _mx_product(node: Node, weight: Dequantized, context: Context) -> tuple[Node
 def _as_mx(matrix: Node, found: Dequantized) -> tuple[Access, Access]:
     """The bytes and the exponents of each column."""
     depth, columns = (hint_of(size) or 0 for size in graph.value(matrix).shape)
-    (levels, nibbles), exponents = _as_bytes(found, columns), exponents_of(found)
+    (levels, nibbles), exponents = _as_bytes(found, columns), found.coefficients["scale"]
     dtype = graph.value(levels.base).dtype
     is_fp4 = nibbles == Nibbles(0, 1, e2m1=1) and not found.table and dtype is torch.uint8
     require(is_fp4 or (dtype in FLOAT8 and not nibbles))
@@ -130,6 +131,9 @@ def _widening_product(node: Node, weight: Dequantized, context: Context) -> Node
     x, matrix = cast(list[Node], node.args[-2:])
     depth, columns = (hint_of(size) or 0 for size in graph.value(matrix).shape)
     levels, nibbles = _as_bytes(weight, columns)
+    e8m0 = False
+    with contextlib.suppress(NoMatch):
+        weight, e8m0 = with_exponents(weight), True
     accesses = [levels, *weight.coefficients.values()]
     require(not any(unsupported_tensor(graph.value(each.base)) for each in accesses))
     require(graph.value(levels.base).dtype not in TORCH_MX)
@@ -149,7 +153,7 @@ def _widening_product(node: Node, weight: Dequantized, context: Context) -> Node
             coefficients["scale"] = coefficients["scale"].float().reciprocal()
         for name in filter(by_group.get, SCALES[1:]):
             coefficients["scale"] = coefficients["scale"].float() * coefficients.pop(name)
-        return _multiply(x, _strided(bases[0], levels), coefficients, weight.shift, nibbles, table)
+        return _multiply(x, _strided(bases[0], levels), coefficients, weight.shift, nibbles, table, e8m0)
 
     return inline(node, context, product, x, [each.base for each in accesses], weight.table)
 
@@ -161,9 +165,10 @@ def _multiply(
     shift: float,
     nibbles: Nibbles | None,
     table: Tensor | None,
+    e8m0: bool,
 ) -> Tensor:
     """A lone scale for each column is left to the epilogue."""
-    is_by_column = coefficients.keys() == {"scale"} and coefficients["scale"].shape[1] == 1
+    is_by_column = coefficients.keys() == {"scale"} and coefficients["scale"].shape[1] == 1 and not e8m0
     scale = coefficients.pop("scale").T if is_by_column else None
     # A DMA widens anything but int64.
     coefficients = {name: each.int() if each.itemsize == 8 else each for name, each in coefficients.items()}
@@ -178,9 +183,9 @@ def _multiply(
         }
     dense = {name: each.contiguous() for name, each in coefficients.items()}
     if table is not None:
-        e2m1 = mx.from_e2m1(torch.arange(16, dtype=torch.uint8))[::2]
+        e2m1 = mx.from_e2m1(torch.arange(16.0))
         dense |= {"table": table.contiguous(), "overflows": (table != e2m1).float().amax() > 0}
-    total = quantized_mm(x, levels, **dense, shift=shift, nibbles=list(map(int, nibbles or ())))
+    total = quantized_mm(x, levels, **dense, e8m0=e8m0, shift=shift, nibbles=list(map(int, nibbles or ())))
     if runs:
         total = total.unflatten(1, (-1, runs, 2, near)).transpose(2, 3).flatten(1)
     return total if scale is None else total * scale

@@ -43,7 +43,7 @@ _ON_FLOAT8 = {
     *(op.overloadpacket for op in (primitives.pack, collectives.all_gather, collectives.all_to_all)),
     *(op.overloadpacket for op in (quantization.quantized_mm, quantization.exceeds_e4m3, mx.mx_mm)),
 }
-_ON_MX = (aten.clone.default, aten.view.dtype, primitives.pack, mx.mx_mm)
+_ON_MX = (aten.clone.default, aten.view.dtype, primitives.pack, mx.mx_mm, quantization.quantized_mm)
 
 MAY_BE_EMPTY = "it reduces over a size that depends on data, and may be zero"
 

@@ -7,6 +7,7 @@ import torch_neuronsim
 import torch_neuronsim.nki.collectives as ncc
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
+from launch import launch
 from torch_neuronsim import nki
 
 GROUPS = [[0, 2, 4], [1, 3, 5]]
@@ -118,6 +119,17 @@ def halves(x):
 def test_two_cores_run_a_collective_on_shared_hbm_once():
     results = ncc.run_ranks(lambda rank: halves[2](X[rank]), 2)
     torch.testing.assert_close(results, [(X[0] + X[1]) ** 2] * 2)
+
+
+def on_a_process():
+    own = X[torch.distributed.get_rank()]
+    ring = exchange(own, lambda s, d: ncc.collective_permute_implicit([s], [d], PAIR), (6, 8), nl.sbuf)
+    return halves[2](own), ring
+
+
+@pytest.mark.long
+def test_processes_are_ranks_too():
+    torch.testing.assert_close(launch(on_a_process, 2), [((X[0] + X[1]) ** 2, X[1 - n]) for n in range(2)])
 
 
 def test_a_compiled_model_exchanges_at_each_call_even_if_only_weights_go_in():

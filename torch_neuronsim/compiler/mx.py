@@ -15,19 +15,18 @@ def from_e8m0(scale: Tensor) -> Tensor:
     return torch.where((code == 0) | (code == 255), exponent | 1 << 22, exponent).view(torch.float32)
 
 
-def from_e2m1(packed: Tensor) -> Tensor:
-    """Two values for each byte of the last axis, that of the low nibble first."""
-    stored = packed.view(torch.uint8) if packed.is_floating_point() else packed
-    code = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
-    step = (code & 7).float()
+def from_e2m1(code: Tensor) -> Tensor:
+    step = torch.where(code > 7, code.float() - 8, code.float())
     magnitude = torch.where(step < 4, step / 2, torch.where(step < 6, step - 2, 2 * step - 8))
     return torch.where(code > 7, -magnitude, magnitude)
 
 
 def dequantize(elements: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """From [rows, depth] in fp8 or packed e2m1, and [rows, depth / 32] exponents."""
-    is_packed = elements.dtype in (torch.float4_e2m1fn_x2, torch.uint8)
-    blocks = (from_e2m1(elements) if is_packed else elements).to(dtype).unflatten(1, (-1, BLOCK))
+    """From [rows, depth] in fp8 or pairs of e2m1, the low nibble first, and [rows, depth / 32] exponents."""
+    if elements.dtype in (torch.float4_e2m1fn_x2, torch.uint8):
+        packed = elements.view(torch.uint8)
+        elements = from_e2m1(torch.stack([packed & 15, packed >> 4], -1).flatten(1))
+    blocks = elements.to(dtype).unflatten(1, (-1, BLOCK))
     return (blocks * from_e8m0(scale).to(dtype).unsqueeze(2)).flatten(1)
 
 

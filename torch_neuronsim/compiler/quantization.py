@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..machine.dtypes import E2M1_VALUES, float8_e4m3
+from .mx import from_e8m0
 from .primitives import define
 
 LEVEL_DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
@@ -76,8 +77,9 @@ def _quantized_mm(
     *,
     overflows: Tensor | None = None,
     table: Tensor | None = None,
+    e8m0: bool = False,
 ) -> Tensor:
-    depth = x.shape[1]
+    depth, scale = x.shape[1], from_e8m0(scale) if e8m0 and scale is not None else scale
     weight = (
         _unpacked(levels, depth, Nibbles(*nibbles), table) if nibbles else levels.reshape(depth, -1)
     ).float() + shift
@@ -97,9 +99,10 @@ def _fake_quantized_mm(x: Tensor, levels: Tensor, *rest: object, **_: object) ->
 # x @ ((levels + shift - zero) * scale + offset) in float32. In row-major order `levels` are [inputs, outputs], or the
 # bytes that hold them as `Nibbles`. The coefficients are [outputs, groups of inputs]. `overflows` changes no value:
 # where it is false, no float8_e4m3fn operand has a value past 240, and the 16 levels in `table` are those of e2m1.
+# With `e8m0`, the scales are bytes that stand for powers of two.
 quantized_mm = define(
     "quantized_mm(Tensor x, Tensor levels, Tensor? zero=None, Tensor? scale=None, Tensor? offset=None, "
-    "float shift=0.0, int[] nibbles=[], *, Tensor? overflows=None, Tensor? table=None) -> Tensor",
+    "float shift=0.0, int[] nibbles=[], *, Tensor? overflows=None, Tensor? table=None, bool e8m0=False) -> Tensor",
     _quantized_mm,
     _fake_quantized_mm,
 )

@@ -38,6 +38,16 @@ def from_float8(stored: View, kind: DType, dtype: DType = nl.float32) -> View:
     return nl.multiply(nl.add(small, nan_or_zero), 256, dtype)
 
 
+def from_e8m0(codes: View) -> View:
+    """Moved up by seven places, a code is a bfloat16. Only the ends need more: 0 is 2^-127, and 255 is NaN."""
+    bits, powers = nl.ndarray(codes.shape, nl.int16), nl.ndarray(codes.shape, nl.bfloat16)
+    nisa.tensor_scalar(bits, codes, nl.multiply, 128, op1=nl.maximum, operand1=64)
+    nisa.scalar_tensor_tensor(
+        powers, bits.view(nl.bfloat16), nl.multiply, 0.0, nl.add, bits.view(nl.bfloat16)
+    )
+    return powers
+
+
 def to_float8(x: View, kind: DType, dtype: DType = nl.uint8) -> View:
     """The bytes of the nearest values. As in PyTorch, e4m3fn saturates and e5m2 overflows to Inf."""
     if kind is not float8_e4m3fn:

@@ -20,6 +20,7 @@ from torch_neuronsim.machine.dtypes import DType, float8_e4m3fn
 from torch_neuronsim.machine.isa.tensor import NcMatmul
 from torch_neuronsim.machine.memory import View
 
+from .float8 import from_e8m0
 from .levels import HalfOfInputs, Levels, halves
 from .loops import Starts, ceil_div, pieces, read, shared, step_size, target, when
 from .matmul import CHUNK, MATMULS_PER_STEP, PANEL, Load, even_chunks, multiply, plan_steps
@@ -47,6 +48,8 @@ class _Problem(NamedTuple):
     columns: int
     dtype: DType
     exact: bool
+    # Whether the scales are exponents.
+    e8m0: bool
 
     @property
     def levels(self) -> Levels:
@@ -90,6 +93,7 @@ def quantized_matmul(
     nibbles: Sequence[int] = (),
     overflows: View | None = None,
     table: View | None = None,
+    e8m0: bool = False,
     x_kind: DType | None = None,
     kind: DType | None = None,
     dtype: DType | None = None,
@@ -117,7 +121,7 @@ def quantized_matmul(
         if packing and packing.axis == 0:
             pairs = zip(halves(), halves(), strict=True)
             terms = [(HalfOfInputs(x, packing.distance, a), right._replace(half=b)) for a, b in pairs]
-        problem = _Problem(terms, coefficients, rows, depth // len(terms), columns, wide, dtype is None)
+        problem = _Problem(terms, coefficients, rows, depth // len(terms), columns, wide, dtype is None, e8m0)
         in_float8 = bool(x_kind and kind and not (decodes or coefficients or shift))
         if _has_few_rows(problem) and not right.table and not (in_float8 and target().generation >= 3):
             return _few_rows(problem, x, walked)
@@ -175,13 +179,13 @@ def _dequantizer(problem: _Problem, levels: Levels) -> Load:
         tensor = (
             tensor.reshape_dim(1, (-1, 2, run))[:, :, levels.half.number] if run and levels.half else tensor
         )
-        dtype = tensor.dtype if tensor.dtype.is_float else nl.float32
+        dtype = tensor.dtype if tensor.dtype.is_float else nl.bfloat16 if problem.e8m0 else nl.float32
         matrix, tile = (
             Matrix.of(tensor, problem.depth // size),
             nl.ndarray((len(groups), len(columns)), dtype),
         )
         transpose_from_folded(tile, matrix.load_folded(columns, groups, dtype))
-        return tile
+        return from_e8m0(tile) if problem.e8m0 else tile
 
     def load(chunk: range, columns: range) -> View:
         bare = levels.widened(chunk, columns, problem.dtype)
@@ -322,7 +326,7 @@ def _scaled(problem: _Problem, sums: View, totals: View | None, panel: range) ->
         sums = nl.add(sums, nl.multiply(totals, levels.shift))
     for name, tensor in problem.coefficients.items():
         loaded = Matrix.of(tensor, problem.groups).load_folded(panel, range(problem.groups), nl.float32)
-        operand = loaded.expand_dim(2)
+        operand = (from_e8m0(loaded) if problem.e8m0 else loaded).expand_dim(2)
         if totals and name != "scale":
             operand = nl.multiply(operand, totals)
         sums = _COEFFICIENT_OPS[name](sums, operand)
