@@ -90,6 +90,11 @@ class View:
         return self.buffer.name
 
     @property
+    def base_tensor(self) -> View:
+        """AWS's library asks this of its own views, and in its MX experts also of plain tensors."""
+        return self
+
+    @property
     def size(self) -> int:
         return prod(self.shape)
 
