@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import torch_neuronsim.nki.language as nl
+from kernel_support import stored
 from listings import changes
 from neuronsim_codegen import neuronsim_program_passes
-from torch_neuronsim import ProgramPass
+from torch_neuronsim import ProgramPass, nki
 from torch_neuronsim.machine.memory import Tile
 
 ORDER = [each.name for each in neuronsim_program_passes()]
@@ -27,12 +29,18 @@ def listing(block, context):
     return lines
 
 
+@nki.jit
+def repeated(row):
+    return stored(nl.broadcast_to(nl.load(row), (64, 128)))
+
+
 # The pass, a function, and the shapes of its arguments.
 CASES = {
     "forward_copies": ("forward_copies", lambda x, w: x.softmax(-1).mT @ w, [(4, 8)] * 2),
     "merge_loads": ("merge_loads", lambda a, b: a.mT @ b, [(2, 4, 4), (2, 4, 4)]),
     "combine an activation": ("combine", lambda x: (x * 2 + 1).exp(), [(4, 8)]),
     "combine a sum": ("combine", lambda x: x.exp().sum(-1), [(4, 8)]),
+    "broadcast": ("broadcast", lambda x: repeated(x), [(1, 128)]),
     "balance": ("balance", lambda x, y: x * y * 2, [(128, 512)] * 2),
     "prefetch": ("prefetch", lambda a, b: a.mT @ b, [(4, 4), (4, 8)]),
     "allocate": ("allocate", lambda x, y: x.exp() * y, [(4, 8)] * 2),
