@@ -23,8 +23,8 @@ def listing(block, context):
             ", mergeable=True", ""
         )
         for _, view in instruction.operands():
-            if isinstance(view.buffer, Tile) and view.buffer.address is None:
-                line = line.replace("@?", f"%{numbers.setdefault(view.buffer, len(numbers))}", 1)
+            if isinstance(view.storage, Tile) and view.storage.address is None:
+                line = line.replace("@?", f"%{numbers.setdefault(view.storage, len(numbers))}", 1)
         lines.append(line)
     return lines
 

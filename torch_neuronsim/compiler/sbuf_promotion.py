@@ -56,17 +56,17 @@ class VirtualBlock:
         found = defaultdict(list)
         for instruction in self.block.instructions:
             for _, view in instruction.operands() if instruction.engine == "dma" else ():
-                if isinstance(view.buffer, Argument):
-                    found[view.buffer.position].append(_by_partition(instruction, view))
+                if isinstance(view.storage, Argument):
+                    found[view.storage.position].append(_by_partition(instruction, view))
         return found
 
     @functools.cached_property
     def streamed(self) -> set[int]:
         """The arguments that are loaded straight for the Tensor engine."""
         return {
-            load.src.buffer.position
+            load.src.storage.position
             for load in self.block.streamed()
-            if isinstance(load.src.buffer, Argument)
+            if isinstance(load.src.storage, Argument)
         }
 
     def fits(self, position: int, base: int, width: int) -> bool:
@@ -88,7 +88,7 @@ class VirtualBlock:
         for original in self.block.instructions:
             instruction, is_on_chip = copy.copy(original), False
             for role, view in original.operands():
-                buffer = view.buffer
+                buffer = view.storage
                 if isinstance(buffer, Tile):
                     if buffer not in tiles:
                         tiles[buffer] = copy.copy(buffer)
@@ -115,10 +115,10 @@ def _by_partition(transfer: Instruction, in_hbm: View) -> View | None:
     if type(transfer) is not DmaCopy or in_hbm.dtype is dtypes.int64:
         return None
     tile = transfer.src if in_hbm is transfer.dst else transfer.dst
-    if not isinstance(tile.buffer, Tile) or not may_start_at(tile.offset // tile.pitch, tile.shape[0]):
+    if not isinstance(tile.storage, Tile) or not may_start_at(tile.offset // tile.pitch, tile.shape[0]):
         return None
     if (strides := patterns.restride(in_hbm.dims, tile.shape)) is not None:
-        return View(in_hbm.buffer, in_hbm.dtype, tile.shape, strides, in_hbm.offset)
+        return View(in_hbm.storage, in_hbm.dtype, tile.shape, strides, in_hbm.offset)
     return in_hbm if in_hbm.shape[0] == tile.shape[0] and in_hbm.ndim <= 4 else None
 
 

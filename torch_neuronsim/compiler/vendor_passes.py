@@ -57,5 +57,5 @@ def _each_once(instructions: list[Instruction]) -> list[Instruction]:
 
 def _results(block: Block) -> set[Tile | Argument]:
     """What the block writes for others to read."""
-    written = {view.buffer for each in block.instructions for role, view in each.operands() if role.writes}
+    written = {view.storage for each in block.instructions for role, view in each.operands() if role.writes}
     return {buffer for buffer in written if not isinstance(buffer, Tile) or buffer.resident}

@@ -84,8 +84,10 @@ class Builder:
             emission.active.reset(token)
         return result
 
-    def argument(self, dtype: DType, shape: Sequence[int], strides: Sequence[int], name: str = "") -> View:
-        buffer = Argument(len(self.arguments), dtype, name=name)
+    def argument(
+        self, dtype: DType, shape: Sequence[int], strides: Sequence[int], name: str = "", shared: bool = True
+    ) -> View:
+        buffer = Argument(len(self.arguments), dtype, name=name, shared=shared)
         self.arguments.append(View(buffer, dtype, tuple(shape), tuple(strides)))
         return self.arguments[-1]
 
@@ -94,7 +96,7 @@ class Builder:
         if prod(shape) > limits.MAX_ELEMENTS:
             raise limits.too_large(f"a tensor of shape {tuple(shape)}", limits.MAX_ELEMENTS, "elements")
         self.scratch.append(Buffer(dtype, prod(shape)))
-        return self.argument(dtype, shape, patterns.dense_strides(shape), name)
+        return self.argument(dtype, shape, patterns.dense_strides(shape), name, shared)
 
     def emit(self, instruction: Instruction) -> Instruction:
         self._admit(instruction)
@@ -119,10 +121,10 @@ class Builder:
             raise limits.too_large(self.name, limits.MAX_INSTRUCTIONS, "instructions as written")
 
     def _is_accumulating(self, dst: View) -> bool:
-        return (dst.buffer, dst.offset) in self._multiplied
+        return (dst.storage, dst.offset) in self._multiplied
 
     def _record_matmul(self, dst: View) -> None:
-        self._multiplied.add((dst.buffer, dst.offset))
+        self._multiplied.add((dst.storage, dst.offset))
 
     def _set_site(self, instruction: Instruction, frame: FrameType) -> None:
         while frame.f_back and frame.f_globals.get("__package__") in LANGUAGE:
@@ -251,7 +253,7 @@ class Builder:
         """Gives `keep`. A new SBUF tile that is passed to it lives from block to block, until the body ends."""
 
         def keep(view: View) -> View:
-            tile, top = cast(Tile, view.buffer), self._sbuf_bytes or self.target.sbuf_partition_bytes
+            tile, top = cast(Tile, view.storage), self._sbuf_bytes or self.target.sbuf_partition_bytes
             self._sbuf_bytes = (top - tile.partition_bytes) // _ALIGNMENT * _ALIGNMENT
             tile.address, tile.resident = self._sbuf_bytes, True
             return view
@@ -265,18 +267,18 @@ class Builder:
     @contextmanager
     def moved(self, shifts: Iterable[tuple[View, Index]]) -> Iterator[None]:
         """In the body, each of these tensors lies that many elements further on, as does any other view of it."""
-        by_position = {cast(Argument, view.buffer).position: shift for view, shift in shifts}
+        by_position = {cast(Argument, view.storage).position: shift for view, shift in shifts}
         with self._nested() as body:
             yield
         self.steps += shifted(body, by_position)
 
     def read(self, element: View, offset: Index = 0, into: Affine | None = None) -> Affine:
         """A register, new unless `into` is given, with the integer that lies `offset` elements into a tensor in HBM."""
-        if not isinstance(element.buffer, Argument) or element.dtype.is_float:
+        if not isinstance(element.storage, Argument) or element.dtype.is_float:
             raise ProgramError(f"a register is read from integers in HBM, and not from {element}")
         self._close_block()
         register = into.terms[0][0] if into else next(self._registers)
-        self.steps.append(Read(register, element.buffer.position, element.offset + offset))
+        self.steps.append(Read(register, element.storage.position, element.offset + offset))
         return Affine.of(register)
 
     @contextmanager
@@ -307,8 +309,8 @@ class Builder:
     def _shifts(starts: Sequence[tuple[View, int]], originals: list[int]) -> dict[int, int] | None:
         shifts: dict[int, int] = {}
         for (view, offset), original in zip(starts, originals, strict=True):
-            assert isinstance(view.buffer, Argument)
-            if shifts.setdefault(view.buffer.position, offset - original) != offset - original:
+            assert isinstance(view.storage, Argument)
+            if shifts.setdefault(view.storage.position, offset - original) != offset - original:
                 return None
         return shifts
 

@@ -100,11 +100,11 @@ def accesses(
             operands = instruction.operands()
             if again or shifts:
                 operands = [
-                    (role, replace(view, offset=view.offset + shifts.get(view.buffer.position, 0)))
-                    if isinstance(view.buffer, Argument)
+                    (role, replace(view, offset=view.offset + shifts.get(view.storage.position, 0)))
+                    if isinstance(view.storage, Argument)
                     else (role, view)
                     for role, view in operands
-                    if not again or isinstance(view.buffer, Argument)
+                    if not again or isinstance(view.storage, Argument)
                 ]
             yield instruction, operands
         seen.add(block)
@@ -120,9 +120,9 @@ def _transfers_to_recheck(block: Block, given: Sequence[View]) -> list[Instructi
     reaches: dict[Argument, list[tuple[int, int, Instruction]]] = defaultdict(list)
     for transfer in transfers(block):
         for _, view in transfer.operands():
-            if isinstance(view.buffer, Argument) and view.buffer.position < len(given):
-                reaches[view.buffer].append((*view.byte_range(), transfer))
-            elif isinstance(view.buffer, Argument):
+            if isinstance(view.storage, Argument) and view.storage.position < len(given):
+                reaches[view.storage].append((*view.byte_range(), transfer))
+            elif isinstance(view.storage, Argument):
                 kept.add(transfer)
     for each in reaches.values():
         kept |= {min(each, key=lambda reach: reach[0])[2], max(each, key=lambda reach: reach[1])[2]}
@@ -135,10 +135,10 @@ class _Checker:
         self._target, self._arguments = builder.target, builder.arguments
         self._written = Coverage(builder.arguments)
         for given in builder.given:
-            self._written.fill(given.buffer)
+            self._written.fill(given.storage)
         self._verified: set[Instruction] = set()
         self._last_use = {
-            view.buffer: instruction
+            view.storage: instruction
             for block in builder.blocks
             for instruction in block.instructions
             for _, view in instruction.operands()
@@ -153,9 +153,9 @@ class _Checker:
         self._multiplied: set[Tile | Argument] = set()
         # Each live tile with an explicit address, and the last write over it through another.
         self._pinned: dict[Tile, _Overwrite | None] = {}
-        self._results = {view.buffer for view in (*builder.given, *results)}
+        self._results = {view.storage for view in (*builder.given, *results)}
         self._counts = {
-            builder.arguments[x.buffer].buffer for x in walk(builder.steps) if isinstance(x, Read)
+            builder.arguments[x.buffer].storage for x in walk(builder.steps) if isinstance(x, Read)
         }
         # A taint is a place in this list, from 1. The reads of one operand on one line share theirs.
         self._stale_reads: list[_StaleRead] = []
@@ -176,10 +176,10 @@ class _Checker:
             instruction.checked = True
         inputs = {}
         for role, view in operands:
-            if isinstance(view.buffer, Argument):
-                self._check_bounds(instruction, role, view, view.buffer)
+            if isinstance(view.storage, Argument):
+                self._check_bounds(instruction, role, view, view.storage)
             is_read = needs_values(instruction, role) or (
-                role.name == "registers" and view.buffer in self._written
+                role.name == "registers" and view.storage in self._written
             )
             if is_read and (gaps := self._written.gaps(view)) is not None:
                 inputs[role.name] = self._taint_of(instruction, role, view, gaps)
@@ -192,16 +192,16 @@ class _Checker:
                 if role.name in taints:
                     self._written.taint(view, taints[role.name])
         for _, view in operands:
-            if isinstance(tile := view.buffer, Tile) and self._last_use[tile] is instruction:
+            if isinstance(tile := view.storage, Tile) and self._last_use[tile] is instruction:
                 self._written.forget(tile)
                 self._pinned.pop(tile, None)
 
     def returned(self, view: View) -> None:
-        assert isinstance(view.buffer, Argument)
-        if view.dtype.itemsize != view.buffer.dtype.itemsize:
-            view = self._arguments[view.buffer.position]
+        assert isinstance(view.storage, Argument)
+        if view.dtype.itemsize != view.storage.dtype.itemsize:
+            view = self._arguments[view.storage.position]
         if view.size and (gaps := self._written.gaps(view)) is not None:
-            writer = self._last_writer.get(view.buffer)
+            writer = self._last_writer.get(view.storage)
             message = f"a result is uninitialised in part: {_counted(gaps, view)}; write all of it"
             self.findings.append(Finding(writer.site if writer else None, message))
 
@@ -221,7 +221,7 @@ class _Checker:
         unwritten = gaps & (taint == 0)
         if not unwritten.any():
             return taint
-        overwrite = self._pinned.get(view.buffer) if isinstance(view.buffer, Tile) else None
+        overwrite = self._pinned.get(view.storage) if isinstance(view.storage, Tile) else None
         if overwrite and not (overwrite.is_reused or role.partly):
             raise fault(instruction, "; ".join(_overlapping(view, overwrite)))
         if (key := (instruction.site, role.name)) not in self._numbers:
@@ -240,7 +240,7 @@ class _Checker:
                 raise self._stale_reads[inputs[name].max() - 1].reaching(instruction, "are loaded")
             return self._tainted_stores.get(instruction, {})
         instruction.stale = tuple(inputs)
-        written = [view.buffer for role, view in instruction.operands() if role.writes]
+        written = [view.storage for role, view in instruction.operands() if role.writes]
         if self._results.issuperset(written) and (number := escaping(instruction, inputs)):
             raise self._stale_reads[number - 1].reaching(instruction, "reach a result")
         taints = propagated(instruction, inputs)
@@ -251,15 +251,15 @@ class _Checker:
         return taints
 
     def require_untainted(self, result: View) -> None:
-        assert isinstance(result.buffer, Argument)
+        assert isinstance(result.storage, Argument)
         stores = [
             (store, view)
             for store in self._tainted_stores
             for role, view in store.operands()
-            if role.writes and view.buffer is result.buffer
+            if role.writes and view.storage is result.storage
         ]
-        if result.dtype.itemsize != result.buffer.dtype.itemsize:
-            result = self._arguments[result.buffer.position]
+        if result.dtype.itemsize != result.storage.dtype.itemsize:
+            result = self._arguments[result.storage.position]
         if stores and (number := self._stored_taint(result).max(initial=0)):
             culprits = (store for store, view in reversed(stores) if number in self._stored_taint(view))
             store = next(culprits, stores[-1][0])
@@ -270,17 +270,17 @@ class _Checker:
         return np.zeros(0, np.uint16) if gaps is None else self._written.taints(view, gaps)
 
     def _check_sum(self, matmul: NcMatmul) -> None:
-        if matmul.accumulate and matmul.dst.buffer not in self._multiplied and self._target.generation < 4:
+        if matmul.accumulate and matmul.dst.storage not in self._multiplied and self._target.generation < 4:
             message = (
                 f"on {self._target.name} a matmul that adds onto what no matmul wrote is undefined; open the sum "
                 "with accumulate=False"
             )
             self.findings.append(Finding(matmul.site, message))
-        self._multiplied.add(matmul.dst.buffer)
+        self._multiplied.add(matmul.dst.storage)
 
     def _write(self, instruction: Instruction, view: View) -> None:
         self._written.mark(view)
-        tile = view.buffer
+        tile = view.storage
         if isinstance(tile, Argument):
             self._last_writer[tile] = instruction
         elif tile.pinned:
@@ -311,7 +311,7 @@ def _uninitialised(role: Role, view: View, gaps: np.ndarray) -> tuple[str, str]:
 
 def _overlapping(view: View, overwrite: _Overwrite) -> tuple[str, str]:
     writer, other, _ = overwrite
-    (start, stop), (base, end) = _addresses(view.buffer), _addresses(other.buffer)
+    (start, stop), (base, end) = _addresses(view.storage), _addresses(other.storage)
     line = f" at line {writer.site[1]}" if writer.site else ""
     cause = (
         f"explicit addresses overlap: {_named(view)} has bytes {start} to {stop} of {view.memory}, and "
@@ -321,7 +321,7 @@ def _overlapping(view: View, overwrite: _Overwrite) -> tuple[str, str]:
 
 
 def _named(view: View) -> str:
-    return repr(view.name) if view.name else "a tile" if isinstance(view.buffer, Tile) else "a tensor"
+    return repr(view.name) if view.name else "a tile" if isinstance(view.storage, Tile) else "a tensor"
 
 
 def _counted(gaps: np.ndarray, view: View) -> str:

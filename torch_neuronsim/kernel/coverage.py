@@ -23,7 +23,7 @@ class Coverage:
         return buffer in self._masks
 
     def mark(self, view: View) -> None:
-        buffer, size = view.buffer, self._size(view.buffer)
+        buffer, size = view.storage, self._size(view.storage)
         if (view.size * _unit(view) == size and view.is_contiguous()) or size > MAX_TRACKED_ELEMENTS:
             self._masks[buffer] = None
             return
@@ -49,23 +49,25 @@ class Coverage:
 
     def taint(self, view: View, taint: np.ndarray) -> None:
         """Unmark the elements of a marked view whose taint is not 0, and keep it for them."""
-        if (size := self._size(view.buffer)) <= MAX_TRACKED_ELEMENTS:
-            np.copyto(_cells(self._mask(view.buffer), view), 0, where=taint != 0)
-            if view.buffer not in self._taints:
-                self._taints[view.buffer] = np.zeros(size, np.uint16)
+        if (size := self._size(view.storage)) <= MAX_TRACKED_ELEMENTS:
+            np.copyto(_cells(self._mask(view.storage), view), 0, where=taint != 0)
+            if view.storage not in self._taints:
+                self._taints[view.storage] = np.zeros(size, np.uint16)
             self._taint_cells(view)[...] = taint
 
     def taints(self, view: View, gaps: np.ndarray) -> np.ndarray:
         """The taint of each of the view's gaps, which is 0 if nothing was ever written there."""
         return (
-            self._taint_cells(view) * gaps if view.buffer in self._taints else np.zeros(view.shape, np.uint16)
+            self._taint_cells(view) * gaps
+            if view.storage in self._taints
+            else np.zeros(view.shape, np.uint16)
         )
 
     def gaps(self, view: View) -> np.ndarray | None:
         """True for each element of the view of which no byte is marked; None if there is none."""
-        if view.buffer not in self._masks:
+        if view.storage not in self._masks:
             return np.broadcast_to(True, view.shape)
-        if (mask := self._masks[view.buffer]) is None:
+        if (mask := self._masks[view.storage]) is None:
             return None
         return None if _cells(mask, _unordered(view)).min(initial=1) else _cells(mask, view) == 0
 
@@ -77,7 +79,7 @@ class Coverage:
     def _taint_cells(self, view: View) -> np.ndarray:
         step = 2 * _unit(view)
         strides = [n * step for n in view.strides]
-        return np.ndarray(view.shape, np.uint16, self._taints[view.buffer], view.offset * step, strides)
+        return np.ndarray(view.shape, np.uint16, self._taints[view.storage], view.offset * step, strides)
 
     def _size(self, buffer: Tile | Argument) -> int:
         if isinstance(buffer, Tile):
@@ -86,11 +88,11 @@ class Coverage:
 
 
 def _unordered(view: View) -> View:
-    return view if isinstance(view.buffer, Tile) else view.footprint()
+    return view if isinstance(view.storage, Tile) else view.footprint()
 
 
 def _unit(view: View) -> int:
-    return view.dtype.itemsize if isinstance(view.buffer, Tile) else 1
+    return view.dtype.itemsize if isinstance(view.storage, Tile) else 1
 
 
 def _cells(mask: np.ndarray, view: View) -> np.ndarray:

@@ -14,7 +14,7 @@ def put_first(first: Instruction, second: Instruction, blocks: Sequence[list[Ins
     )
     if home != other or stop <= start:
         return (home, stop) < (other, start)
-    block, moved, left = blocks[home], [first], []
+    block, moved, left = blocks[home], [first], list[Instruction]()
     for each in reversed(block[start:stop]):
         (moved if any(_must_precede(each, later) for later in moved) else left).append(each)
     if second in moved:
@@ -40,7 +40,7 @@ def _may_overlap(*views: View) -> bool:
 
 def _extent(view: View) -> tuple[object, int, int]:
     """Only a tile with an explicit address shares bytes with others."""
-    (start, stop), tile = view.byte_range(), view.buffer
+    (start, stop), tile = view.byte_range(), view.storage
     if isinstance(tile, Tile) and tile.address is not None:
         return tile.memory, tile.address + start, tile.address + stop
     return tile, start, stop

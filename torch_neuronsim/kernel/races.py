@@ -64,10 +64,10 @@ def _accesses(branch: Sequence[Any]) -> dict[Argument, list[_Access]]:
         for block, shifts in unrolled([step], defaultdict(int)):
             for position, instruction in enumerate(block.instructions):
                 for role, view in instruction.operands() if instruction.engine == "dma" else ():
-                    if isinstance(view.buffer, Argument):
-                        moved = replace(view, offset=view.offset + shifts.get(view.buffer.position, 0))
+                    if isinstance(view.storage, Argument):
+                        moved = replace(view, offset=view.offset + shifts.get(view.storage.position, 0))
                         place = start + position * isinstance(step, Call)
-                        found[view.buffer].append(_Access(place, instruction, role, moved))
+                        found[view.storage].append(_Access(place, instruction, role, moved))
         start += _length(step)
     return found
 

@@ -22,7 +22,7 @@ def encode(steps: Sequence[KernelStep]) -> dict[str, Any]:
 
     def plain(value: Any) -> Any:
         if type(value) is View:
-            buffer = value.buffer
+            buffer = value.storage
             number = (
                 buffer.position if isinstance(buffer, Argument) else ~tiles.setdefault(buffer, len(tiles))
             )

@@ -70,7 +70,9 @@ def _is_movable(tile: object) -> bool:
 
 
 def _movable(instruction: Instruction) -> list[Any]:
-    return list(dict.fromkeys(view.buffer for _, view in instruction.operands() if _is_movable(view.buffer)))
+    return list(
+        dict.fromkeys(view.storage for _, view in instruction.operands() if _is_movable(view.storage))
+    )
 
 
 def _size(tile: Tile) -> int:
@@ -128,8 +130,8 @@ def _split(blocks: Sequence[Block]) -> None:
     operands: dict[Any, list[tuple[Instruction, str, View]]] = defaultdict(list)
     for instruction in (each for block in blocks for each in block.instructions):
         for role, view in instruction.operands():
-            if _is_movable(view.buffer):
-                operands[view.buffer].append((instruction, role.name, view))
+            if _is_movable(view.storage):
+                operands[view.storage].append((instruction, role.name, view))
     for tile, uses in operands.items():
         reaches = (view.byte_range() for _, _, view in uses)
         ranges = _merged(
@@ -212,7 +214,7 @@ def _stays(block: Block, room: int) -> list[_Stay]:
 
 
 def _writes(instruction: Instruction, tile: Tile) -> bool:
-    return any(role.writes and view.buffer is tile for role, view in instruction.operands())
+    return any(role.writes and view.storage is tile for role, view in instruction.operands())
 
 
 def _replaces(instruction: Instruction, tile: Tile) -> bool:
@@ -222,7 +224,7 @@ def _replaces(instruction: Instruction, tile: Tile) -> bool:
         and view.is_contiguous()
         and view.size * view.dtype.itemsize == tile.partitions * tile.partition_bytes
         for role, view in instruction.operands()
-        if view.buffer is tile
+        if view.storage is tile
     )
 
 
@@ -248,15 +250,15 @@ def _rewrite(block: Block, stays: Sequence[_Stay], homes: dict[Tile, tuple[View,
     uses = defaultdict(list)
     for position, instruction in enumerate(block.instructions):
         for role, view in instruction.operands():
-            uses[view.buffer].append((position, role.name, view))
+            uses[view.storage].append((position, role.name, view))
     for stay in stays:
         tile = replace(stay.tile)
         for position, name, view in uses[stay.tile]:
             if stay.first <= position <= stay.last:
-                setattr(block.instructions[position], name, replace(view, buffer=tile))
+                setattr(block.instructions[position], name, replace(view, storage=tile))
         if stay.reloads or stay.spills:
             home, site = homes[stay.tile]
-            whole = replace(home, buffer=tile)
+            whole = replace(home, storage=tile)
             marks: dict[str, Any] = {"site": site, "spills": True, "checked": True}
             slots[stay.first][:0] = [DmaCopy(whole, home, **marks)] * stay.reloads
             slots[stay.last] += [DmaCopy(home, whole, **marks)] * stay.spills

@@ -84,7 +84,7 @@ class UserKernelBuilder(Builder):
         kind = (tuple(shape), dtype, name)
         self._requests[kind] += 1
         if (key := (kind, self._requests[kind])) not in self._shared:
-            self._shared[key] = super().new_scratch(shape, dtype, name)
+            self._shared[key] = super().new_scratch(shape, dtype, name, shared)
         return self._shared[key]
 
     def barrier(self) -> None:
@@ -96,9 +96,9 @@ class UserKernelBuilder(Builder):
 
     def _admit(self, instruction: Instruction) -> None:
         for _, view in instruction.operands() if instruction.engine is Engine.dma else ():
-            if isinstance(view.buffer, Argument):
+            if isinstance(view.storage, Argument):
                 # A loop may make a tensor in each iteration, so those of the kernel's own go by their shape.
-                position = view.buffer.position
+                position = view.storage.position
                 whole = self.arguments[position]
                 is_own = position >= len(self.arguments) - len(self.scratch)
                 self._budget.reach(whole.shape if is_own else position, view, whole)
@@ -115,7 +115,7 @@ class UserKernelBuilder(Builder):
         if super()._is_accumulating(dst):
             return True
         start, stop = dst.byte_range()
-        near = [x for x in self._sums[dst.buffer] if x.byte_range()[0] < stop and start < x.byte_range()[1]]
+        near = [x for x in self._sums[dst.storage] if x.byte_range()[0] < stop and start < x.byte_range()[1]]
         if not near or not all(map(_is_inside_its_tile, (dst, *near))):
             return False
         summed = Coverage()
@@ -125,7 +125,7 @@ class UserKernelBuilder(Builder):
 
     def _record_matmul(self, dst: View) -> None:
         if not super()._is_accumulating(dst):
-            self._sums[dst.buffer].append(dst)
+            self._sums[dst.storage].append(dst)
         super()._record_matmul(dst)
 
     def _set_site(self, instruction: Instruction, frame: FrameType) -> None:
@@ -149,7 +149,7 @@ class UserKernelBuilder(Builder):
 
 
 def _is_inside_its_tile(view: View) -> bool:
-    tile = view.buffer
+    tile = view.storage
     return (
         isinstance(tile, Tile)
         and min(view.offset, *view.strides) >= 0

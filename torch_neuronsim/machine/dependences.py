@@ -22,7 +22,7 @@ class Hazards(NamedTuple):
 def address_range(view: View) -> tuple[Memory | int, int, int]:
     """An address space, which is an on-chip memory or an argument's position, and bounds in bytes."""
     start, stop = view.byte_range()
-    buffer = view.buffer
+    buffer = view.storage
     if isinstance(buffer, Argument):
         return buffer.position, start, stop
     assert buffer.address is not None

@@ -21,18 +21,17 @@ class Memory(enum.StrEnum):
     HBM = "hbm"
 
 
-class _Storage:
-    """Kernels ask `x.buffer == nl.sbuf`, so a buffer equals itself and the names of its memory."""
+class MemoryRegion(enum.StrEnum):
+    """A memory as kernels name it. Each program of a grid has its own tensors, but for those in `shared_hbm`."""
 
-    __slots__ = ()
-    __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, str) and other.endswith(self.memory))  # type: ignore[attr-defined]
+    sbuf = "sbuf"
+    psum = "psum"
+    private_hbm = "private_hbm"
+    shared_hbm = "shared_hbm"
 
 
 @dataclass(eq=False, slots=True)
-class Tile(_Storage):
+class Tile:
     """The same `partition_bytes` in each of the first `partitions` of SBUF or PSUM.
 
     A `resident` tile belongs to the program, and keeps its address and its values from block to block.
@@ -49,13 +48,14 @@ class Tile(_Storage):
 
 
 @dataclass(eq=False, slots=True)
-class Argument(_Storage):
+class Argument:
     """A stretch of HBM. Each call of a block gives its base, by `position`."""
 
     position: int
     dtype: DType
     memory: Memory = Memory.HBM
     name: str = ""
+    shared: bool = True
 
 
 # `slice` is also the name of one of View's methods.
@@ -75,7 +75,7 @@ class View:
     On chip the first axis runs over partitions, and offsets count as if the tile were dense.
     """
 
-    buffer: Tile | Argument
+    storage: Tile | Argument
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -83,11 +83,17 @@ class View:
 
     @property
     def memory(self) -> Memory:
-        return self.buffer.memory
+        return self.storage.memory
+
+    @property
+    def buffer(self) -> MemoryRegion:
+        if isinstance(self.storage, Tile):
+            return MemoryRegion(self.memory)
+        return MemoryRegion.shared_hbm if self.storage.shared else MemoryRegion.private_hbm
 
     @property
     def name(self) -> str:
-        return self.buffer.name
+        return self.storage.name
 
     @property
     def base_tensor(self) -> View:
@@ -114,8 +120,8 @@ class View:
     @property
     def pitch(self) -> int:
         """Elements from one partition of the tile to the next."""
-        assert isinstance(self.buffer, Tile)
-        return self.buffer.partition_bytes // self.dtype.itemsize
+        assert isinstance(self.storage, Tile)
+        return self.storage.partition_bytes // self.dtype.itemsize
 
     def is_indirect(self) -> bool:
         return False
@@ -138,7 +144,7 @@ class View:
 
     def byte_range(self) -> tuple[int, int]:
         """Bounds of the bytes touched: from the argument's base, or within a partition of the tile."""
-        buffer, itemsize = self.buffer, self.dtype.itemsize
+        buffer, itemsize = self.storage, self.dtype.itemsize
         if isinstance(buffer, Argument):
             start, length = self.offset, patterns.span(self.shape, self.strides)
         else:
@@ -151,7 +157,7 @@ class View:
     def __getitem__(self, key: Index | tuple[Index, ...]) -> View:
         """A tile keeps at least two axes, and a tensor in HBM one."""
         view = self._indexed(key if isinstance(key, tuple) else (key,))
-        if len(view.shape) < 2 and (not view.shape or isinstance(self.buffer, Tile)):
+        if len(view.shape) < 2 and (not view.shape or isinstance(self.storage, Tile)):
             view.shape, view.strides = (*view.shape, 1), (*view.strides, 1)
         return view
 
@@ -173,12 +179,12 @@ class View:
             if step is not None:
                 shape.append(-((start - stop) // step))
                 strides.append(stride * step)
-            elif isinstance(index, Span) or (axis == 0 and isinstance(self.buffer, Tile)):
+            elif isinstance(index, Span) or (axis == 0 and isinstance(self.storage, Tile)):
                 shape.append(stop - start)
                 strides.append(stride)
         rest = len(indices)
         return View(
-            self.buffer, self.dtype, (*shape, *self.shape[rest:]), (*strides, *self.strides[rest:]), offset
+            self.storage, self.dtype, (*shape, *self.shape[rest:]), (*strides, *self.strides[rest:]), offset
         )
 
     def _normalized_index(self, indices: tuple[Index, ...]) -> View:
@@ -225,12 +231,12 @@ class View:
         strides, shape = zip(*pattern, strict=True) if pattern else ((), ())
         dtype = dtype and dtypes.named(dtype)
         start = self.offset if dtype is None else self.offset * self.dtype.itemsize // dtype.itemsize
-        view = View(self.buffer, dtype or self.dtype, shape, strides, start + (offset or 0))
+        view = View(self.storage, dtype or self.dtype, shape, strides, start + (offset or 0))
         # A register gives the tile that holds it.
         scalar_offset = getattr(scalar_offset, "tile", scalar_offset)
         if (index := scalar_offset or vector_offset) is None:
             return view
-        if isinstance(self.buffer, Tile) or not isinstance(index, View) or (scalar_offset and vector_offset):
+        if isinstance(self.storage, Tile) or not isinstance(index, View) or (scalar_offset and vector_offset):
             raise ProgramError(
                 "a run-time offset is one SBUF tile, and moves a tensor in HBM; on chip, use nisa.nc_n_gather"
             )
@@ -245,14 +251,14 @@ class View:
         if shape == self.shape:
             return self
         shape = indexing.inferred(shape, self.size) if -1 in shape else shape
-        kept = int(isinstance(self.buffer, Tile))
+        kept = int(isinstance(self.storage, Tile))
         strides = patterns.restride(self.dims[kept:], shape[kept:])
         if strides is None or shape[:kept] != self.shape[:kept]:
             raise ProgramError(
                 f"shape {self.shape} with strides {self.strides} cannot be viewed as {shape}; keep the number "
                 "of elements and a tile's partitions, and copy what is not contiguous"
             )
-        return View(self.buffer, self.dtype, shape, self.strides[:kept] + strides, self.offset)
+        return View(self.storage, self.dtype, shape, self.strides[:kept] + strides, self.offset)
 
     def reshape_dim(self, dim: int, shape: Sequence[int]) -> View:
         dim = self._axis(dim)
@@ -270,7 +276,7 @@ class View:
         shape, strides = self.shape, self.strides
         dim = dim if dim >= 0 else dim + self.ndim + 1
         return View(
-            self.buffer,
+            self.storage,
             self.dtype,
             (*shape[:dim], 1, *shape[dim:]),
             (*strides[:dim], 0, *strides[dim:]),
@@ -310,20 +316,20 @@ class View:
         dtype = dtypes.named(dtype)
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
-            return View(self.buffer, dtype, self.shape, self.strides, self.offset)
+            return View(self.storage, dtype, self.shape, self.strides, self.offset)
         scaled = [n * old for n in (self.offset, self.shape[-1], *self.strides[:-1])]
         if (self.shape[-1] > 1 and self.strides[-1] != 1) or any(n % new for n in scaled):
             raise ProgramError(f"{self.dtype} with strides {self.strides} cannot be viewed as {dtype}")
         offset, last, *strides = (n // new for n in scaled)
-        return View(self.buffer, dtype, (*self.shape[:-1], last), (*strides, 1), offset)
+        return View(self.storage, dtype, (*self.shape[:-1], last), (*strides, 1), offset)
 
     reinterpret_cast = view
 
     def __repr__(self) -> str:
-        if isinstance(self.buffer, Argument):
-            place = f"hbm{self.buffer.position}+{self.offset}"
+        if isinstance(self.storage, Argument):
+            place = f"hbm{self.storage.position}+{self.offset}"
         else:
-            partition, address = self.offset // self.pitch, self.buffer.address
+            partition, address = self.offset // self.pitch, self.storage.address
             start = "?" if address is None else address + self.byte_range()[0]
             place = f"{self.memory}@{start}" + (f",p{partition}" if partition else "")
         strides = "" if self.is_contiguous() else f"/{list(self.strides)}"

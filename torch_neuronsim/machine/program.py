@@ -49,11 +49,11 @@ class Block:
     def streamed(self) -> list[DmaCopy]:
         """The loads that feed the Tensor engine's products directly, which are mostly of weights."""
         products = (each for each in self.instructions if isinstance(each, NcMatmul) and not each.rearranges)
-        multiplied = {operand.buffer for each in products for operand in (each.stationary, each.moving)}
+        multiplied = {operand.storage for each in products for operand in (each.stationary, each.moving)}
         loads = (
             each for each in self.instructions if isinstance(each, DmaCopy) and each.src.memory is Memory.HBM
         )
-        return [each for each in loads if each.dst.buffer in multiplied]
+        return [each for each in loads if each.dst.storage in multiplied]
 
     def carried_lifetimes(self) -> dict[Tile, list[int]]:
         spans = self.lifetimes(resident=True) if self.carried else {}
@@ -68,8 +68,8 @@ class Block:
         spans: dict[Tile, list[int]] = {}
         for position, instruction in enumerate(self.instructions):
             for _, view in instruction.operands():
-                if isinstance(view.buffer, Tile) and view.buffer.resident == resident:
-                    spans.setdefault(view.buffer, [position, position])[1] = position
+                if isinstance(view.storage, Tile) and view.storage.resident == resident:
+                    spans.setdefault(view.storage, [position, position])[1] = position
         return spans
 
     def listing(self) -> str:

@@ -40,7 +40,7 @@ def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
         verify_instruction(instruction, target)
         operands = instruction.operands()
         for role, view in operands:
-            tile = view.buffer
+            tile = view.storage
             if (
                 isinstance(tile, Tile)
                 and tile not in written
@@ -48,7 +48,7 @@ def verify(block: Block, target: Target, *, allocated: bool = True) -> None:
                 and needs_values(instruction, role)
             ):
                 raise fault(instruction, f"{role.name} is read before anything is written to its tile")
-        written.update(view.buffer for role, view in operands if role.writes)
+        written.update(view.storage for role, view in operands if role.writes)
     if allocated:
         _verify_addresses(block, target)
         if block.issue_order and sorted(block.issue_order) != list(range(len(block.instructions))):
@@ -93,7 +93,7 @@ def too_many_partitions(subject: str, count: int) -> ProgramError:
 
 
 def _verify_operand(instruction: Instruction, role: Role, view: View, target: Target) -> None:
-    tile, engine = view.buffer, instruction.engine
+    tile, engine = view.storage, instruction.engine
     if tile.memory not in role.memories or (engine == _GPSIMD and tile.memory is not Memory.SBUF):
         reachable = "sbuf" if engine == Engine.gpsimd else " or ".join(role.memories)
         mover = "nisa.dma_copy" if tile.memory is Memory.HBM else "nisa.tensor_copy"

@@ -73,7 +73,7 @@ def _binary(name: str, default: DType | None = None) -> Callable[..., View]:
         assert isinstance(data, View)
         data = data if data.shape == result.shape else broadcast_to(data, result.shape)
         if isinstance(other, View) and other.free_size > 1:
-            other = broadcast_to(_in_sbuf(other) if data.memory is psum else other, result.shape)
+            other = broadcast_to(_in_sbuf(other) if data.buffer is psum else other, result.shape)
             isa.tensor_tensor(result, *((other, data) if reverse else (data, other)), name)
             return result
         if isinstance(other, View):

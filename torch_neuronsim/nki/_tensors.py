@@ -13,26 +13,25 @@ from ..machine.errors import ProgramError
 from ..machine.instruction import require
 from ..machine.isa.dma import DevicePrint, SharedConstant
 from ..machine.isa.tensor import transposed_dtype
-from ..machine.memory import Memory, Rows, Tile, View, new_tile
+from ..machine.memory import Memory, MemoryRegion, Rows, Tile, View, new_tile
 from ..machine.targets import PARTITIONS, QUADRANT
 from ..machine.verify import capacity, may_start_at, too_many_partitions
 from . import isa
 
-sbuf, psum = Memory.SBUF, Memory.PSUM
-hbm = private_hbm = Memory.HBM
-shared_hbm = "shared_hbm"
+sbuf, psum, shared_hbm = MemoryRegion.sbuf, MemoryRegion.psum, MemoryRegion.shared_hbm
+hbm = private_hbm = MemoryRegion.private_hbm
 
+_MEMORIES: dict[str, Memory] = {"sbuf": Memory.SBUF, "psum": Memory.PSUM} | dict.fromkeys(
+    ("hbm", hbm, shared_hbm), Memory.HBM
+)
 
 _FILL_ELEMENTS = 2048
 
 
 def _memory(buffer: Any) -> Memory:
-    """For a memory, or for the `buffer` of a tensor."""
-    for memory in Memory:
-        if buffer == memory:
-            return memory
-    require(buffer == shared_hbm, f"buffer is {buffer!r}; give nl.sbuf, nl.psum, nl.hbm or nl.shared_hbm")
-    return hbm
+    if not isinstance(buffer, str) or buffer not in _MEMORIES:
+        raise ProgramError(f"buffer is {buffer!r}; give nl.sbuf, nl.psum, nl.hbm or nl.shared_hbm")
+    return _MEMORIES[buffer]
 
 
 def _shape(given: Any) -> tuple[int, ...]:
@@ -44,15 +43,15 @@ def _shape(given: Any) -> tuple[int, ...]:
 
 
 def is_sbuf(buffer: Any) -> bool:
-    return _memory(buffer) is sbuf
+    return _memory(buffer) is Memory.SBUF
 
 
 def is_psum(buffer: Any) -> bool:
-    return _memory(buffer) is psum
+    return _memory(buffer) is Memory.PSUM
 
 
 def is_hbm(buffer: Any) -> bool:
-    return _memory(buffer) is hbm
+    return _memory(buffer) is Memory.HBM
 
 
 def is_on_chip(buffer: Any) -> bool:
@@ -67,10 +66,10 @@ def ndarray(
     address: tuple[int, int] | None = None,
 ) -> View:
     """A new tensor, which holds stale data until it is written. `address` is (partition, byte)."""
-    memory = buffer if type(buffer) is Memory else _memory(buffer)
+    memory = _memory(buffer)
     dtype = dtype if type(dtype) is DType else dtypes.named(dtype)
     shape = _shape(shape)
-    if memory is hbm:
+    if memory is Memory.HBM:
         return builder.current().new_scratch(shape, dtype, name, shared=buffer == shared_hbm)
     shape = shape or (1,)
     if shape[0] > PARTITIONS:
@@ -81,10 +80,10 @@ def ndarray(
 
 def _pinned(view: View, partition: int, address: int) -> View:
     """The tile reaches down to partition 0, and the view starts further up."""
-    tile, count, target = view.buffer, view.shape[0], builder.current().target
+    tile, count, target = view.storage, view.shape[0], builder.current().target
     assert isinstance(tile, Tile)
     stop, limit = address + tile.partition_bytes, capacity(tile.memory, target)
-    alignment = 4 if tile.memory is psum else view.dtype.itemsize
+    alignment = 4 if view.buffer is psum else view.dtype.itemsize
     require(
         address >= 0 and stop <= limit,
         f"{tile.memory.upper()} overflows: a tile at bytes {address} to {stop} is out of bounds, as "
@@ -102,7 +101,7 @@ def _pinned(view: View, partition: int, address: int) -> View:
 
 def full(shape: Sequence[int], fill_value: float, dtype: DType, buffer: Any = sbuf, name: str = "") -> View:
     tensor = ndarray(shape, dtype, buffer, name)
-    if tensor.memory is hbm:
+    if tensor.memory is Memory.HBM:
         _fill_hbm(tensor.reshape((tensor.size,)), fill_value)
     elif dtype is dtypes.int64:
         isa.gpsimd_function(tensor, "convert", fill_value)
@@ -182,7 +181,7 @@ def copy(x: View, dtype: DType | None = None) -> View:
 
 
 def _in_sbuf(x: View) -> View:
-    return copy(x) if x.memory is psum else x
+    return copy(x) if x.buffer is psum else x
 
 
 def _cast(x: View, dtype: DType | None) -> View:
@@ -196,7 +195,7 @@ def expand_dims(x: View, axis: int) -> View:
 def broadcast_to(x: View, shape: Sequence[int], dtype: DType | None = None) -> View:
     """Along free axes it is a view. One partition is copied to the others, by shuffles or on Tensor."""
     x = _cast(x, dtype)
-    first_free = 0 if x.memory is hbm else 1
+    first_free = 0 if x.memory is Memory.HBM else 1
     while x.ndim < len(shape):
         x = x.expand_dim(first_free)
     if first_free and x.shape[0] == 1 != shape[0]:

@@ -10,9 +10,10 @@ from ..kernel import builder, limits
 from ..machine import dtypes
 from ..machine.dtypes import DType as DType
 from ..machine.isa.reduction import BN_STATS_LONGEST
+from ..machine.memory import MemoryRegion as MemoryRegion
 from ..machine.memory import View
 from ..machine.targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
-from . import _context, _exports, _registers, _tensors
+from . import _context, _exports, _registers
 from ._elementwise import *  # noqa: F403
 from ._objects import NKIObject as NKIObject
 from ._reductions import *  # noqa: F403
@@ -25,11 +26,6 @@ float8_e4m3fn_x4, float8_e5m2_x4 = dtypes.float8_e4m3fn_x4, dtypes.float8_e5m2_x
 float4_e2m1fn_x4, float8_e8m0fnu = dtypes.float4_e2m1fn_x4, dtypes.float8_e8m0fnu
 bool_, uint8, uint16, uint32 = dtypes.bool_, dtypes.uint8, dtypes.uint16, dtypes.uint32
 int8, int16, int32, int64 = dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64
-
-
-class MemoryRegion:
-    sbuf, psum = _tensors.sbuf, _tensors.psum
-    private_hbm, shared_hbm = _tensors.private_hbm, _tensors.shared_hbm
 
 
 class _TileSize:
@@ -77,9 +73,8 @@ affine_range = sequential_range = static_range
 
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[_registers.VirtualRegister]:
     """A loop on the core, whose bounds may be registers. Its body is traced once, with the index in a register."""
-    with _registers.counted_loop(
-        *((0, start) if stop is None else (start, stop)), step, sys._getframe(1)
-    ) as index:
+    first, last = (0, start) if stop is None else (start, stop)
+    with _registers.counted_loop(first, last, step, sys._getframe(1)) as index:
         yield index
 
 
@@ -112,7 +107,7 @@ def program_ndim() -> int:
     return len(builder.current().grid)
 
 
-__all__ = _exports.exports(globals())
+__all__ = sorted([*_exports.exports(globals()), "MemoryRegion"])
 
 
 def __getattr__(name: str) -> Any:

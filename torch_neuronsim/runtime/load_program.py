@@ -73,7 +73,7 @@ def _as_copy(launch: Launch, target: Target) -> tuple[int, int, Alias] | None:
     (copy,) = call.block.instructions
     if not isinstance(copy, DmaCopy) or copy.moved(target) is None:
         return None
-    dst, src = copy.dst.buffer, copy.src.buffer
+    dst, src = copy.dst.storage, copy.src.storage
     if not (
         isinstance(dst, Argument)
         and isinstance(src, Argument)

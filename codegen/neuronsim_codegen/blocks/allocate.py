@@ -31,10 +31,10 @@ Lifetimes = dict[Tile, list[int]]
 def allocate(block: Block, context: BlockContext) -> None:
     lifetimes = block.lifetimes() | block.carried_lifetimes()
     prefetched = {
-        each.dst.buffer for each in block.instructions if isinstance(each, DmaCopy) and each.prefetch
+        each.dst.storage for each in block.instructions if isinstance(each, DmaCopy) and each.prefetch
     }
     summed = {
-        each.dst.buffer for each in block.instructions if isinstance(each, NcMatmul) and each.accumulate
+        each.dst.storage for each in block.instructions if isinstance(each, NcMatmul) and each.accumulate
     }
     for memory in (Memory.SBUF, Memory.PSUM):
         tiles = {tile: span for tile, span in lifetimes.items() if tile.memory is memory}

@@ -60,7 +60,7 @@ def _broadcast_into(instruction: Instruction) -> object:
         and row.free_size > MIN_INTERVAL
         and row.dtype in (float32, bfloat16, float16)
     )
-    return instruction.dst.buffer if is_suited and not any(instruction.shuffle_mask) else None
+    return instruction.dst.storage if is_suited and not any(instruction.shuffle_mask) else None
 
 
 def _is_one_broadcast(shuffles: list[NcStreamShuffle]) -> bool:

@@ -63,13 +63,13 @@ def _is_removable(first: Instruction, position: int, uses: Uses) -> bool:
     (_, dst), *others = first.operands()
     unchanged = all(not role.writes and uses.is_settled(view, position) for role, view in others)
     return (
-        unchanged and not any(_is_pinned(view) for _, view in others) and len(uses.readers[dst.buffer]) == 1
+        unchanged and not any(_is_pinned(view) for _, view in others) and len(uses.readers[dst.storage]) == 1
     )
 
 
 def _is_pinned(view: View) -> bool:
     """Whether another tile may be written over it."""
-    return isinstance(view.buffer, Tile) and view.buffer.pinned
+    return isinstance(view.storage, Tile) and view.storage.pinned
 
 
 def _absorb_sum(first: Instruction, reduction: TensorReduce) -> bool:

@@ -18,10 +18,10 @@ def forward_copies(block: Block, context: BlockContext) -> None:
         (position, each)
         for position, each in enumerate(block.instructions)
         if isinstance(each, TensorCopy)
-        and isinstance(each.src.buffer, Tile)
-        and each.src.buffer.resident
+        and isinstance(each.src.storage, Tile)
+        and each.src.storage.resident
         # A user's tiles may lie in PSUM, or take turns at the same bytes.
-        and each.src.buffer not in block.carried
+        and each.src.storage not in block.carried
     ]
     if not copies:
         return
@@ -29,7 +29,7 @@ def forward_copies(block: Block, context: BlockContext) -> None:
     for position, copy in copies:
         same_lanes = copy.src.offset < copy.src.pitch and copy.src.dtype is copy.dst.dtype
         if same_lanes and uses.only_writer(copy.dst) == position and uses.is_settled(copy.src, position):
-            readers = [block.instructions[reader] for reader in uses.readers[copy.dst.buffer]]
+            readers = [block.instructions[reader] for reader in uses.readers[copy.dst.storage]]
             if _redirect(copy, readers):
                 dead.add(position)
     block.instructions[:] = [each for position, each in enumerate(block.instructions) if position not in dead]
@@ -41,8 +41,8 @@ def _redirect(copy: TensorCopy, readers: list[Instruction]) -> bool:
     changes: list[tuple[Instruction, str, View]] = []
     for reader in readers:
         for role, view in reader.operands():
-            if view.buffer is copy.dst.buffer:
-                through = alias and view.dtype is copy.dst.dtype and alias.read(view, copy.src.buffer)
+            if view.storage is copy.dst.storage:
+                through = alias and view.dtype is copy.dst.dtype and alias.read(view, copy.src.storage)
                 if not through:
                     return False
                 through.strides = (through.pitch, *through.strides[1:])

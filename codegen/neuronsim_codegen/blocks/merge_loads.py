@@ -52,8 +52,8 @@ def merge_loads(block: Block, context: BlockContext) -> None:
     block.instructions[:] = [each for each in block.instructions if each not in dropped]
     for instruction in block.instructions:
         for role, view in instruction.operands():
-            if view.buffer in slots:
-                setattr(instruction, role.name, _in_slot(view, *slots[view.buffer]))
+            if view.storage in slots:
+                setattr(instruction, role.name, _in_slot(view, *slots[view.storage]))
     for first, *rest in runs:
         for load in first.loads if rest[0].start > first.start else ():
             slot_size = first.tile.partition_bytes // load.dst.dtype.itemsize
@@ -71,16 +71,16 @@ def _alike(block: Block, target: Target) -> dict[Hashable, list[_Loaded]]:
             continue
         if 2 * tile.partition_bytes > _MERGED_BYTES:
             continue
-        if all(_is_small(load, target) and not uses.writers[load.src.buffer] for load in loads):
+        if all(_is_small(load, target) and not uses.writers[load.src.storage] for load in loads):
             start = loads[0].src.offset
-            sources = [(x.src.buffer, x.src.dims, x.src.offset - start) for x in loads]
+            sources = [(x.src.storage, x.src.dims, x.src.offset - start) for x in loads]
             places = [(x.dst.dtype, x.dst.dims, x.dst.offset) for x in loads]
             found[tile.partitions, tile.partition_bytes, *sources, *places].append(_Loaded(tile, loads))
     return found
 
 
 def _is_small(load: DmaCopy, target: Target) -> bool:
-    by_partition = isinstance(load.src.buffer, Argument) and load.src.shape[:1] == load.dst.shape[:1]
+    by_partition = isinstance(load.src.storage, Argument) and load.src.shape[:1] == load.dst.shape[:1]
     return load.mergeable and by_partition and load.transfer_ns(target) < target.dma_issue_ns
 
 

@@ -13,17 +13,17 @@ class Uses:
         for position, instruction in enumerate(block.instructions):
             for role, view in instruction.operands():
                 if role.writes:
-                    self.writers[view.buffer].append(position)
+                    self.writers[view.storage].append(position)
                 if role.reads:
-                    self.readers[view.buffer].append(position)
+                    self.readers[view.storage].append(position)
 
     def only_writer(self, view: View) -> int | None:
         """The one instruction that writes the view's tile, if the tile is the block's own and has just one."""
-        writers = self.writers[view.buffer]
-        is_own = isinstance(view.buffer, Tile) and not view.buffer.resident
+        writers = self.writers[view.storage]
+        is_own = isinstance(view.storage, Tile) and not view.storage.resident
         return writers[0] if is_own and len(writers) == 1 else None
 
     def is_settled(self, view: View, position: int) -> bool:
         """Whether nothing writes the view's buffer from that position on."""
-        writers = self.writers[view.buffer]
+        writers = self.writers[view.storage]
         return not writers or writers[-1] < position

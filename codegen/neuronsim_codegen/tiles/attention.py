@@ -272,7 +272,7 @@ def load_queries(stacked: View, rows: range, dtype: DType | None) -> View:
 
 def _with_largest(scores: View, factor: float) -> tuple[View, View, float]:
     """The scores, each row's largest, and the factor still to be applied. The same pass frees their banks of PSUM."""
-    if scores.memory is not nl.psum:
+    if scores.buffer is not nl.psum:
         return scores, nl.max(scores, 1, keepdims=True), factor
     scaled, largest = nl.ndarray(scores.shape, nl.float32), nl.ndarray((scores.shape[0], 1), nl.float32)
     nisa.tensor_scalar_reduce(scaled, scores, nl.multiply, factor, nl.maximum, largest)

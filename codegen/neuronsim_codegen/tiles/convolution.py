@@ -300,7 +300,7 @@ class _Sums:
     def add(self, part: Box, bank: View | None) -> None:
         if bank is not None and volume(part) == volume(self._box) and not self._begun:
             self.tile = bank
-        elif self.tile.memory is nl.psum and bank is not None:
+        elif self.tile.buffer is nl.psum and bank is not None:
             self.tile = nl.add(self.tile, bank)
         else:
             into = self.tile.reshape((self.tile.shape[0], *extent(self._box)))

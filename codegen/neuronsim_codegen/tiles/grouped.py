@@ -164,7 +164,7 @@ def _load(
         start = rows.start + span.start * LANES + columns.start * across
         source = matrix.tensor.ap([(across, len(columns)), (LANES, len(span)), (1, height)], start)
         load = cast(Transfer, nisa.dma_transpose(tile[:height, as_slice(span)], source))
-        load.prefetch = ahead is not None and source.buffer is ahead.buffer
+        load.prefetch = ahead is not None and source.storage is ahead.storage
     return tile
 
 

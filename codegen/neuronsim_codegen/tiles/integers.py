@@ -12,7 +12,7 @@ def exact(op: str, *operands: View | float, dtype: DType | None = None) -> View:
     result = nl.ndarray(max(x.shape for x in tiles), dtype or tiles[0].dtype)
 
     def reachable(x: View) -> View:
-        return nl.broadcast_to(nl.copy(x) if x.memory is nl.psum else x, result.shape)
+        return nl.broadcast_to(nl.copy(x) if x.buffer is nl.psum else x, result.shape)
 
     nisa.gpsimd_function(result, op, *(reachable(x) if isinstance(x, View) else x for x in operands))
     return result
@@ -41,4 +41,4 @@ def scan(op: str, x: View) -> View:
 
 
 def bitcast(x: View, dtype: DType | None = None) -> View:
-    return (nl.copy(x) if x.memory is nl.psum else x).view(dtype or x.dtype)
+    return (nl.copy(x) if x.buffer is nl.psum else x).view(dtype or x.dtype)

@@ -100,7 +100,7 @@ class Matrix(NamedTuple):
         return tile
 
     def store(self, rows: range, columns: range, tile: View) -> None:
-        tile = nl.copy(tile, self.tensor.dtype) if tile.memory is nl.psum else tile
+        tile = nl.copy(tile, self.tensor.dtype) if tile.buffer is nl.psum else tile
         if self._transposes(rows, columns):
             stationary = folded_tile(len(columns), len(rows), tile.dtype)
             transpose_to_folded(stationary, tile if tile.is_contiguous() else nl.copy(tile))

@@ -87,7 +87,8 @@ def _result(described: Any, memories: dict[int, torch.Tensor]) -> Any:
         return described
     _, position, dtype, shape, strides, offset = described
     memory = memories[position]
-    if memory.dtype != (carrier := _CARRIERS.get(dtype, dtype)):
+    carrier: torch.dtype = _CARRIERS.get(dtype) or dtype
+    if memory.dtype != carrier:
         memory = memory.view(-1).view(carrier)
     if tuple(memory.shape) != shape or memory.stride() != strides:
         memory = memory.clone().as_strided(shape, strides, offset)
@@ -163,7 +164,7 @@ def _is_replaced(traced: Traced, position: int) -> bool:
     whole, written = traced.builder.arguments[position], Coverage(traced.builder.arguments)
     for _, operands in accesses(traced.builder, transfers):
         for role, view in operands:
-            if view.buffer is whole.buffer:
+            if view.storage is whole.storage:
                 if role.reads or whole.size > MAX_TRACKED_ELEMENTS:
                     return False
                 written.mark(view)
@@ -195,7 +196,7 @@ def replay(out: Sequence[View | None], tensors: Sequence[View], name: str, listi
     for position, (dtype, shape) in enumerate(content["hbm"]):
         given = tensors[position] if position < len(tensors) else None
         # An input may have been given the memory of a result, and is then read from a copy.
-        taken = given and any(x and x.buffer is given.buffer for n, x in results.items() if n != position)
+        taken = given and any(x and x.storage is given.storage for n, x in results.items() if n != position)
         is_usable = given and position not in results and given.is_contiguous() and not taken
         home = given if is_usable else results.get(position)
         home = home or current.new_scratch(shape, dtypes.BY_NAME[dtype])
@@ -203,11 +204,11 @@ def replay(out: Sequence[View | None], tensors: Sequence[View], name: str, listi
             raise ProgramError(f"{name} was traced for {dtype}{shape}, and is given {home}; trace it again")
         if (
             given
-            and home.buffer is not given.buffer
+            and home.storage is not given.storage
             and (position in content["kept"] or position not in results)
         ):
             copies.append(DmaCopy(home, given))
-        hbm.append(home.buffer)
+        hbm.append(home.storage)
     # Inputs are saved before any result is filled.
     for copy in sorted(copies, key=lambda copy: any(copy.dst is x for x in out)):
         current.emit(copy)

@@ -156,8 +156,8 @@ def _compile(traced: Traced, toolchain: Toolchain) -> _Compiled:
 
 
 def position(view: View) -> int:
-    assert isinstance(view.buffer, Argument)
-    return view.buffer.position
+    assert isinstance(view.storage, Argument)
+    return view.storage.position
 
 
 def _result(view: View, memories: dict[int, torch.Tensor], as_array: bool) -> torch.Tensor | np.ndarray:

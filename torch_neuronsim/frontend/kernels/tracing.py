@@ -35,9 +35,9 @@ class Traced(NamedTuple):
             for pair in each.operands()
         )
         return {
-            view.buffer.position
+            view.storage.position
             for role, view in operands
-            if role.writes and isinstance(view.buffer, Argument)
+            if role.writes and isinstance(view.storage, Argument)
         }
 
     def text(self, **more: Any) -> str:
@@ -74,7 +74,7 @@ def trace(
     returned: list[Any] = []
     result = flatten(builder.trace(program), returned)
     for leaf in returned:
-        if isinstance(leaf, Rows) or (isinstance(leaf, View) and not isinstance(leaf.buffer, Argument)):
+        if isinstance(leaf, Rows) or (isinstance(leaf, View) and not isinstance(leaf.storage, Argument)):
             raise ProgramError(
                 f"{builder.name} returns a tensor that is indirect or in {leaf.memory}; store it to a tensor in "
                 "nl.shared_hbm, and return that"

@@ -29,8 +29,8 @@ from ..targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, QUADRANT, Target
 
 def _require_within_banks(dst: View, target: Target) -> None:
     banks = PSUM_BANKS if target.generation >= 4 else 1
-    assert isinstance(dst.buffer, Tile)
-    address, (start, stop) = dst.buffer.address or 0, dst.byte_range()
+    assert isinstance(dst.storage, Tile)
+    address, (start, stop) = dst.storage.address or 0, dst.byte_range()
     covered = (address + stop - 1) // PSUM_BANK_BYTES - (address + start) // PSUM_BANK_BYTES + 1
     if covered > banks:
         raise ProgramError(

@@ -82,7 +82,7 @@ def _as_mx(view: Any, other: Any) -> Any:
 
 def _as_stored(dst: View, src: View) -> tuple[View, View]:
     """A copy of HBM that is viewed at another width moves the same bytes in the dtype that the tensor has."""
-    for buffer in (src.buffer, dst.buffer) if src.dtype is dst.dtype else ():
+    for buffer in (src.storage, dst.storage) if src.dtype is dst.dtype else ():
         if isinstance(buffer, Argument) and buffer.dtype.itemsize != src.dtype.itemsize:
             return dst.view(buffer.dtype), src.view(buffer.dtype)
     return dst, src

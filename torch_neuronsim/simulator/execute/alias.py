@@ -64,10 +64,10 @@ def same_shape(dst: View, src: View) -> tuple[View, View] | None:
 
 def _reshaped(view: View, shape: tuple[int, ...]) -> View | None:
     """A tile's partitions only seem to lie end to end, so no axis may run on from one into the next."""
-    pitch, apart = (view.pitch, _FAR) if isinstance(view.buffer, Tile) else (1, 1)
+    pitch, apart = (view.pitch, _FAR) if isinstance(view.storage, Tile) else (1, 1)
     strides = patterns.restride([(size, n // pitch * apart + n % pitch) for size, n in view.dims], shape)
     if strides is None:
         return None
     return View(
-        view.buffer, view.dtype, shape, tuple(n // apart * pitch + n % apart for n in strides), view.offset
+        view.storage, view.dtype, shape, tuple(n // apart * pitch + n % apart for n in strides), view.offset
     )

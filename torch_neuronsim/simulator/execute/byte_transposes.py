@@ -29,8 +29,8 @@ def join_byte_transposes(steps: list[Step]) -> list[Step]:
     for start in starts:
         joined |= matcher.match(start)
     kept = [(n, step) for n, each in enumerate(steps) if (step := joined.get(n, each))]
-    used = {view.buffer for n, step in kept if n not in matcher.constants for view in step.views}
-    return [step for n, step in kept if n not in matcher.constants or step.views[0].buffer in used]
+    used = {view.storage for n, step in kept if n not in matcher.constants for view in step.views}
+    return [step for n, step in kept if n not in matcher.constants or step.views[0].storage in used]
 
 
 def _casts(step: Step, source: DType, result: DType) -> bool:
@@ -44,21 +44,21 @@ class _Matcher:
     def __init__(self, steps: list[Step]) -> None:
         self._steps = steps
         views = [view for step in steps for view in step.views]
-        self._uses = Counter(view.buffer for view in views)
+        self._uses = Counter(view.storage for view in views)
         # The dtype in which the other steps see a tile, so that they can read it through the copy.
         self._dtypes = {
-            view.buffer: view.dtype for view in views if view.dtype not in (dtypes.uint8, dtypes.uint16)
+            view.storage: view.dtype for view in views if view.dtype not in (dtypes.uint8, dtypes.uint16)
         }
         writes = Counter(
-            v.buffer for step in steps for v, w in zip(step.views, step.writes, strict=True) if w
+            v.storage for step in steps for v, w in zip(step.views, step.writes, strict=True) if w
         )
         self._diagonals: dict[object, tuple[View, float]] = {}
         self.constants: set[int] = set()
         for position, (fill, select) in enumerate(itertools.pairwise(steps)):
             tile = fill.views[0] if fill.views else None
-            if tile and _is_private(tile) and writes[tile.buffer] == 2 and _make_diagonal(fill, select):
+            if tile and _is_private(tile) and writes[tile.storage] == 2 and _make_diagonal(fill, select):
                 assert isinstance(fill.instruction, Memset)
-                self._diagonals[tile.buffer] = tile, fill.instruction.value
+                self._diagonals[tile.storage] = tile, fill.instruction.value
                 self.constants |= {position, position + 1}
 
     def match(self, start: int) -> dict[int, Step | None]:
@@ -79,7 +79,7 @@ class _Matcher:
         lanes, count, width = source.shape
         words = [self._word(widened, itemsize, word, steps) for word in range(itemsize // 2)]
         first = words[0]
-        if first is None or not _is_private(widened) or self._uses[widened.buffer] != 1 + count * itemsize:
+        if first is None or not _is_private(widened) or self._uses[widened.storage] != 1 + count * itemsize:
             return None
         is_adjacent = all(each == first.ap(first.get_pattern(), word) for word, each in enumerate(words))
         in_bytes = [2 * n for n in (first.offset, *first.strides)] + [source.offset, *source.strides[:2]]
@@ -90,11 +90,11 @@ class _Matcher:
             or _meet(first, source)
         ):
             return None
-        seen = [self._dtypes.get(view.buffer) for view in (first, source)]
+        seen = [self._dtypes.get(view.storage) for view in (first, source)]
         plain = dtypes.int32 if itemsize == 4 else dtypes.int16
         dtype = next((each for each in seen if each and each.itemsize == itemsize), plain)
         offset, *strides = (n // itemsize for n in in_bytes[:4])
-        dst = View(first.buffer, dtype, (width // itemsize, count, lanes), tuple(strides), offset)
+        dst = View(first.storage, dtype, (width // itemsize, count, lanes), tuple(strides), offset)
         return Step(None, [dst, source.view(dtype).permute((2, 1, 0))], (True, False))
 
     def _word(self, widened: View, itemsize: int, word: int, steps: Iterator[Step]) -> View | None:
@@ -110,7 +110,7 @@ class _Matcher:
             matmul = step.instruction
             if not isinstance(matmul, NcMatmul) or matmul.accumulate != bool(byte):
                 return None
-            diagonal, value = self._diagonals.get(matmul.moving.buffer, (None, 0))
+            diagonal, value = self._diagonals.get(matmul.moving.storage, (None, 0))
             plane = widened[:, slot, 2 * word + byte :: itemsize]
             if (
                 not diagonal
@@ -118,7 +118,7 @@ class _Matcher:
                 or step.views != [bank[:, slot], plane, diagonal[:lanes, :lanes]]
             ):
                 return None
-        return dst if self._uses[bank.buffer] == 2 * count + 1 else None
+        return dst if self._uses[bank.storage] == 2 * count + 1 else None
 
 
 def _make_diagonal(fill: Step, after: Step) -> bool:
@@ -136,12 +136,12 @@ def _make_diagonal(fill: Step, after: Step) -> bool:
 
 def _is_private(view: View) -> bool:
     """Whether nothing reaches the view's bytes through another tile, or from another block."""
-    return isinstance(view.buffer, Tile) and not (view.buffer.resident or view.buffer.pinned)
+    return isinstance(view.storage, Tile) and not (view.storage.resident or view.storage.pinned)
 
 
 def _meet(first: View, second: View) -> bool:
     """The result is written sooner than it was, when the source may still lie at its address."""
-    a, b = first.buffer, second.buffer
+    a, b = first.storage, second.storage
     assert isinstance(a, Tile) and isinstance(b, Tile) and a.address is not None and b.address is not None
     return (
         a.memory is b.memory

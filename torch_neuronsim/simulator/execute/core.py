@@ -198,18 +198,18 @@ class Core:
         for place, view in enumerate(step.views):
             if step.writes[place] and view.repeats():
                 meaning = _keeping_last(meaning, place)
-            if isinstance(view.buffer, Argument):
-                in_hbm.append((place, view.buffer.position, view.shape, view.strides, view.offset))
-                if view.dtype.storage is not view.buffer.dtype.storage:
+            if isinstance(view.storage, Argument):
+                in_hbm.append((place, view.storage.position, view.shape, view.strides, view.offset))
+                if view.dtype.storage is not view.storage.dtype.storage:
                     meaning = _reinterpreting(meaning, place, view.dtype.storage)
-            operands.append(None if isinstance(view.buffer, Argument) else self._on_chip(view, core))
+            operands.append(None if isinstance(view.storage, Argument) else self._on_chip(view, core))
         return meaning, operands, in_hbm
 
     def _on_chip(self, view: View, core: int) -> torch.Tensor:
-        assert not isinstance(view.buffer, Argument) and view.buffer.address is not None
+        assert not isinstance(view.storage, Argument) and view.storage.address is not None
         pitch, real_pitch = view.pitch, self._pitch[view.memory] // view.dtype.itemsize
         offset, *strides = (n // pitch * real_pitch + n % pitch for n in (view.offset, *view.strides))
-        start = offset + view.buffer.address // view.dtype.itemsize
+        start = offset + view.storage.address // view.dtype.itemsize
         return self._typed(view.memory, core, view.dtype).as_strided(view.shape, strides, start)
 
     def _view_as(self, memory: Memory, core: int, dtype: DType) -> torch.Tensor:

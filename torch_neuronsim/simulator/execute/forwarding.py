@@ -35,7 +35,9 @@ class _Changes:
     """When each buffer was last written: a tile as far as the steps have been gone through, and HBM at all."""
 
     def __init__(self, steps: list[Step], target: Target) -> None:
-        self._in_hbm = {view.buffer for step in steps for view in _written(step) if view.memory is Memory.HBM}
+        self._in_hbm = {
+            view.storage for step in steps for view in _written(step) if view.memory is Memory.HBM
+        }
         self._on_chip = {
             memory: np.full(capacity(memory, target) // _LINE_BYTES + 1, -1)
             for memory in (Memory.SBUF, Memory.PSUM)
@@ -60,14 +62,14 @@ def forward(steps: list[Step], target: Target) -> list[Step]:
     history: dict[Tile, list[_Write]] = {}
     unread: set[int] = set()
     # A copy into the middle of a filled tile has to be made anyway, and its readers stack only if all read it there.
-    filled = {step.views[0].buffer for step in steps if isinstance(step.instruction, Memset)}
+    filled = {step.views[0].storage for step in steps if isinstance(step.instruction, Memset)}
     for position, step in enumerate(steps):
-        written = [(view, view.buffer) for view in _written(step) if isinstance(view.buffer, Tile)]
+        written = [(view, view.storage) for view in _written(step) if isinstance(view.storage, Tile)]
         # A step's own results count, since it may write them before it has read all of a source.
         for _, tile in written:
             changes.add(tile, position)
         for index, view in enumerate(step.views):
-            if isinstance(view.buffer, Tile) and (writes := history.get(view.buffer)):
+            if isinstance(view.storage, Tile) and (writes := history.get(view.storage)):
                 start, stop = bounds(view)
                 overlapping = [write for write in writes if write.start < stop and start < write.stop]
                 through = (
@@ -96,7 +98,7 @@ def _at_source(view: View, write: _Write, changes: _Changes) -> View | None:
     if write.copy is None:
         return None
     alias, source = write.copy
-    if source.dtype is not view.dtype or changes.since(source.buffer, write.position):
+    if source.dtype is not view.dtype or changes.since(source.storage, write.position):
         return None
-    through = alias.read(view, source.buffer)
+    through = alias.read(view, source.storage)
     return through if through and is_addressable(through) else None

@@ -45,8 +45,8 @@ def _as_copy(instruction: Instruction, target: Target) -> Step | None:
 def _redirected(steps: list[Step], aliases: Mapping[int, Alias]) -> list[Step] | None:
     for step in steps if aliases else ():
         for index, view in enumerate(step.views):
-            if isinstance(view.buffer, Argument) and view.buffer.position in aliases:
-                through = aliases[view.buffer.position].read(view, view.buffer)
+            if isinstance(view.storage, Argument) and view.storage.position in aliases:
+                through = aliases[view.storage.position].read(view, view.storage)
                 if through is None or step.writes[index]:
                     return None
                 step.views[index] = through

@@ -46,7 +46,7 @@ def _stack(steps: list[Step], advance_of: Callable[[Step, Step], _Advance | None
             while stop < len(steps) and advance_of(steps[stop - 1], steps[stop]) == advance:
                 stop += 1
             views = [
-                View(v.buffer, v.dtype, (stop - start, *v.shape), (delta, *v.strides), v.offset)
+                View(v.storage, v.dtype, (stop - start, *v.shape), (delta, *v.strides), v.offset)
                 for v, delta in zip(first.views, advance, strict=True)
             ]
             first = first.on([first.views[0], *views[1:]] if first.instruction else views)
@@ -60,14 +60,14 @@ def _advance(step: Step, after: Step) -> _Advance | None:
     for view, later in zip(step.views, after.views, strict=True):
         if not _is_alike(view, later) or view.shape != later.shape or later.offset < view.offset:
             return None
-        if isinstance(view.buffer, Tile) and later.offset // view.pitch != view.offset // view.pitch:
+        if isinstance(view.storage, Tile) and later.offset // view.pitch != view.offset // view.pitch:
             return None
         deltas.append(later.offset - view.offset)
     return deltas
 
 
 def _is_alike(view: View, other: View) -> bool:
-    return view.buffer is other.buffer and view.dtype is other.dtype and view.strides == other.strides
+    return view.storage is other.storage and view.dtype is other.dtype and view.strides == other.strides
 
 
 def _copies_advance(step: Step, after: Step) -> _Advance | None:
@@ -75,8 +75,8 @@ def _copies_advance(step: Step, after: Step) -> _Advance | None:
         return None
     dst, src = step.views
     start, stop = dst.byte_range()
-    apart = isinstance(dst.buffer, Tile) and stop - start <= deltas[0] * dst.dtype.itemsize
-    return deltas if apart and dst.buffer is not src.buffer else None
+    apart = isinstance(dst.storage, Tile) and stop - start <= deltas[0] * dst.dtype.itemsize
+    return deltas if apart and dst.storage is not src.storage else None
 
 
 def _matmuls_advance(step: Step, after: Step) -> _Advance | None:
@@ -108,5 +108,5 @@ def _end_to_end(view: View, later: View) -> View | None:
     depth, *rest = view.shape
     if not _is_alike(view, later) or later.offset != view.offset + depth * view.strides[0]:
         return None
-    both = View(view.buffer, view.dtype, (depth + later.shape[0], *rest), view.strides, view.offset)
+    both = View(view.storage, view.dtype, (depth + later.shape[0], *rest), view.strides, view.offset)
     return both if view.shape[1:] == later.shape[1:] and is_addressable(both) else None

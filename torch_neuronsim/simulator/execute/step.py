@@ -37,4 +37,4 @@ def bounds(view: View) -> tuple[int, int]:
 
 def is_addressable(view: View) -> bool:
     """A tile's partitions only seem to lie end to end, so no axis may run on from one into the next."""
-    return not isinstance(view.buffer, Tile) or bounds(view)[1] <= view.buffer.partition_bytes
+    return not isinstance(view.storage, Tile) or bounds(view)[1] <= view.storage.partition_bytes

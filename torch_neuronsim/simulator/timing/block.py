@@ -231,12 +231,12 @@ def _first_and_last_users(instructions: list[Instruction], costs: list[Cost]) ->
         for role, view in instruction.operands():
             writes = role.writes
             _, start, stop = address_range(view)
-            if isinstance(view.buffer, Tile):
-                memory, size = view.buffer.memory, _GRANULE_BYTES[view.buffer.memory]
+            if isinstance(view.storage, Tile):
+                memory, size = view.storage.memory, _GRANULE_BYTES[view.storage.memory]
                 numbers = range(start // size, (stop - 1) // size + 1)
-                awaited = (False, True) if writes else (True,) * view.buffer.resident
+                awaited = (False, True) if writes else (True,) * view.storage.resident
             else:
-                memory, numbers = Memory.HBM, range(view.buffer.position, view.buffer.position + 1)
+                memory, numbers = Memory.HBM, range(view.storage.position, view.storage.position + 1)
                 # Steps of a kernel store to one argument side by side, and need not wait for each other.
                 awaited = (not writes,)
             for number in numbers:
