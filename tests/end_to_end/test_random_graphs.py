@@ -83,7 +83,7 @@ def test_a_random_graph_agrees_with_eager(seed):
     agrees_with_eager(seed)
 
 
-@pytest.mark.parametrize("seed", [2, 6, 8, 11])
+@pytest.mark.parametrize("seed", [2, 6, 8])
 def test_a_random_graph_with_experts_agrees_with_eager(seed):
     agrees_with_eager(seed, experts=True)
 

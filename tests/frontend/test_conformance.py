@@ -12,7 +12,7 @@ ON_THE_HOST = {
 }
 
 
-@pytest.mark.parametrize("target", ["trn1", "trn2"])
+@pytest.mark.parametrize("target", [pytest.param("trn1", marks=pytest.mark.long), "trn2"])
 @pytest.mark.parametrize("name", CASES)
 def test_case_runs_on_the_device(name, target):
     compile = functools.partial(

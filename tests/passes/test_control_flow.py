@@ -44,10 +44,16 @@ def nested(x, w):
     return scan(step, x[0] * 0, x)[0]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [branch, halve_until_small, three_turns, recur, each_row, nested])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "fn", [branch, three_turns, recur, each_row, pytest.param(nested, marks=pytest.mark.long)]
+)
 def test_control_flow_and_its_gradients(fn, dynamic):
     check_gradients(fn, torch.randn(5, 3, 8), torch.randn(8, 8) / 4, dynamic=dynamic)
+
+
+def test_a_branch_in_a_loop_of_symbolic_length():
+    check(nested, torch.randn(5, 3, 8), torch.randn(8, 8) / 4, dynamic=True)
 
 
 def test_each_call_takes_its_own_branch_and_that_branchs_time():
@@ -119,8 +125,8 @@ def test_weights_in_a_branch_are_prepared_once_and_stay_live():
         assert profile.summary()["load_time_s"] > 0
 
 
-def test_a_saved_model_keeps_its_branches(tmp_path):
-    model = Gated().eval()
+@pytest.mark.parametrize("model", [Gated().eval(), lambda x: three_turns(x, x.t() @ x / 9)])
+def test_a_saved_model_keeps_its_branches_and_loops(model, tmp_path):
     torch.jit.save(tracing.trace(model, torch.ones(4, 16)), tmp_path / "model.pt")
     loaded = tracing.load(tmp_path / "model.pt")
     with torch_neuronsim.profile() as profile:

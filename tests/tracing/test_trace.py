@@ -407,9 +407,13 @@ def test_analyze(tmp_path):
 
 
 def test_analyze_judges_each_use():
-    report = torch_neuronx.analyze(lambda x: (x * x, torch.fft.fft(x) * 2), torch.randn(4))
+    report = torch_neuronx.analyze(lambda x: (x * x, torch.fft.fft(x), x.double() * 2), torch.randn(4))
     assert report["supported_operators"] == {"aten::mul": 1}
-    assert [each["kind"] for each in report["unsupported_operators"]] == ["aten::fft_fft", "aten::mul"]
+    assert [each["kind"] for each in report["unsupported_operators"]] == [
+        "aten::fft_fft",
+        "aten::to",
+        "aten::mul",
+    ]
 
 
 def test_unsupported_operators_need_the_partitioner(caplog):
@@ -428,12 +432,12 @@ def test_unsupported_operators_need_the_partitioner(caplog):
     assert summary_of(module, x)["host_ops"] == {"aten.linalg_matrix_exp": 1}
 
 
-def test_sizes_that_depend_on_values_run_on_the_cpu():
+def test_an_op_with_no_lowering_and_a_size_that_depends_on_values_runs_on_the_cpu():
     def positions(x):
-        return (x * 2 > 0).nonzero()
+        return (x * 2).unique().exp()
 
     x = torch.tensor([1.0, -1.0, 2.0])
-    with pytest.raises(RuntimeError, match="nonzero"):
+    with pytest.raises(RuntimeError, match="unique"):
         trace(positions, x)
     assert_close(trace(positions, x, partitioner_config=torch_neuronx.PartitionerConfig())(-x), positions(-x))
 

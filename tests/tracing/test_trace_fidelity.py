@@ -59,8 +59,7 @@ def test_a_value_that_python_read_is_checked_at_each_call(function):
 @pytest.mark.parametrize("function", [lambda x: x * len(x[x > 0]), lambda x: x * len(torch.where(x > 0)[0])])
 def test_a_size_that_depends_on_values_is_checked(function, tmp_path):
     x = torch.tensor([1.0, -1, 2, -2])
-    with pytest.warns(UserWarning, match="host"):
-        model = loaded(through_builder(function, {"a": (x, None)}, tmp_path))
+    model = loaded(through_builder(function, {"a": (x, None)}, tmp_path))
     assert_close(model(-x), function(-x))
     with pytest.raises(RuntimeError, match=r"only where that is 2\. In this call it is 4"):
         model(ONES)

@@ -41,6 +41,12 @@ def typical_of(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else typical(size_of(size), size.node.shape_env.backed_var_to_val)
 
 
+def largest_value(size: int | torch.SymInt) -> int | None:
+    """None if there is no bound."""
+    upper = size if isinstance(size, int) else size_of(size.node.shape_env.bound_sympy(size.node.expr).upper)
+    return upper if isinstance(upper, int) else None
+
+
 def normalize(size: Size) -> Size:
     """A form in which equal polynomials compare equal."""
     return size if isinstance(size, int) else _expanded(size)

@@ -12,7 +12,7 @@ from .._torch.graph_breaks import EagerOpObserver
 from ..cache.entries import GraphCache
 from ..compiler.dump import Dump
 from ..compiler.plan import HostStep, Plan, SizeRead, Slot, SymbolSource
-from ..compiler.sizes import Bindings
+from ..compiler.sizes import Bindings, largest_value
 from ..compiler.toolchain import Toolchain
 from ..pytree import tensors_in
 from . import batching, events, hbm
@@ -59,6 +59,8 @@ class Runner:
             if isinstance(step, HostStep):
                 slots[step.slot] = _run_on_host(step, *map_aggregate((step.args, step.kwargs), fetch))
             elif isinstance(step, SizeRead):
+                if dry and step.axis is not None:
+                    slots[step.slot] = _at_upper_bound(slots[step.slot])
                 sizes.define(step.symbol, _read_size(step, slots[step.slot], sizes, dry))
             elif not batching.defer(plan, step, slots, self._toolchain, self._dump, dry):
                 self._regions[step].run(slots, sizes, dry, plan.phase == "backward")
@@ -75,6 +77,15 @@ def _run_on_host(step: HostStep, args: Any, kwargs: Any) -> Any:
         hbm.read_on_host(tensors_in((args, kwargs)))
     with torch.autocast("cpu", enabled=False):
         return step.function(*args, **kwargs)
+
+
+def _at_upper_bound(result: torch.Tensor) -> torch.Tensor:
+    """A host op's fake result, with numbers for its sizes."""
+    if all(isinstance(size, int) for size in result.shape):
+        return result
+    shape = [largest_value(size) or 1 for size in result.shape]
+    events.emit(events.Assumed(f"that a host op whose result's size depends on values gives shape {shape}"))
+    return torch.empty(shape, dtype=result.dtype)
 
 
 def _read_size(step: SizeRead, source: torch.Tensor, sizes: Bindings, dry: bool) -> int:
