@@ -232,6 +232,8 @@ class View:
         dtype = dtype and dtypes.named(dtype)
         start = self.offset if dtype is None else self.offset * self.dtype.itemsize // dtype.itemsize
         view = View(self.storage, dtype or self.dtype, shape, strides, start + (offset or 0))
+        if isinstance(self.storage, Tile) and shape and shape[0] > 1 and strides[0] != view.pitch:
+            view = self._as_if_whole(view, offset or 0)
         # A register gives the tile that holds it.
         scalar_offset = getattr(scalar_offset, "tile", scalar_offset)
         if (index := scalar_offset or vector_offset) is None:
@@ -245,6 +247,14 @@ class View:
         room = (self.byte_range()[1] - row.byte_range()[1]) // view.dtype.itemsize
         count = max(1, room // step + 1) if step else self.shape[indirect_dim]
         return Rows(row.ap([[step, count], *row.get_pattern()]), index, None if scalar_offset else shape[0])
+
+    def _as_if_whole(self, view: View, offset: int) -> View:
+        """A pattern over some of a tile's columns may step between partitions as if those were all that it has."""
+        width = self.free_size * self.dtype.itemsize // view.dtype.itemsize
+        if view.strides[0] != width or not width or not self.is_contiguous():
+            return view
+        start = view.offset + offset // width * (view.pitch - width)
+        return View(self.storage, view.dtype, view.shape, (view.pitch, *view.strides[1:]), start)
 
     def reshape(self, shape: Sequence[int]) -> View:
         shape = tuple(shape)
