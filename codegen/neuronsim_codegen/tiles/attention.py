@@ -329,6 +329,8 @@ class Keys:
             yield
             stationary = folded_tile(len(seen), len(rows), self.dtype)
             transpose_to_folded(stationary, weights, self.exact)
+            # The copy out of PSUM queues behind the next step's exponentials, so it gets two stages.
+            yield
             yield
             mixed = nl.ndarray((len(rows), self.value_width), nl.float32, nl.psum)
             accumulate(mixed, stationary, values, len(seen))
