@@ -130,7 +130,7 @@ def ones(shape, buffer=nl.sbuf):
 @pytest.mark.parametrize(
     ("message", "count", "shape", "buffer"),
     [
-        ("(?s)SBUF overflows.*trn2 has.*4 x 65536 bytes", 4, (128, 16384), nl.sbuf),
+        ("SBUF overflows.*262144 bytes.*trn2 has", 1, (128, 65536), nl.sbuf),
         ("PSUM overflows.*9 live tiles", 9, (128, 512), nl.psum),
     ],
 )
