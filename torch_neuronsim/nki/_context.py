@@ -1,11 +1,9 @@
-"""The language's context: the current target, and the reasons for unsupported features."""
+"""The language's context: the current target, and what launches a kernel."""
 
 import importlib
 from types import ModuleType
-from typing import NoReturn
 
 from ..kernel import builder
-from ..machine.errors import ProgramError
 from ..machine.targets import Target
 
 
@@ -17,7 +15,3 @@ def frontend() -> ModuleType:
 def target() -> Target:
     """That of the kernel being traced, or outside one the default."""
     return builder.current().target if builder.is_building() else frontend().default_target()
-
-
-def refuse(name: str, reason: str) -> NoReturn:
-    raise ProgramError(f"{name} is not supported by the simulator: {reason}")
