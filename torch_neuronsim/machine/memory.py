@@ -294,7 +294,8 @@ class View:
         )
 
     def permute(self, dims: Sequence[int]) -> View:
-        return self.ap([(self.strides[axis], self.shape[axis]) for axis in dims])
+        shape, strides = (tuple(each[axis] for axis in dims) for each in (self.shape, self.strides))
+        return View(self.storage, self.dtype, shape, strides, self.offset)
 
     def rearrange(
         self,
