@@ -76,7 +76,7 @@ class Inliner:
         @functools.cache
         def place(buffer: int) -> tuple[int, Size]:
             spec = region.tensors[buffer]
-            if spec.slot not in inputs:
+            if spec.slot is None or spec.slot not in inputs:
                 return self._number(Borrowed(respecified(spec))), 0
             position, shift = inputs[spec.slot]
             outer, layout = self._tensors[position]

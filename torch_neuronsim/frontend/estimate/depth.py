@@ -48,5 +48,7 @@ def _sees_whole_graphs(toolchain: Toolchain) -> bool:
     """Whether an option or a vendor's pass may count the layers, or tell one from another."""
     options = toolchain.options
     limits = options.min_subgraph_size, options.max_subgraph_count, options.model_support_percentage_threshold
-    has_vendors = any(each.plugin for each in (*toolchain.graph_passes, *toolchain.program_passes))
+    has_vendors = any(
+        each.plugin for passes in (toolchain.graph_passes, toolchain.program_passes) for each in passes
+    )
     return has_vendors or max(limits) > 0 or bool(options.keep_float32 or options.dump_dir)
