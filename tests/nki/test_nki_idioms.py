@@ -226,3 +226,5 @@ def test_unsigned_and_fp8_tensors_stay_in_the_device_region():
     assert not any("ranked" in name for name in profile.summary()["host_ops"])
     with pytest.raises(ProgramError, match="values past 240"):
         ranked(torch.full((64, 24), 256.0).to(torch.float8_e4m3fn))
+    with pytest.raises(RuntimeError, match="values past 240"):
+        on_device(model, fallback="allow")(torch.full(x.shape, 256.0).to(x.dtype))

@@ -33,6 +33,8 @@ from .tracing import Traced, name_of, trace
 
 VERSION = 2
 _MAX_LISTING_BYTES = 1 << 30
+assert_async = torch.ops.aten._assert_async.msg
+
 _TENSOR = "neuronsim.tensor"
 # A device region has few ops for these dtypes, so the op takes and gives their bits as integers.
 _CARRIERS = {torch.uint16: torch.int16, torch.uint32: torch.int32} | {
@@ -53,7 +55,14 @@ def call(
     tensors: list[torch.Tensor] = []
     described = [_described(leaf, tensors) for leaf in leaves]
     grid = tuple([int(guard_scalar(size)) for size in grid])
-    listing, positions, structure, returned, is_impure = _bound(fn, grid, options, structure, *described)
+    listing, positions, structure, returned, is_impure, narrowed = _bound(
+        fn, grid, options, structure, *described
+    )
+    for position in narrowed:
+        is_within = ~(tensors[position].detach().float().abs() > dtypes.float8_e4m3.largest).any()
+        assert_async(
+            is_within, f"{name_of(fn)} was given float8_e4m3fn values past 240; scale them, or use trn3"
+        )
     dense = [_carried(x.detach()).contiguous() for x in tensors]
     memories = dict(enumerate(dense))
     results = kernel(dense, name_of(fn), listing, draw_seed() if is_impure else None)
@@ -154,6 +163,7 @@ def _bind(
         traced.structure,
         returned,
         is_impure,
+        tuple(n for n, parameter in parameters.items() if parameter.dtype is dtypes.float8_e4m3),
     )
 
 
