@@ -11,7 +11,7 @@ import torch_neuronsim
 import torch_neuronsim.nki.isa as nisa
 import torch_neuronsim.nki.language as nl
 from kernel_support import assert_close, floats, integers, on_tiles, stored
-from torch_neuronsim import ProgramError, nki
+from torch_neuronsim import nki
 from torch_neuronsim.kernel.serialization import declarations
 from torch_neuronsim.machine.operators import ACTIVATIONS, ARITHMETIC, BITWISE, REDUCTIONS
 
@@ -445,27 +445,14 @@ def test_device_print(capsys):
     assert capsys.readouterr().out == f"seen {np.array([[1.5, 2]])}\n"
 
 
-LEFT_OUT = [
-    "nc_matmul_mx",
-    "quantize_mx",
-]
-
-
 def test_every_instruction_operator_and_function_has_a_case():
     functions = {name for name, x in vars(nisa).items() if inspect.isfunction(x) and "_emit" in x.__globals__}
-    # What reaches other ranks is tested with them.
-    elsewhere = {"collective", "send", "device_print"}
+    # What reaches other ranks is tested with them, and MX has a file of its own.
+    elsewhere = {"collective", "send", "device_print", "nc_matmul_mx", "quantize_mx"}
     wanted = {name for name in functions if not name.startswith(("_", "require"))}
     wanted |= {kind.name for kind in declarations() if kind.__module__.startswith("torch_neuronsim")}
     assert wanted - elsewhere == {name.partition("/")[0] for name in CASES}
     assert ARITHMETIC.keys() == OPERATORS.keys() | UNARY.keys() and ACTIVATIONS.keys() == FUNCTIONS.keys()
-
-
-@pytest.mark.parametrize("name", LEFT_OUT)
-def test_what_is_left_out_says_so(name):
-    function = getattr(nisa, name)
-    with pytest.raises(ProgramError, match=rf"test_nki_isa.py:\d+: {name} is not supported.*left out"):
-        on_tiles(lambda: function(*inspect.signature(function).parameters))
 
 
 def column(x):
