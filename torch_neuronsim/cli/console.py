@@ -57,6 +57,10 @@ def plain_warnings() -> Iterator[None]:
     # It logs a traceback for each error that it is about to raise.
     logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda record: not record.exc_info)
     with warnings.catch_warnings():
+        # It is about transformers' own code, which the user cannot change.
+        warnings.filterwarnings(
+            "ignore", r"(?s)Dynamo detected a call to a `functools.lru_cache`.*transformers"
+        )
         warnings.showwarning = lambda warning, *_, **__: show(str(warning))
         yield
 
