@@ -29,8 +29,8 @@ from .trim_attention import trim_attention
 from .unroll_sums import unroll_sums
 
 
-def _downcast_and_decompose(module: GraphModule, context: Context) -> None:
-    """The integer flags name ops, such as a matmul of integers, that decomposing takes apart."""
+def _lower_and_decompose(module: GraphModule, context: Context) -> None:
+    """The earlier steps add ops to decompose, or look for ops that decomposing takes apart."""
     lower_flex_attention(module, context)
     read_sizes(module, context)
     downcast_integers(module, context)
@@ -46,7 +46,7 @@ def neuronsim_graph_passes() -> list[GraphPass]:
         GraphPass("sort_by_counting", sort_by_counting, after=("index_experts",), before=("decompose",)),
         GraphPass("fold_sinks", fold_sinks, before=("decompose",)),
         GraphPass("unroll_sums", unroll_sums, before=("decompose",)),
-        GraphPass("decompose", _downcast_and_decompose),
+        GraphPass("decompose", _lower_and_decompose),
         GraphPass("simplify", simplify, after=("decompose",)),
         GraphPass("quantize_products", quantize_products, after=("simplify",), before=("partition",)),
         GraphPass("trim_attention", trim_attention, after=("simplify",), before=("partition",)),

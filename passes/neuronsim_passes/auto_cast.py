@@ -8,7 +8,6 @@ module in `keep_float32` reads or writes.
 """
 
 import math
-import operator
 from collections.abc import Hashable
 
 import torch
@@ -82,20 +81,17 @@ def _holding_more_than(largest: float, module: GraphModule, context: Context) ->
     for node in module.graph.nodes:
         multiplied = _multiplied(node, context) if node in context.multiplied_as else []
         if node.target not in _SOFTMAXES and (
-            any(
-                isinstance(each, float) and largest < abs(each) < math.inf
-                for each in _constants(node, module)
-            )
+            any(isinstance(each, float) and largest < abs(each) < math.inf for each in _constants(node))
             or any(each in found and each not in multiplied for each in node.all_input_nodes)
         ):
             found.add(node)
     return found
 
 
-def _constants(node: Node, module: GraphModule) -> list[object]:
+def _constants(node: Node) -> list[object]:
     if node.op != "get_attr":
         return [*node.args, *node.kwargs.values()]
-    val = operator.attrgetter(str(node.target))(module)
+    val = graph.attribute(node)
     return [val.tolist()] if type(val) is torch.Tensor and val.is_cpu and val.dim() == 0 else []
 
 

@@ -28,12 +28,7 @@ def decompose(module: GraphModule, context: Context) -> None:
     for node in pending:
         if not graph.results(node) or graph.is_item(node) or graph.is_view(node):
             continue
-        reason = refusal(node, context)
-        rule = (
-            (padding_rule if reason == MAY_BE_EMPTY else _rule)(node, context)
-            if reason
-            else split_reduction(node)
-        )
+        rule = _rule(node, context)
         if rule and not is_forced_to_host(node, context) and not unsupported_operands(node, known(node)):
             # A rule may ask about a size that depends on data.
             with contextlib.suppress(*NEEDS_VALUES):
@@ -41,7 +36,11 @@ def decompose(module: GraphModule, context: Context) -> None:
 
 
 def _rule(node: Node, context: Context) -> Callable[..., Any] | None:
-    op = node.target
+    op, reason = node.target, refusal(node, context)
+    if not reason:
+        return split_reduction(node)
+    if reason == MAY_BE_EMPTY:
+        return padding_rule(node, context)
     if not isinstance(op, OpOverload):
         return None
     return context.toolchain.decompositions.get(op, op.decompose if is_composite(op) else None)

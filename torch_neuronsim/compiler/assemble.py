@@ -1,7 +1,6 @@
 """Turns a graph, with the passes' decisions about it, into a plan."""
 
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, cast
@@ -98,7 +97,7 @@ class _Assembler:
             symbol, (source, axis) = size_of(graph.value(node)).name, cast(Any, args)
             self.steps.append(SizeRead(symbol, source.index, axis, node.meta.get("assumption")))
         elif node.op == "get_attr":
-            self.constants[slot] = operator.attrgetter(str(node.target))(self.module)
+            self.constants[slot] = graph.attribute(node)
         else:
             assert callable(node.target)
             place, _, reason = self.context.placements.get(node, (None, 0, ""))

@@ -61,7 +61,7 @@ class Legalizer:
                 with module.graph.inserting_before(node):
                     node.args, node.kwargs = map_aggregate((node.args, node.kwargs), lifted)
             elif node.op == "get_attr" and node not in self._nodes:
-                val = operator.attrgetter(str(node.target))(module)
+                val = graph.attribute(node)
                 if torch.is_tensor(val):
                     node.target = add_constant(module, val)
 

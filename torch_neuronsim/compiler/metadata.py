@@ -1,6 +1,5 @@
 """Incremental fake tensor propagation, after a pass has edited the graph."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -53,7 +52,7 @@ class Metadata:
 
     def _evaluate(self, node: Node) -> Any:
         if node.op == "get_attr":
-            val = operator.attrgetter(str(node.target))(self._module)
+            val = graph.attribute(node)
             return self._fake_mode.from_tensor(val, static_shapes=True) if torch.is_tensor(val) else val
         # Running these again would give new symbols, and their results do not follow their inputs' strides.
         if "val" in node.meta and (node.target is read_size or node.target in CONTROL_FLOW):

@@ -1,16 +1,17 @@
 """Inlines the calls of a `nested_compile_region`, so that passes see through them and ops fuse across them."""
 
 import itertools
-import operator
 from typing import Any, cast
 
 from torch.fx import GraphModule, Node
+
+from . import graph
 
 
 def inline_call(module: GraphModule, call: Node) -> None:
     """`call` is an `invoke_subgraph` in a graph that AOTAutograd is yet to trace."""
     holder, _, *operands = cast(tuple[Any, ...], call.args)
-    callee = operator.attrgetter(holder.target)(module)
+    callee = graph.attribute(holder)
     copies = dict(zip(callee.graph.find_nodes(op="placeholder"), operands, strict=True))
     with module.graph.inserting_before(call):
         results: Any = module.graph.graph_copy(callee.graph, copies)
@@ -18,7 +19,7 @@ def inline_call(module: GraphModule, call: Node) -> None:
         if original.op in ("get_attr", "call_module"):
             names = (f"{holder.target}_{n}" for n in itertools.count())
             copy.target = next(name for name in names if not hasattr(module, name))
-            setattr(module, copy.target, operator.attrgetter(original.target)(callee))
+            setattr(module, copy.target, graph.attribute(original))
         if original.op != "placeholder":
             _move_to_caller(copy, call)
     for item in list(call.users):

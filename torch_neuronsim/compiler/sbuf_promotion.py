@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..kernel.packing import SBUF_ALIGNMENT
 from ..machine import dtypes, patterns
 from ..machine.control import Read, walk
 from ..machine.instruction import Instruction
@@ -26,7 +27,6 @@ from ..machine.verify import may_start_at
 # The top third of SBUF holds residents, under kernels that leave room in the rest to double-buffer.
 _RESIDENT_SHARE = 1 / 3
 _CROWDED_SHARE = 1 / 2
-_ALIGNMENT = 64
 
 
 class SbufPlacement(NamedTuple):
@@ -48,7 +48,10 @@ class VirtualBlock:
     def sbuf_bytes(self) -> int:
         in_sbuf = {tile: span for tile, span in self.block.lifetimes().items() if tile.memory is Memory.SBUF}
         pinned = ((tile.address or 0) + tile.partition_bytes for tile in in_sbuf if tile.pinned)
-        return max(pinned, default=0) + peak_bytes(in_sbuf, lambda tile: tile.partition_bytes + _ALIGNMENT)[0]
+        return (
+            max(pinned, default=0)
+            + peak_bytes(in_sbuf, lambda tile: tile.partition_bytes + SBUF_ALIGNMENT)[0]
+        )
 
     @functools.cached_property
     def accesses(self) -> dict[int, list[View | None]]:
@@ -150,8 +153,8 @@ def promote_to_sbuf(
     program: Program, virtual_blocks: Mapping[Block, VirtualBlock], target: Target
 ) -> tuple[dict[int, SbufPlacement], list[int | None]]:
     """Placements for the buffers that can be promoted, and for each launch the SBUF that is left to its blocks."""
-    top = target.sbuf_partition_bytes // _ALIGNMENT * _ALIGNMENT
-    floor = top - int(top * _RESIDENT_SHARE) // _ALIGNMENT * _ALIGNMENT
+    top = target.sbuf_partition_bytes // SBUF_ALIGNMENT * SBUF_ALIGNMENT
+    floor = top - int(top * _RESIDENT_SHARE) // SBUF_ALIGNMENT * SBUF_ALIGNMENT
     # Cores that share a rank's work cannot read each other's SBUF.
     room = (top - floor) * PARTITIONS if target.cores == 1 else 0
     spans = {
@@ -197,7 +200,7 @@ def promote_to_sbuf(
         ):
             continue
         nbytes = -(-size // (PARTITIONS * width)) * width * dtype.itemsize
-        nbytes, address = -(-nbytes // _ALIGNMENT) * _ALIGNMENT, floor
+        nbytes, address = -(-nbytes // SBUF_ALIGNMENT) * SBUF_ALIGNMENT, floor
         for other in sorted({placement for n in span for placement in taken[n]}):
             if other.address - address < nbytes:
                 address = max(address, other.address + other.partition_bytes)

@@ -24,13 +24,13 @@ from ..machine.memory import Argument, Memory, Tile, View, new_tile
 from ..machine.program import Block, Buffer, Call, KernelStep, calls_in, shifted
 from ..machine.targets import Target
 from . import limits, ordering
+from .packing import SBUF_ALIGNMENT
 
 # The packages whose lines are the language itself, and no kernel's.
 LANGUAGE = tuple(
     f"torch_neuronsim.{part}" for part in ("nki.isa", "nki", "frontend.kernels", "kernel", "machine")
 )
 
-_ALIGNMENT = 64
 
 _Step = TypeVar("_Step")
 _Result = TypeVar("_Result")
@@ -254,7 +254,7 @@ class Builder:
 
         def keep(view: View) -> View:
             tile, top = cast(Tile, view.storage), self._sbuf_bytes or self.target.sbuf_partition_bytes
-            self._sbuf_bytes = (top - tile.partition_bytes) // _ALIGNMENT * _ALIGNMENT
+            self._sbuf_bytes = (top - tile.partition_bytes) // SBUF_ALIGNMENT * SBUF_ALIGNMENT
             tile.address, tile.resident = self._sbuf_bytes, True
             return view
 

@@ -10,8 +10,9 @@ from ..machine.memory import Memory, Tile
 from ..machine.program import Block, Call, Carried
 from ..machine.targets import PSUM_BANK_BYTES, Target
 from ..machine.verify import capacity
+from .packing import SBUF_ALIGNMENT
 
-_ALIGNMENT = {Memory.SBUF: 64, Memory.PSUM: PSUM_BANK_BYTES}
+_ALIGNMENT = {Memory.SBUF: SBUF_ALIGNMENT, Memory.PSUM: PSUM_BANK_BYTES}
 
 
 class NoRoomError(ProgramError):
